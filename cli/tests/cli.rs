@@ -185,7 +185,10 @@ fn values_are_printed_and_nans_are_traced() {
 
 #[test]
 fn doctor_reports_on_each_dependency() {
-    has(&Folder::new().run("doctor", 0, &[]), &["driver", "NVRTC", "cuBLASLt", "C++ compiler", "SYMFUSE_CUDA_PATH"]);
+    has(
+        &Folder::new().run("doctor", 0, &[]),
+        &["driver", "NVRTC", "cuBLASLt", "cuDNN", "C++ compiler", "SYMFUSE_CUDA_PATH"],
+    );
 }
 
 #[test]

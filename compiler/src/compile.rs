@@ -46,6 +46,7 @@ pub fn compile(core: &Core, options: &Options, target: &Target) -> Result<Compil
     let mut target = target.clone();
     target.arch = target.arch.min(options.architecture.unwrap_or(u32::MAX));
     target.cublaslt &= options.libraries;
+    target.cudnn &= options.libraries;
     target.float_atomics &= !options.deterministic;
     target.cusolver &= options.libraries;
     target.tf32 &= options.tf32 && target.arch >= 80;

@@ -24,6 +24,8 @@ pub struct Target {
     pub flops: f64,
     /// Whether cuBLASLt may be called.
     pub cublaslt: bool,
+    /// Whether cuDNN may be called.
+    pub cudnn: bool,
     /// Whether floats may be added with atomics, whose order varies from run to run.
     #[doc(hidden)]
     pub float_atomics: bool,
@@ -58,6 +60,7 @@ impl Target {
             bandwidth,
             flops,
             cublaslt: true,
+            cudnn: true,
             float_atomics: true,
             cusolver: true,
             tf32: arch >= 80,
@@ -77,6 +80,7 @@ impl Target {
             bandwidth: 0.3e12,
             flops: 8e12,
             cublaslt: false,
+            cudnn: false,
             float_atomics: true,
             cusolver: false,
             tf32: false,

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::device::{Properties, cuda};
 use crate::toolchain::host::HostCompiler;
-use crate::toolchain::library::{CUBLAS, CUBLASLT, CUSOLVER, Library, NVRTC};
+use crate::toolchain::library::{CUBLAS, CUBLASLT, CUDNN, CUSOLVER, Library, NVRTC};
 pub use crate::toolchain::search::Folder;
 use crate::toolchain::{nvrtc, search};
 use crate::{Error, Result, cache};
@@ -24,6 +24,8 @@ pub struct Report {
     pub nvrtc: Finding,
     /// The library for large matrix products. Without it they run on generated kernels.
     pub cublaslt: Finding,
+    /// The library for large convolutions, which needs cuBLASLt. Without it they are products.
+    pub cudnn: Finding,
     /// The library for large factorisations, which needs cuBLAS. Without it they run on generated kernels.
     pub cusolver: Finding,
     /// The C++ compiler, which only the emulated device needs.
@@ -86,6 +88,7 @@ pub fn report() -> Report {
             nvrtc::version(&path).map(|(major, minor)| format!("{major}.{minor}, {}", path.display()))
         }),
         cublaslt: Finding::library(&CUBLASLT, |path| Ok(path.display().to_string())),
+        cudnn: Finding::library(&CUDNN, |path| CUBLASLT.find().map(|_| path.display().to_string())),
         cusolver: Finding::library(&CUSOLVER, |path| CUBLAS.find().map(|_| path.display().to_string())),
         host_compiler: Finding::new(
             HostCompiler::find().map(|found| found.path.display().to_string()),
@@ -125,6 +128,7 @@ impl fmt::Display for Report {
             ("driver", &self.driver, "only the cpu and emulated devices work"),
             ("NVRTC", &self.nvrtc, "no kernel can be built for a GPU"),
             ("cuBLASLt", &self.cublaslt, "large matrix products on a GPU are slower"),
+            ("cuDNN", &self.cudnn, "some large convolutions on a GPU are slower"),
             ("cuSOLVER", &self.cusolver, "large factorisations and solutions on a GPU are slower"),
             ("C++ compiler", &self.host_compiler, "the emulated device does not work"),
             ("kernel cache", &self.cache, "every process builds its kernels anew"),

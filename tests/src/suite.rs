@@ -120,7 +120,7 @@ impl Suite {
 pub fn assemble(graph: &Graph, options: &Options, sizes: &Sizes) -> Result<()> {
     for arch in [75, 80, 90] {
         let mut target = Target::typical(arch)?;
-        (target.cublaslt, target.cusolver) = (arch > 75, arch > 75);
+        [target.cublaslt, target.cudnn, target.cusolver] = [arch > 75; 3];
         let sources = symfuse::explain(graph, options, &target, sizes)?.sources;
         symfuse::assemble(arch, &sources)?;
     }

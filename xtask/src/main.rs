@@ -80,7 +80,9 @@ fn test(filter: Option<String>) -> Result<()> {
     tests.current_dir(cargo::root()).env("SYMFUSE_CACHE_DIR", cargo::target()?.join("kernel-cache"));
     let outcome = run(tests.args(["test", "--workspace", "--no-fail-fast", "--quiet"]).args(filter));
     if !found.has("driver") {
-        eprintln!("not run: the end-to-end cases on cuda, cuBLASLt included, because there is no GPU (see `bundle`)");
+        eprintln!(
+            "not run: the end-to-end cases on cuda, the libraries included, because there is no GPU (see `bundle`)"
+        );
     }
     outcome
 }

@@ -231,6 +231,7 @@ fn written(action: &Action) -> Vec<Range> {
             it.args.iter().filter_map(|arg| if let Arg::Write(range) = arg { Some(*range) } else { None }).collect()
         }
         Action::Gemm(it) => vec![it.c.range],
+        Action::Convolution(it) => vec![it.result],
         Action::Solver(it) => it.writes.clone(),
         Action::Copy { to, .. } => vec![*to],
     }

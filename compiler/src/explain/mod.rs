@@ -1,6 +1,7 @@
 //! What the compiler made of a graph, and why.
 
 mod anatomy;
+mod library;
 mod text;
 mod work;
 
@@ -18,7 +19,7 @@ use crate::cost::Costs;
 use crate::emit::KernelSource;
 use crate::error::Result;
 use crate::graph::ir::{Factor, Origin};
-use crate::plan::{Action, Gemm};
+use crate::plan::Action;
 use crate::schedule::Routine;
 use crate::size::{Size, Sizes};
 
@@ -124,11 +125,8 @@ impl Compiled {
                     executable.kernels[it.kernel.index()].name.clone(),
                     format!("{} x {} threads", it.blocks, it.threads),
                 ),
-                Action::Gemm(it) => {
-                    let Gemm { batch, m, n, k, .. } = it;
-                    let bias = if it.bias.is_some() { " + bias" } else { "" };
-                    ("cublasLtMatmul".into(), format!("{batch} x [{m}, {k}] @ [{k}, {n}]{bias}"))
-                }
+                Action::Gemm(it) => ("cublasLtMatmul".into(), library::product(it)),
+                Action::Convolution(it) => ("cudnnConvolutionForward".into(), library::convolution(&it.geometry)),
                 Action::Solver(it) => {
                     let name = match it.routine {
                         Routine::Factor(Factor::Cholesky) => "cuSOLVER potrf",

@@ -125,6 +125,7 @@ impl<'a> Groups<'a> {
         let is_of_singles = |&node: &NodeId| core[node].kind == Kind::Dot && core[node].ty.dtype == DType::F32;
         let multiplies_halves = match &step.action {
             Action::Gemm(gemm) => gemm.dtype.is_half(),
+            Action::Convolution(it) => it.dtype.is_half(),
             _ => target.arch >= 80 && roots.iter().any(is_of_halves),
         };
         let (rate, bound) = if multiplies_halves {

@@ -80,6 +80,8 @@ pub fn check(plan: &Plan, interface: &Interface) -> Result<()> {
             let clashes = |(other, with): &(usize, Range)| {
                 let allowed = match &step.action {
                     Action::Launch(launch) => launch.in_place.contains(&(*other, *position)),
+                    // The residual comes after the two operands.
+                    Action::Gemm(gemm) => gemm.epilogue.residual.is_some() && *other == 2,
                     action => matches!(action, Action::Copy { .. }),
                 };
                 let same = (with.offset, with.bytes) == (range.offset, range.bytes);
@@ -108,9 +110,10 @@ fn accesses(action: &Action) -> (Accesses, Accesses) {
     let args = match action {
         Action::Launch(launch) => launch.args.clone(),
         Action::Gemm(gemm) => {
-            let reads = [gemm.a.range, gemm.b.range].into_iter().chain(gemm.bias);
+            let reads = [gemm.a.range, gemm.b.range].into_iter().chain(gemm.epilogue.addends().copied());
             reads.map(Arg::Read).chain([Arg::Write(gemm.c.range)]).collect()
         }
+        Action::Convolution(it) => vec![Arg::Read(it.image), Arg::Read(it.filters), Arg::Write(it.result)],
         Action::Solver(solver) => solver.args().collect(),
         Action::Copy { from, to } => vec![Arg::Read(*from), Arg::Write(*to)],
     };

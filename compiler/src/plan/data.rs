@@ -8,7 +8,7 @@ use crate::dtype::DType;
 use crate::fuse::Place;
 use crate::graph::ir::{NodeId, OriginId, SourceId};
 use crate::id::id;
-pub use crate::schedule::{Routine, TensorMap};
+pub use crate::schedule::{Axis, Epilogue, Geometry, Routine, TensorMap};
 
 id! {
     /// A step of a [`Plan`].
@@ -84,6 +84,8 @@ pub enum Action {
     Launch(Launch),
     /// Calls cuBLASLt.
     Gemm(Gemm),
+    /// Calls cuDNN.
+    Convolution(Convolution),
     /// Calls cuSOLVER or cuBLAS.
     Solver(Solver),
     /// Copies between two ranges of the same length. If they start at the same address there is nothing to do.
@@ -106,9 +108,10 @@ impl Action {
                 });
                 ranges.collect()
             }
-            Action::Gemm(gemm) => {
-                [&mut gemm.a.range, &mut gemm.b.range, &mut gemm.c.range].into_iter().chain(&mut gemm.bias).collect()
+            Action::Gemm(Gemm { a, b, c, epilogue: Epilogue { residual, bias, .. }, .. }) => {
+                [&mut a.range, &mut b.range, &mut c.range].into_iter().chain(residual).chain(bias).collect()
             }
+            Action::Convolution(it) => vec![&mut it.image, &mut it.filters, &mut it.result],
             Action::Solver(it) => it.triangles.iter_mut().map(|a| &mut a.range).chain(&mut it.writes).collect(),
             Action::Copy { from, to } => vec![from, to],
         }
@@ -152,7 +155,7 @@ pub enum Arg {
     Status,
 }
 
-/// `batch` products `c = a @ b + bias`, of `[m, k]` by `[k, n]`. Halves accumulate in `f32`.
+/// `batch` products `c = a @ b` with an epilogue, of `[m, k]` by `[k, n]`. Halves accumulate in `f32`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Gemm {
     /// The dtype of all three matrices, a float.
@@ -171,10 +174,25 @@ pub struct Gemm {
     pub b: Matrix,
     /// The result, which is never transposed.
     pub c: Matrix,
-    /// The `n` elements that are added to each row.
-    pub bias: Option<Range>,
+    /// What follows the product.
+    pub epilogue: Epilogue<Range>,
     /// Whether `f32` may be cut to TF32.
     pub tf32: bool,
+}
+
+/// A convolution. Halves accumulate in `f32`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Convolution {
+    /// The dtype of all three tensors, a float.
+    pub dtype: DType,
+    /// Their shapes and their layout.
+    pub geometry: Geometry<u64>,
+    /// The image.
+    pub image: Range,
+    /// The filters.
+    pub filters: Range,
+    /// The result.
+    pub result: Range,
 }
 
 /// `batch` factorisations or triangular systems, each written over its own `[n, k]` matrix.

@@ -8,7 +8,8 @@ use super::arena::Arena;
 use super::flow::{Flow, count};
 use super::streams::Timeline;
 use super::{
-    Action, Arg, Gemm, KernelId, Launch, Matrix, Plan, Provenance, Range, Solver, Step, StepId, TensorMap, ValueId,
+    Action, Arg, Convolution, Gemm, KernelId, Launch, Matrix, Plan, Provenance, Range, Solver, Step, StepId, TensorMap,
+    ValueId,
 };
 use crate::error::{Error, Result};
 use crate::graph::ir::Core;
@@ -136,12 +137,16 @@ fn action(
                 writes: writes.to_vec(),
             })
         }
-        Call::Gemm { extents, operands: [a, b], tf32 } => {
+        Call::Gemm { extents, operands: [a, b], epilogue, tf32 } => {
             let [batch, m, n, k] = extents.each_ref().map(|extent| count(extent, sizes));
             let (batch, m, n, k) = (batch?, m?, n?, k?);
             let c = Matrix { range: writes[0], transposed: false, leading: n, batch_stride: m * n };
             let (a, b) = (matrix(reads[0], a)?, matrix(reads[1], b)?);
-            Action::Gemm(Gemm { dtype, batch, m, n, k, a, b, c, bias: reads.get(2).copied(), tf32: *tf32 })
+            Action::Gemm(Gemm { dtype, batch, m, n, k, a, b, c, epilogue: epilogue.map(|&at| reads[at]), tf32: *tf32 })
+        }
+        Call::Convolution(geometry) => {
+            let geometry = geometry.evaluated(|size| count(size, sizes))?;
+            Action::Convolution(Convolution { dtype, geometry, image: reads[0], filters: reads[1], result: writes[0] })
         }
     })
 }

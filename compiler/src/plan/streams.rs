@@ -110,7 +110,7 @@ fn appraise(flow: &Flow<'_>, job: JobId, costs: Costs<'_>) -> (f64, bool) {
     let task = flow.jobs[job].task;
     let flops = task.map_or(0.0, |task| costs.count(&task.flops) / 2.0);
     let uses_tensor_cores = task.is_some_and(|task| match &task.call {
-        Call::Gemm { .. } => task.writes[0].1.dtype.is_half(),
+        Call::Gemm { .. } | Call::Convolution(_) => task.writes[0].1.dtype.is_half(),
         Call::Kernel { kernel, .. } => kernel.skeleton.uses_tensor_cores(),
         _ => false,
     });

@@ -18,8 +18,9 @@ const MAX_WORDS: usize = 4;
 pub struct Builder<'a> {
     pub job: Job<'a>,
     pub lowering: Lowering<'a>,
-    /// Roots that an earlier task of the group has left in memory, in place of computing them.
-    pub finished: Vec<(NodeId, Place)>,
+    /// Roots that an earlier task of the group has left in memory, in place of computing them. One that is not in
+    /// row-major order has the offset of an arbitrary element.
+    pub finished: Vec<(NodeId, Place, Option<Size>)>,
     /// Symbols of the kernel that are not the user's, and their values.
     pub locals: Vec<(String, Size)>,
     /// The template's element of each of the group's products, in order. Without them it has one, called `product`.
@@ -72,9 +73,11 @@ impl<'a> Builder<'a> {
             true => (Level::Row, row.clone()),
             false => (member.level, self.lowering.shape(id).flatten(&index)),
         };
-        let finished = self.finished.iter().find(|(done, _)| *done == id).map(|(_, place)| *place);
+        let finished = self.finished.iter().find(|(done, ..)| *done == id);
+        let read = finished.and_then(|(.., own)| own.as_ref()).map(|own| self.lowering.size(own).at(&index));
+        let finished = finished.map(|(_, place, _)| *place);
         let value = match (&node.kind, finished) {
-            (_, Some(place)) => self.lowering.load(place, &node.ty, offset.clone(), None),
+            (_, Some(place)) => self.lowering.load(place, &node.ty, read.unwrap_or_else(|| offset.clone()), None),
             (Kind::Reduce(reducer, _), _) if reduces => {
                 let element = self.lowering.read(node.args[0], &index);
                 self.lowering.body.add(Expr::Reduce(*reducer, element), node.ty.dtype)

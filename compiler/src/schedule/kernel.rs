@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::{Filled, TensorMap, Unit};
+use super::{Epilogue, Filled, Geometry, TensorMap, Unit};
 use crate::dtype::DType;
 use crate::fuse::Place;
 use crate::graph::ir::{Factor, Loop, NodeId, OriginId, Triangle, Type};
@@ -251,15 +251,19 @@ pub enum Call {
         /// The value of each of its symbols.
         symbols: Vec<Size>,
     },
-    /// cuBLASLt, on two read tensors and one written. A third read tensor is a vector that is added to each row.
+    /// cuBLASLt, on the first two read tensors and the one written.
     Gemm {
         /// `[batch, m, n, k]`.
         extents: [Size; 4],
         /// Where the operands lie in their tensors. The result fills its own.
         operands: [Strided; 2],
+        /// What follows the product. It names tensors by their positions among those read.
+        epilogue: Epilogue<usize>,
         /// Whether `f32` may be cut to TF32.
         tf32: bool,
     },
+    /// cuDNN, on an image and filters that are read and a result that is written.
+    Convolution(Geometry<Size>),
     /// cuSOLVER or cuBLAS, in place on the first written tensor.
     Solver {
         /// What it does.

@@ -40,6 +40,8 @@ pub use cover::Cover;
 use filled::fills;
 pub use filled::{Fill, Filled, Hole, TensorMap, Unit};
 pub use kernel::*;
+use library::convolution;
+pub use library::{Axis, Epilogue, Geometry};
 use profile::Profile;
 
 use crate::cost::Costs;
@@ -77,6 +79,7 @@ enum Shape {
     Reduce(reduce::Variant),
     Product(product::Variant),
     Library,
+    Cudnn(convolution::Variant),
     Chain(chain::Variant),
     Skinny(skinny::Variant),
     Tensor(tensor::Variant),
@@ -200,7 +203,12 @@ impl Job<'_> {
             Pattern::Product if let Some(problem) = chain::Problem::of(self) => {
                 chain::candidates(self, &problem).into_iter().map(Shape::Chain).collect()
             }
-            Pattern::Product => products.entry(self.profile.signature).or_insert_with(|| self.products()).clone(),
+            Pattern::Product => {
+                let others = products.entry(self.profile.signature).or_insert_with(|| self.products());
+                let mut cudnn = convolution::candidates(self).into_iter().map(Shape::Cudnn).peekable();
+                let first = cudnn.next_if(|_| convolution::is_default(self, others));
+                first.into_iter().chain(others.iter().cloned()).chain(cudnn).collect()
+            }
             Pattern::Alone => self.alone()?,
         };
         let wide = extents.iter().any(|extent| self.costs.count(extent) >= NARROW_LIMIT);
@@ -208,6 +216,7 @@ impl Job<'_> {
             let multiples = if matches!(
                 shape,
                 Shape::Product(_)
+                    | Shape::Cudnn(_)
                     | Shape::Chain(_)
                     | Shape::Skinny(_)
                     | Shape::Tensor(_)
@@ -287,6 +296,7 @@ impl Job<'_> {
             Shape::Linear(variant) => linear::build(builder(), *variant),
             Shape::Chain(it) => chain::build(builder(), it),
             Shape::Library => library::build(builder),
+            Shape::Cudnn(it) => convolution::build(builder, *it),
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use super::library::Windows;
 use super::transpose::{CACHED_BYTES, Crossing};
 use super::{COLUMN, Direction, ROW};
 use crate::cost::Costs;
@@ -38,6 +39,8 @@ pub struct Profile {
     pub row_values: Option<usize>,
     /// The axis along which the maps' largest reads are adjacent, if the writes are not.
     pub crossing: Option<Crossing>,
+    /// What makes its product a convolution, if it is one and cuDNN may be called.
+    pub windows: Option<Windows>,
     /// Roughly the instructions that its maps have for each element.
     pub instructions: f64,
     /// The same for groups that do the same work, such as those of a model's layers.
@@ -156,6 +159,7 @@ impl Profile {
         let mut signature = DefaultHasher::new();
         (&lowering.body, &domain.rows, &domain.columns, &extents).hash(&mut signature);
         Profile {
+            windows: costs.target.cudnn.then(|| Windows::of(fused, group, costs)).flatten(),
             direction,
             // With many gathers in flight for each element, more would push each other's lines out of the cache.
             lanes: if gathers >= 4 && group.pattern == Pattern::Map {

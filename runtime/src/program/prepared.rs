@@ -25,7 +25,7 @@ pub(super) struct Prepared {
     executable: Executable,
     kernels: Vec<Arc<Function>>,
     /// By [`essence`].
-    products: HashMap<(Gemm, [u32; 3]), Product>,
+    products: HashMap<(Gemm, [u32; 4]), Product>,
     /// For each stream, where in the arena its library calls have their workspace.
     workspaces: Vec<u64>,
 }
@@ -57,21 +57,19 @@ impl Prepared {
             }
             Ok(products)
         };
-        let solvers = plan.steps.iter().filter_map(|step| match &step.action {
-            Action::Solver(solver) => Some((step.stream.index(), solver)),
-            _ => None,
-        });
-        let solvers: Vec<_> = solvers.collect();
+        let others = plan.steps.iter().filter(|step| matches!(step.action, Action::Convolution(_) | Action::Solver(_)));
+        let others: Vec<_> = others.collect();
         let measure = || {
-            solvers.iter().try_fold(vec![0; plan.streams], |mut needs, &(stream, solver)| -> Result<_> {
-                needs[stream] = context.driver.solver(solver)?.max(needs[stream]);
+            others.iter().try_fold(vec![0; plan.streams], |mut needs, step| -> Result<_> {
+                let stream = step.stream.index();
+                needs[stream] = context.driver.workspace(&step.action)?.max(needs[stream]);
                 Ok(needs)
             })
         };
         // Loading a library takes about as long as building the kernels.
         let (kernels, products, needs) = std::thread::scope(|scope| {
             let chooser = (!gemms.is_empty()).then(|| scope.spawn(choose));
-            let measurer = (!solvers.is_empty()).then(|| scope.spawn(measure));
+            let measurer = (!others.is_empty()).then(|| scope.spawn(measure));
             // SAFETY: the sources are the compiler's own.
             let kernels = unsafe { context.kernels(&sources) };
             (kernels, chooser.map(joined).transpose(), measurer.map(joined).transpose())
@@ -162,7 +160,12 @@ impl Prepared {
                     Action::Gemm(gemm) => Operation::Multiply {
                         product: Box::new(self.products[&essence(gemm)].clone()),
                         matrices: [&gemm.a, &gemm.b, &gemm.c].map(|matrix| place(&matrix.range)),
-                        bias: gemm.bias.as_ref().map(place),
+                        epilogue: gemm.epilogue.map(place),
+                        workspace: addresses.arena + self.workspaces[step.stream.index()],
+                    },
+                    Action::Convolution(it) => Operation::Convolve {
+                        convolution: Box::new(it.clone()),
+                        tensors: [&it.image, &it.filters, &it.result].map(place),
                         workspace: addresses.arena + self.workspaces[step.stream.index()],
                     },
                     Action::Solver(solver) => Operation::Solve {
@@ -184,17 +187,16 @@ impl Prepared {
     }
 }
 
-/// All that a library's choice depends on: the product without its ranges, and the alignment of `a`, `b` and `c`.
-fn essence(gemm: &Gemm) -> (Gemm, [u32; 3]) {
-    let nowhere = Range { buffer: Buffer::Arena, offset: 0, bytes: 0, value: None };
-    let mut essence = Gemm { bias: gemm.bias.map(|_| nowhere), ..gemm.clone() };
-    let alignment = |matrix: &mut Matrix| {
+/// All that a library's choice depends on: the product without its ranges, and the alignment of `a`, `b`, what is added
+/// to their product, and `c`.
+fn essence(gemm: &Gemm) -> (Gemm, [u32; 4]) {
+    let added = Matrix { range: gemm.epilogue.residual.unwrap_or(gemm.c.range), ..gemm.c };
+    let alignments = [&gemm.a, &gemm.b, &added, &gemm.c].map(|matrix| {
         let base = if matrix.range.buffer == Buffer::Arena { ALIGNMENT as u64 } else { BUFFER_ALIGNMENT };
         let stride = if gemm.batch > 1 { matrix.batch_stride * gemm.dtype.bytes() as u64 } else { 0 };
-        let alignment = 1 << (base | matrix.range.offset | stride).trailing_zeros();
-        matrix.range = nowhere;
-        alignment
-    };
-    let alignments = [&mut essence.a, &mut essence.b, &mut essence.c].map(alignment);
-    (essence, alignments)
+        1 << (base | matrix.range.offset | stride).trailing_zeros()
+    });
+    let range = Range { buffer: Buffer::Arena, offset: 0, bytes: 0, value: None };
+    let [a, b, c] = [&gemm.a, &gemm.b, &gemm.c].map(|matrix| Matrix { range, ..*matrix });
+    (Gemm { a, b, c, epilogue: gemm.epilogue.map(|_| range), ..*gemm }, alignments)
 }

@@ -50,6 +50,7 @@ pub(super) fn shortage(context: &Context, interface: &Interface, plan: &Plan, ne
         let bytes = match &step.action {
             Action::Launch(launch) => launch.args.iter().filter_map(written).max()?,
             Action::Gemm(gemm) => gemm.c.range.bytes,
+            Action::Convolution(it) => it.result.bytes,
             Action::Solver(solver) => solver.writes.first()?.bytes,
             Action::Copy { to, .. } => to.bytes,
         };

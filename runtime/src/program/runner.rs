@@ -12,6 +12,7 @@ use super::folded::Folded;
 use super::lane::Lane;
 use super::prepared::Prepared;
 use super::recent::Recent;
+use crate::device::driver::LIBRARY_WORKSPACE;
 use crate::device::{Context, Memory, Queue};
 use crate::sync::lock;
 use crate::threads::joined;
@@ -20,8 +21,6 @@ use crate::{Result, Sizes};
 
 /// How many sets of sizes keep their plans.
 pub(super) const PLANS: usize = 64;
-/// The most workspace that cuBLASLt is offered on any GPU.
-const WORKSPACE_BYTES: u64 = 32 << 20;
 
 pub(super) struct Runner {
     pub context: &'static Context,
@@ -98,7 +97,7 @@ impl Runner {
 
         // Smaller values may pack less well, and may lead a library to another algorithm.
         let most = plans.iter().map(|plan| plan.arena_bytes).max().unwrap_or(0);
-        let workspace = if plans.iter().any(|plan| plan.calls_libraries()) { WORKSPACE_BYTES } else { 0 };
+        let workspace = if plans.iter().any(|plan| plan.calls_libraries()) { LIBRARY_WORKSPACE as u64 } else { 0 };
         let bytes = most.saturating_add(most / 8).saturating_add(workspace).max(self.reserved());
         self.in_lane(|lane| lane.grow_arena(self.context, bytes))?;
         self.reserved.fetch_max(bytes, Relaxed);

@@ -33,7 +33,7 @@ fn accesses(step: &Step) -> [Vec<Range>; 2] {
     let args = match &step.action {
         Action::Launch(launch) => &launch.args[..],
         Action::Copy { from, to } => &[Arg::Read(*from), Arg::Write(*to)],
-        Action::Gemm(_) | Action::Solver(_) => &[],
+        Action::Gemm(_) | Action::Convolution(_) | Action::Solver(_) => &[],
     };
     let mut accesses = [Vec::new(), Vec::new()];
     for arg in args {

@@ -14,22 +14,41 @@ pub(crate) struct Library {
     pub name: &'static str,
     /// Its file is `lib{stem}.so.{major}`.
     stem: &'static str,
-    /// How far its major version is behind CUDA's.
-    lag: u32,
+    /// Its major version, given CUDA's.
+    major: fn(u32) -> u32,
     /// The requirement that pip installs it by, for CUDA 13 and for CUDA 12.
     wheels: [&'static str; 2],
 }
 
-pub(crate) const NVRTC: Library =
-    Library { name: "NVRTC", stem: "nvrtc", lag: 0, wheels: ["nvidia-cuda-nvrtc==13.0.*", "nvidia-cuda-nvrtc-cu12"] };
+pub(crate) const NVRTC: Library = Library {
+    name: "NVRTC",
+    stem: "nvrtc",
+    major: |cuda| cuda,
+    wheels: ["nvidia-cuda-nvrtc==13.0.*", "nvidia-cuda-nvrtc-cu12"],
+};
 
-pub(crate) const CUBLASLT: Library =
-    Library { name: "cuBLASLt", stem: "cublasLt", lag: 0, wheels: ["nvidia-cublas==13.*", "nvidia-cublas-cu12"] };
+pub(crate) const CUBLASLT: Library = Library {
+    name: "cuBLASLt",
+    stem: "cublasLt",
+    major: |cuda| cuda,
+    wheels: ["nvidia-cublas==13.*", "nvidia-cublas-cu12"],
+};
 
 pub(crate) const CUBLAS: Library = Library { name: "cuBLAS", stem: "cublas", ..CUBLASLT };
 
-pub(crate) const CUSOLVER: Library =
-    Library { name: "cuSOLVER", stem: "cusolver", lag: 1, wheels: ["nvidia-cusolver==12.*", "nvidia-cusolver-cu12"] };
+pub(crate) const CUSOLVER: Library = Library {
+    name: "cuSOLVER",
+    stem: "cusolver",
+    major: |cuda| cuda - 1,
+    wheels: ["nvidia-cusolver==12.*", "nvidia-cusolver-cu12"],
+};
+
+pub(crate) const CUDNN: Library = Library {
+    name: "cuDNN",
+    stem: "cudnn",
+    major: |_| 9,
+    wheels: ["nvidia-cudnn-cu13==9.*", "nvidia-cudnn-cu12==9.*"],
+};
 
 /// The major versions of CUDA whose code the installed driver can run, newest first. With no driver, any will do.
 fn majors() -> &'static [u32] {
@@ -44,11 +63,12 @@ impl Library {
 
     /// Its file's name in the `major` version of CUDA.
     fn file(&self, major: u32) -> String {
-        format!("lib{}.so.{}", self.stem, major - self.lag)
+        format!("lib{}.so.{}", self.stem, (self.major)(major))
     }
 
     fn find_in(&self, folders: &[Folder], majors: &[u32]) -> Result<PathBuf> {
-        let names: Vec<_> = majors.iter().map(|&major| self.file(major)).collect();
+        let mut names: Vec<_> = majors.iter().map(|&major| self.file(major)).collect();
+        names.dedup();
         let first = |majors: &[u32]| {
             let mut files =
                 folders.iter().flat_map(|folder| majors.iter().map(|&major| folder.path.join(self.file(major))));
@@ -144,6 +164,12 @@ mod tests {
         std::fs::write(folder.path().join("libcublasLt.so.11"), "").unwrap();
         let message = CUBLASLT.find_in(&folders, &[13, 12]).unwrap_err().to_string();
         assert!(message.contains("libcublasLt.so.11 is for CUDA 11"), "{message}");
+
+        let message = CUDNN.find_in(&folders, &[13, 12]).unwrap_err().to_string();
+        assert!(
+            message.starts_with("cuDNN (libcudnn.so.9) was not found") && message.contains("cudnn-cu13"),
+            "{message}"
+        );
 
         let message = NVRTC.open(&file).unwrap_err().to_string();
         assert!(message.starts_with("NVRTC does not load") && message.contains("libnvrtc.so.13"), "{message}");

@@ -7,6 +7,7 @@ use std::ptr;
 use std::sync::OnceLock;
 
 use cudarc::cublas::sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
+use cudarc::cublaslt::sys::cublasLtEpilogue_t::*;
 use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t::*;
 use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t::*;
 use cudarc::cublaslt::sys::cublasLtMatrixLayoutAttribute_t::*;
@@ -17,11 +18,11 @@ use cudarc::cublaslt::sys::{
     cudaDataType_t as DataType,
 };
 use cudarc::driver::sys::CUstream;
-use symfuse_compiler::plan::{Gemm, Matrix};
+use symfuse_compiler::plan::{Epilogue, Gemm, Matrix};
 
-use super::Handle;
+use super::{Handle, Owned, pointer};
 use crate::device::ErrorKind;
-use crate::device::driver::{Address, Product};
+use crate::device::driver::{Address, LIBRARY_WORKSPACE, Product};
 use crate::toolchain::library::{CUBLASLT, functions};
 use crate::{DType, Result};
 
@@ -77,7 +78,10 @@ pub(super) struct CublasLt {
 
 impl CublasLt {
     pub fn new(arch: u32) -> CublasLt {
-        CublasLt { most_workspace: if arch >= 90 { 32 << 20 } else { 4 << 20 }, loaded: OnceLock::new() }
+        CublasLt {
+            most_workspace: if arch >= 90 { LIBRARY_WORKSPACE as u64 } else { 4 << 20 },
+            loaded: OnceLock::new(),
+        }
     }
 
     fn load(&self) -> Result<&(Api, Handle<sys::cublasLtContext>)> {
@@ -91,11 +95,11 @@ impl CublasLt {
         Ok(self.loaded.get_or_init(|| (api, Handle(handle))))
     }
 
-    /// Asks the library's heuristic how to do `gemm`, whose matrices start on multiples of `alignments` bytes.
-    pub fn choose(&self, gemm: &Gemm, [a, b, c]: [u32; 3]) -> Result<Product> {
+    /// Asks the library's heuristic how to do `gemm`, whose `a`, `b`, residual and `c` start on multiples of `alignments` bytes.
+    pub fn choose(&self, gemm: &Gemm, [a, b, residual, c]: [u32; 4]) -> Result<Product> {
         let (api, handle) = self.load()?;
         // The heuristic only looks at the alignment of the bias, which is that of any tensor.
-        let problem = Problem::new(api, gemm, gemm.bias.map(|_| 16))?;
+        let problem = Problem::new(api, gemm, gemm.epilogue.bias.map(|_| 16))?;
         let [first, second, result] = problem.layouts.each_ref().map(|layout| layout.raw);
         let mut preference = Owned::new(api.cublasLtMatmulPreferenceDestroy);
         // SAFETY: every object is alive, and each attribute is given a value of its documented type. Zeros are a valid
@@ -113,7 +117,7 @@ impl CublasLt {
                 (CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, sums as u32),
                 (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, b),
                 (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, a),
-                (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, c),
+                (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, residual),
                 (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, c),
             ] {
                 set!(api.cublasLtMatmulPreferenceSetAttribute(preference, attribute, value))?;
@@ -140,24 +144,27 @@ impl CublasLt {
         stream: CUstream,
         product: &Product,
         matrices: [Address; 3],
-        bias: Option<Address>,
+        epilogue: &Epilogue<Address>,
         workspace: Address,
     ) -> Result<()> {
         let (api, handle) = self.load()?;
-        let problem = Problem::new(api, &product.gemm, bias)?;
+        let problem = Problem::new(api, &product.gemm, epilogue.bias)?;
         let [first, second, result] = problem.layouts.each_ref().map(|layout| layout.raw);
-        let pointer = |address: Address| ptr::without_provenance_mut::<c_void>(address as usize);
-        let [a, b, c] = matrices.map(pointer);
-        let (one, zero): (*const c_void, *const c_void) = match product.gemm.dtype {
-            DType::F64 => (ptr::from_ref(&1f64).cast(), ptr::from_ref(&0f64).cast()),
-            _ => (ptr::from_ref(&1f32).cast(), ptr::from_ref(&0f32).cast()),
+        let [a, b, c] = matrices.map(pointer::<c_void>);
+        let added = epilogue.residual.map_or(c, pointer);
+        let doubles = [epilogue.scale(), epilogue.residual.map_or(0.0, |_| 1.0)];
+        let singles = doubles.map(|scale| scale as f32);
+        let [alpha, beta]: [*const c_void; 2] = match product.gemm.dtype {
+            DType::F64 => doubles.each_ref().map(|scale| ptr::from_ref(scale).cast()),
+            _ => singles.each_ref().map(|scale| ptr::from_ref(scale).cast()),
         };
         let (what, how) = (problem.description.raw, Algorithm { data: product.algorithm });
         let (workspace, bytes, stream) = (pointer(workspace), product.workspace_bytes, stream.cast());
         // SAFETY: the objects are alive, the scales are of the scale type, and the caller vouches for the rest.
         unsafe {
             call!(api.cublasLtMatmul(
-                handle.0, what, one, b, first, a, second, zero, c, result, c, result, &how, workspace, bytes, stream
+                handle.0, what, alpha, b, first, a, second, beta, added, result, c, result, &how, workspace, bytes,
+                stream
             ))
         }
     }
@@ -165,9 +172,9 @@ impl CublasLt {
 
 /// A product in the library's terms.
 struct Problem {
-    description: Owned<sys::cublasLtMatmulDescOpaque_t>,
+    description: Owned<sys::cublasLtMatmulDescOpaque_t, Status>,
     /// Of `b`, `a` and `c`.
-    layouts: [Owned<sys::cublasLtMatrixLayoutOpaque_t>; 3],
+    layouts: [Owned<sys::cublasLtMatrixLayoutOpaque_t, Status>; 3],
 }
 
 impl Problem {
@@ -209,34 +216,18 @@ impl Problem {
                 let operation = if matrix.transposed { CUBLAS_OP_T } else { CUBLAS_OP_N };
                 set!(api.cublasLtMatmulDescSetAttribute(description, attribute, operation as i32))?;
             }
+            let epilogue = match (gemm.epilogue.gelu, bias) {
+                (false, None) => CUBLASLT_EPILOGUE_DEFAULT,
+                (false, Some(_)) => CUBLASLT_EPILOGUE_BIAS,
+                (true, None) => CUBLASLT_EPILOGUE_GELU,
+                (true, Some(_)) => CUBLASLT_EPILOGUE_GELU_BIAS,
+            };
+            set!(api.cublasLtMatmulDescSetAttribute(description, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue as u32))?;
             if let Some(bias) = bias {
-                let adds = sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS as u32;
-                set!(api.cublasLtMatmulDescSetAttribute(description, CUBLASLT_MATMUL_DESC_EPILOGUE, adds))?;
                 set!(api.cublasLtMatmulDescSetAttribute(description, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias))?;
             }
         }
         let Gemm { m, n, k, .. } = *gemm;
         Ok(Problem { description, layouts: [layout(&gemm.b, k, n)?, layout(&gemm.a, m, k)?, layout(&gemm.c, m, n)?] })
-    }
-}
-
-/// One of the library's objects on the host, or null until it is made.
-struct Owned<T> {
-    raw: *mut T,
-    destroy: unsafe extern "C" fn(*mut T) -> Status,
-}
-
-impl<T> Owned<T> {
-    fn new(destroy: unsafe extern "C" fn(*mut T) -> Status) -> Owned<T> {
-        Owned { raw: ptr::null_mut(), destroy }
-    }
-}
-
-impl<T> Drop for Owned<T> {
-    fn drop(&mut self) {
-        if !self.raw.is_null() {
-            // SAFETY: the library made the object, and a queued product keeps no pointer to it.
-            unsafe { (self.destroy)(self.raw) };
-        }
     }
 }

@@ -5,6 +5,7 @@
 
 mod calls;
 mod cublaslt;
+mod cudnn;
 mod events;
 mod graph;
 mod module;
@@ -20,10 +21,11 @@ use std::sync::{Mutex, OnceLock};
 use calls::{Event, call, stream};
 use cublaslt::CublasLt;
 use cudarc::driver::sys;
+use cudnn::Cudnn;
 use properties::Properties;
 pub(crate) use properties::{driver_version, list};
 use solver::Solvers;
-use symfuse_compiler::plan::{Gemm, Solver, TensorMap};
+use symfuse_compiler::plan::{Action, Gemm, TensorMap};
 
 use super::Context;
 use super::driver::{Address, Command, Driver, Launch, Module, Operation, Product, RawStream, Recording};
@@ -53,6 +55,7 @@ pub(super) fn open(ordinal: usize) -> Result<(String, Context)> {
         overlaps_launches: target.arch >= 90 && driver_version() >= Some((12, 3)),
         nvrtc: OnceLock::new(),
         cublaslt: CublasLt::new(target.arch),
+        cudnn: Cudnn::default(),
         solvers: Solvers::default(),
         capture: Mutex::new(()),
     };
@@ -71,10 +74,36 @@ fn older_architecture(own: u32) -> Result<Option<Target>> {
 /// A pointer that only NVIDIA's code follows.
 struct Handle<T>(*mut T);
 
-// SAFETY: contexts, modules, graphs and cuBLASLt's handles belong to no thread.
+// SAFETY: contexts, modules, graphs and the libraries' handles belong to no thread.
 unsafe impl<T> Send for Handle<T> {}
 // SAFETY: all of those but graphs may be used by several threads at once, and a graph is only used through `&mut`.
 unsafe impl<T> Sync for Handle<T> {}
+
+/// One of a library's objects on the host, or null until it is made. `S` is the library's status.
+struct Owned<T, S> {
+    raw: *mut T,
+    destroy: unsafe extern "C" fn(*mut T) -> S,
+}
+
+impl<T, S> Owned<T, S> {
+    fn new(destroy: unsafe extern "C" fn(*mut T) -> S) -> Owned<T, S> {
+        Owned { raw: ptr::null_mut(), destroy }
+    }
+}
+
+impl<T, S> Drop for Owned<T, S> {
+    fn drop(&mut self) {
+        if !self.raw.is_null() {
+            // SAFETY: the library made the object, and a queued call keeps no pointer to it.
+            unsafe { (self.destroy)(self.raw) };
+        }
+    }
+}
+
+/// `address` as a library takes it.
+fn pointer<T>(address: Address) -> *mut T {
+    ptr::without_provenance_mut(address as usize)
+}
 
 struct Gpu {
     context: Handle<sys::CUctx_st>,
@@ -88,6 +117,7 @@ struct Gpu {
     overlaps_launches: bool,
     nvrtc: OnceLock<Nvrtc>,
     cublaslt: CublasLt,
+    cudnn: Cudnn,
     solvers: Solvers,
     /// Held during a capture, and during the calls that may synchronise the whole context, which would spoil one.
     capture: Mutex<()>,
@@ -108,8 +138,11 @@ impl Gpu {
         unsafe {
             match *operation {
                 Operation::Launch(ref what) => launch(on, what, overlap && what.awaits && self.overlaps_launches),
-                Operation::Multiply { ref product, matrices, bias, workspace } => {
-                    self.cublaslt.multiply(on, product, matrices, bias, workspace)
+                Operation::Multiply { ref product, matrices, ref epilogue, workspace } => {
+                    self.cublaslt.multiply(on, product, matrices, epilogue, workspace)
+                }
+                Operation::Convolve { ref convolution, tensors, workspace } => {
+                    self.cudnn.convolve(on, convolution, tensors, workspace)
                 }
                 Operation::Solve { ref solver, ref tensors, workspace } => {
                     self.solvers.solve(on, solver, tensors, workspace)
@@ -243,17 +276,18 @@ impl Driver for Gpu {
         tensor_map::encode(address, map)
     }
 
-    fn product(&self, gemm: &Gemm, alignments: [u32; 3]) -> Result<Product> {
+    fn product(&self, gemm: &Gemm, alignments: [u32; 4]) -> Result<Product> {
         self.bind()?;
         let _no_capture = lock(&self.capture);
         self.cublaslt.choose(gemm, alignments)
     }
 
-    fn solver(&self, solver: &Solver) -> Result<usize> {
-        self.solvers.preload()?;
-        self.bind()?;
-        let _no_capture = lock(&self.capture);
-        self.solvers.workspace(solver)
+    fn workspace(&self, call: &Action) -> Result<usize> {
+        match call {
+            Action::Convolution(it) => self.cudnn.preload().and_then(|()| self.alone(|| self.cudnn.workspace(it))),
+            Action::Solver(it) => self.solvers.preload().and_then(|()| self.alone(|| self.solvers.workspace(it))),
+            _ => Ok(0),
+        }
     }
 
     unsafe fn record(&'static self, commands: Vec<Command>) -> Result<Box<dyn Recording>> {

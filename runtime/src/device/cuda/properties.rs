@@ -8,7 +8,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute};
 
 use super::calls::call;
 use crate::device::{self, ErrorKind};
-use crate::toolchain::library::{CUBLAS, CUBLASLT, CUSOLVER};
+use crate::toolchain::library::{CUBLAS, CUBLASLT, CUDNN, CUSOLVER};
 use crate::{Error, Result, Target};
 
 /// The newest CUDA that the driver supports, as major and minor version, or `None` if there is no driver.
@@ -102,6 +102,7 @@ impl Properties {
         target.threads_per_multiprocessor = self.get(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR)?;
         target.shared_bytes = self.get(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
         target.cublaslt = CUBLASLT.find().is_ok();
+        target.cudnn = target.cublaslt && CUDNN.find().is_ok();
         target.cusolver = target.cublaslt && CUBLAS.find().is_ok() && CUSOLVER.find().is_ok();
 
         // Where a card does not tell its clocks, which are in kHz, the typical figures stand.

@@ -16,7 +16,7 @@ use cudarc::driver::sys::CUstream;
 use symfuse_compiler::graph::ir::{Factor, Triangle};
 use symfuse_compiler::plan::{Matrix, Routine, Solver};
 
-use super::Handle;
+use super::{Handle, pointer};
 use crate::device::ErrorKind;
 use crate::device::driver::Address;
 use crate::sync::lock;
@@ -239,8 +239,4 @@ impl Cublas {
 
 fn narrow(count: u64) -> Result<c_int> {
     count.try_into().map_err(|_| ErrorKind::InvalidValue.of("a call to cuSOLVER or cuBLAS"))
-}
-
-fn pointer<T>(address: Address) -> *mut T {
-    ptr::without_provenance_mut(address as usize)
 }

@@ -25,7 +25,7 @@ fn flag(set: bool, bit: u32) -> u32 {
 
 impl Gpu {
     /// Makes a call that may synchronise the whole context.
-    pub(super) fn alone(&self, call: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub(super) fn alone<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
         self.bind()?;
         let _no_capture = lock(&self.capture);
         call()

@@ -9,7 +9,7 @@ use std::sync::Arc;
 pub(crate) use arguments::Arguments;
 pub(crate) use events::{Events, RawEvent};
 pub(crate) use storage::{End, Owner, Space, Storage, Texels, Transfer, on_drop};
-use symfuse_compiler::plan::{Gemm, Solver, TensorMap};
+use symfuse_compiler::plan::{Action, Convolution, Epilogue, Gemm, Solver, TensorMap};
 
 use super::{Properties, Texture};
 use crate::toolchain::Toolchain;
@@ -20,6 +20,9 @@ pub(crate) type Address = u64;
 
 /// Every allocation starts on a multiple of this.
 pub(crate) const ALIGNMENT: usize = 256;
+
+/// The most workspace that a library is offered on any GPU, where it has a choice.
+pub(crate) const LIBRARY_WORKSPACE: usize = 32 << 20;
 
 /// A driver's own name for a stream.
 #[derive(Clone, Copy, Debug)]
@@ -37,7 +40,13 @@ pub(crate) enum Operation {
     Multiply {
         product: Box<Product>,
         matrices: [Address; 3],
-        bias: Option<Address>,
+        epilogue: Epilogue<Address>,
+        workspace: Address,
+    },
+    /// `convolution`, whose ranges mean nothing, on the image, the filters and the result.
+    Convolve {
+        convolution: Box<Convolution>,
+        tensors: [Address; 3],
         workspace: Address,
     },
     /// `solver`, whose ranges mean nothing, on the tensors that it reads and then those that it writes.
@@ -155,11 +164,11 @@ pub(crate) trait Driver: Events + Storage + Send + Sync {
         None
     }
 
-    /// Chooses how to do `gemm`, whose matrices start on multiples of `alignments` bytes.
-    fn product(&self, gemm: &Gemm, alignments: [u32; 3]) -> Result<Product>;
+    /// Chooses how to do `gemm`, whose `a`, `b`, residual and `c` start on multiples of `alignments` bytes.
+    fn product(&self, gemm: &Gemm, alignments: [u32; 4]) -> Result<Product>;
 
-    /// Gets ready to do `solver`, and returns the bytes of workspace that it needs.
-    fn solver(&self, solver: &Solver) -> Result<usize>;
+    /// Gets ready to do `call`, a convolution or a solver, and returns the bytes of workspace that it needs.
+    fn workspace(&self, call: &Action) -> Result<usize>;
 
     /// Gathers `commands` into one thing to queue, and runs none of them.
     unsafe fn record(&'static self, commands: Vec<Command>) -> Result<Box<dyn Recording>>;

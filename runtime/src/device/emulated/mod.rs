@@ -14,7 +14,7 @@ use std::sync::{Mutex, OnceLock};
 use std::time::Instant;
 
 use memmap2::MmapMut;
-use symfuse_compiler::plan::{Gemm, Solver};
+use symfuse_compiler::plan::{Action, Gemm};
 
 use super::driver::{ALIGNMENT, Address, Command, Driver, Launch, Module, Operation, Product, RawStream, Recording};
 use super::{Context, ErrorKind, Properties};
@@ -183,7 +183,9 @@ impl Emulator {
                     storage::transfer(upload);
                     self.launch(launch, seed)?;
                 }
-                Operation::Multiply { .. } | Operation::Solve { .. } => return Err(no_libraries()),
+                Operation::Multiply { .. } | Operation::Convolve { .. } | Operation::Solve { .. } => {
+                    return Err(no_libraries());
+                }
             }
         }
         Ok(())
@@ -296,11 +298,11 @@ impl Driver for Emulator {
         Some(Target::emulated_with_tensor_cores()).filter(|target| target.arch <= arch)
     }
 
-    fn solver(&self, _: &Solver) -> Result<usize> {
+    fn workspace(&self, _: &Action) -> Result<usize> {
         Err(no_libraries())
     }
 
-    fn product(&self, _: &Gemm, _: [u32; 3]) -> Result<Product> {
+    fn product(&self, _: &Gemm, _: [u32; 4]) -> Result<Product> {
         Err(no_libraries())
     }
 

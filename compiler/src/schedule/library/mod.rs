@@ -1,6 +1,14 @@
-//! Hands large products to cuBLASLt. What the library cannot take, before or after, becomes a map.
+//! Hands large products to cuBLASLt, and convolutions to cuDNN. What a library cannot take, before or after, becomes a map.
+
+mod calls;
+pub(super) mod convolution;
+mod epilogue;
+mod windows;
 
 use std::collections::BTreeSet;
+
+pub use calls::{Axis, Epilogue, Geometry};
+pub(super) use windows::Windows;
 
 use super::product::Problem;
 use super::{Builder, COLUMN, Call, INNER, Job, PART, ROW, Strided, Task, map};
@@ -8,7 +16,7 @@ use crate::cost::Work;
 use crate::dtype::DType;
 use crate::fuse::Place;
 use crate::graph::ir::{Core, Kind, NodeId, Type, View};
-use crate::scalar::{Expr, Func, Load, ValueId};
+use crate::scalar::{Expr, Load};
 use crate::size::{Size, Var};
 
 /// Below this many flops the generated product is as quick, and saves the launch of its epilogue.
@@ -38,7 +46,7 @@ pub fn is_quicker(builder: &Builder<'_>, seconds: Option<f64>, rows: f64) -> boo
     let ([_, m, n, k], [left, right]) = (&problem.extents, problem.operands(core));
     let operands = [(left, [(ROW, m), (INNER, k)]), (right, [(INNER, k), (COLUMN, n)])];
     let is_direct = operands.into_iter().all(|((node, index), axes)| in_memory(job, node, &index, axes).is_some());
-    let is_bare = biased(builder.restarted(), &problem).is_some()
+    let is_bare = epilogue::of(builder.restarted(), &problem).is_some()
         || job.group.members.iter().all(|member| is_reshaped(core, member.node, problem.node));
     let passes = 2.0 * job.costs.bytes(core[problem.node].ty.dtype, &job.group.domain.rows)
         + job.profile.loads.iter().map(|it| it.2).sum::<f64>();
@@ -51,7 +59,7 @@ pub fn is_quicker(builder: &Builder<'_>, seconds: Option<f64>, rows: f64) -> boo
 pub fn build<'a>(builder: impl Fn() -> Builder<'a>) -> Vec<Task> {
     let job = builder().job;
     let (core, problem) = (&job.fused.core, Problem::of(job));
-    let [_, m, n, k] = &problem.extents;
+    let [batch, m, n, k] = &problem.extents;
     let (mut tasks, mut reads) = (Vec::new(), Vec::new());
     let [left, right] = problem.operands(core);
     let operands = [(left, [(ROW, m), (INNER, k)]), (right, [(INNER, k), (COLUMN, n)])].map(|((node, index), axes)| {
@@ -64,61 +72,54 @@ pub fn build<'a>(builder: impl Fn() -> Builder<'a>) -> Vec<Task> {
         strided
     });
 
-    // The result goes straight into a stored member that is the product in another shape, if there is one.
-    let members = || job.group.members.iter().map(|member| member.node);
-    let (sum, bias) = biased(builder(), &problem).unzip();
-    let home =
-        sum.or_else(|| members().find(|&node| job.fused.is_stored(node) && is_reshaped(core, node, problem.node)));
-    let place = home.map_or(Place::Scratch(problem.node, 0), Place::Node);
-    let writes = vec![(place, core[problem.node].ty.clone())];
-    reads.extend(bias);
-    let tf32 = job.costs.target.tf32 && writes[0].1.dtype == DType::F32;
-    let call = Call::Gemm { extents: problem.extents.clone(), operands, tf32 };
-    let origins: BTreeSet<_> = sum.into_iter().chain([problem.node]).map(|node| core[node].origin).collect();
+    let (result, epilogue) = epilogue::of(builder(), &problem).unzip();
+    let home = result.or_else(|| home(job, problem.node));
+    let (place, ty) = (home.map_or(Place::Scratch(problem.node, 0), Place::Node), &core[problem.node].ty);
+    let epilogue = epilogue.unwrap_or(Epilogue::NONE).map(|addend| {
+        reads.push(addend.clone());
+        reads.len() - 1
+    });
+    let is_spare = |&at: &usize| {
+        let (own, whole) = &reads[at];
+        whole.shape.elements() == ty.shape.elements() && reads.iter().filter(|(other, _)| other == own).count() == 1
+    };
+    let in_place = epilogue.residual.filter(is_spare).map(|at| (at, 0)).into_iter().collect();
+    let tf32 = job.costs.target.tf32 && ty.dtype == DType::F32;
+    let origins: BTreeSet<_> = match result {
+        Some(_) => computed(builder()).into_iter().map(|node| core[node].origin).collect(),
+        None => [core[problem.node].origin].into(),
+    };
     tasks.push(Task {
-        call,
+        call: Call::Gemm { extents: problem.extents.clone(), operands, epilogue, tf32 },
         reads,
-        writes,
-        in_place: Vec::new(),
-        flops: problem.flops() + sum.map_or(Size::ZERO, |_| m * n),
+        writes: vec![(place, ty.clone())],
+        in_place,
+        flops: problem.flops() + batch * m * n * epilogue.addends().count(),
         origins: origins.into_iter().collect(),
     });
-    if members().any(|node| job.fused.is_stored(node) && Some(node) != home) {
-        let mut epilogue = builder();
-        epilogue.finished = [problem.node].into_iter().chain(home).map(|node| (node, place)).collect();
-        tasks.push(map::build(epilogue));
-    }
+    tasks.extend(finish(builder(), problem.node, home, None));
     tasks
 }
 
-/// The group's one result and a vector, if the result is the product with that vector added to each row.
-///
-/// That is the only one of the library's epilogues that is used: its ReLU drops NaN, and its GELU is an approximation.
-fn biased(mut builder: Builder<'_>, problem: &Problem) -> Option<(NodeId, (Place, Type))> {
-    let (job, [batch, m, n, _]) = (builder.job, &problem.extents);
-    let dtype = job.fused.core[problem.node].ty.dtype;
-    let (product, column) =
-        (builder.given("product", dtype.computed_as()), Size::index(COLUMN, &builder.lowering.size(n)));
-    let position = Size::index(ROW, &builder.lowering.size(m)) * builder.lowering.size(n) + &column;
-    builder.products = vec![product];
-    let [(_, store)] = &builder.members(&position, &Size::ZERO)[..] else { return None };
-    let result = job.group.members.iter().map(|member| member.node).find(|&node| job.fused.is_stored(node))?;
+/// The group's product, and the nodes of its epilogue.
+fn computed(mut builder: Builder<'_>) -> BTreeSet<NodeId> {
+    builder.members(&Size::index(ROW, &builder.domain().rows), &Size::ZERO);
+    builder.lowering.computed
+}
 
-    let body = &builder.lowering.body;
-    let unrounded = |mut value: ValueId| {
-        while let Expr::Apply(Func::Cast(to), from) = &body[value].expr
-            && [dtype, dtype.computed_as()].contains(to)
-        {
-            value = from[0];
-        }
-        value
-    };
-    let Expr::Apply(Func::Add, terms) = &body[unrounded(store.value)].expr else { return None };
-    let other = (0..2).find(|&at| unrounded(terms[at]) == product).map(|at| unrounded(terms[1 - at]))?;
-    let Expr::Load(Load { slot, offset, guard: None }) = &body[other].expr else { return None };
-    let (place, ty) = builder.lowering.reads.get_index(*slot)?;
-    let is_alike = [ty.dtype, body[other].dtype, job.fused.core[result].ty.dtype] == [dtype; 3];
-    (*batch == 1 && is_alike && *offset == column && store.offset == position).then(|| (result, (*place, ty.clone())))
+/// A stored member that is `product` in another shape, into which the library can write it.
+fn home(job: Job<'_>, product: NodeId) -> Option<NodeId> {
+    let mut members = job.group.members.iter().map(|member| member.node);
+    members.find(|&node| job.fused.is_stored(node) && is_reshaped(&job.fused.core, node, product))
+}
+
+/// The map that computes what is left of the group, if anything is, once the library has written `home`, or else the
+/// first scratch tensor of `product`. `offset` is where each element of that lies, if they are not in row-major order.
+fn finish(mut builder: Builder<'_>, product: NodeId, home: Option<NodeId>, offset: Option<Size>) -> Option<Task> {
+    let (job, place) = (builder.job, home.map_or(Place::Scratch(product, 0), Place::Node));
+    builder.finished = [(product, place, offset)].into_iter().chain(home.map(|node| (node, place, None))).collect();
+    let is_left = job.group.members.iter().any(|member| job.fused.is_stored(member.node) && Some(member.node) != home);
+    is_left.then(|| map::build(builder))
 }
 
 /// Whether `node` has the elements of `of` in the same order.
