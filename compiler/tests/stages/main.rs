@@ -5,6 +5,7 @@ mod differentiate;
 mod emit;
 mod fuse;
 mod layers;
+mod libraries;
 mod plan;
 mod rewrite;
 

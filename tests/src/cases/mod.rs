@@ -32,6 +32,7 @@ topics!(
     inspecting,
     integers,
     kernels,
+    libraries,
     loops,
     linear,
     memory,
