@@ -117,9 +117,15 @@ fn rendered(writer: &Writer<'_>, fill: &Fill) -> tera::Value {
                 section.statement([*value], |[value]| format!("{target} = {value};"));
             }
             hole.indices.iter().for_each(|(target, index)| section.locate(target, index));
+            for &value in &hole.prefetches {
+                section.prefetch(value);
+            }
             for (at, store) in hole.stores.iter().enumerate() {
                 section.condition = hole.conditions.get(at).map(|it| format!("if ({it}) ")).unwrap_or_default();
                 section.store(store);
+            }
+            if !hole.meanwhile.is_empty() {
+                section.push(hole.meanwhile.into());
             }
             section.finish().into()
         }

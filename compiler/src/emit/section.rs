@@ -8,9 +8,9 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::syntax;
 use crate::dtype::DType;
-use crate::scalar::{Body, Expr, Func, Load, Store, ValueId};
+use crate::scalar::{Body, Expr, Func, Load, Store, Value, ValueId};
 use crate::schedule::{COLUMN, Direction, INNER, Kernel, LANE, PART, ROW, Skeleton};
-use crate::size::{Atom, Size, Var};
+use crate::size::{Atom, Size, Term, Var};
 
 /// What a value changes with.
 #[derive(Clone, Copy, Default)]
@@ -285,6 +285,15 @@ impl Section<'_> {
         format!("&{}[{}]", self.writer.tensor(load.slot, dtype), self.index(start))
     }
 
+    /// Starts to bring `value` into the cache, if it is a load that one instruction does for all lanes.
+    pub fn prefetch(&mut self, value: ValueId) {
+        let Value { expr, dtype } = &self.writer.body[value];
+        if let (Expr::Load(load), Some((start, _))) = (expr, self.writer.whole_load(value, self.lanes)) {
+            let address = self.address(load, *dtype, &start);
+            self.push(format!("prefetch({address});"));
+        }
+    }
+
     /// Adds a statement to be run once for the vector.
     pub fn push(&mut self, statement: String) {
         self.lines[Stage::Vector as usize].push(statement);
@@ -349,7 +358,8 @@ impl Section<'_> {
             }
             Expr::Reduce(..) => return accumulator(id, varies),
             Expr::Load(load) => self.element(id, load, value.dtype),
-            // An iota's value may be far larger than any index.
+            Expr::Index(size) if is_distance(size) => format!("(i64)({})", self.index(size)),
+            // Any other iota's value may be far larger than an index.
             Expr::Index(size) => writer
                 .spell(size, "i64", &mut |atom| atom.operands().is_none().then(|| format!("(i64){}", self.atom(atom)))),
             Expr::NonNegative(size) => format!("{} >= 0", self.index(size)),
@@ -404,6 +414,13 @@ impl Section<'_> {
         let read = if dtype.is_half() { format!("widen({read})") } else { read };
         load.guard.map_or(read.clone(), |guard| format!("{} ? {read} : 0", self.value(guard)))
     }
+}
+
+/// Whether `size` is one index less another, plus a little. That fits the index type, in which it is compared more quickly.
+fn is_distance(size: &Size) -> bool {
+    let is_index = |term: &Term| matches!(term.factors[..], [Atom::Index(..)]) && term.coefficient.abs() == 1;
+    matches!(size.terms(), [a, b] if is_index(a) && is_index(b) && a.coefficient != b.coefficient)
+        && size.constant_term().abs() < 1 << 29
 }
 
 fn substituted(size: &Size, var: Var, value: &Size) -> Size {

@@ -16,6 +16,8 @@ use crate::size::{Shape, Size};
 
 /// The longest row of a query, a key or a value.
 const MAX_WIDTH: i64 = 256;
+/// The longest at which a thread has registers for the sums of two chains.
+const MAX_TWIN_WIDTH: i64 = 64;
 /// The most nodes between the scores and the weights.
 const MAX_NODES: usize = 96;
 /// With fewer rows or keys than this, the scores take no more memory than the operands do.
@@ -34,6 +36,19 @@ pub struct Chain {
     pub scores: Vec<(NodeId, Vec<Size>)>,
     /// Those, and the nodes from them to the operand.
     pub between: BTreeSet<NodeId>,
+}
+
+/// Whether one kernel can compute the products `a` and `b`, whose chains these are, from the scores that one of them has
+/// anyway. An attention's gradients for its keys and for its values are such.
+pub fn are_twins(core: &Core, [a, b]: [(NodeId, &Chain); 2]) -> bool {
+    let (less, more) = if a.1.scores.len() < b.1.scores.len() { (a.1, b.1) } else { (b.1, a.1) };
+    let [a, b] = [a.0, b.0].map(|end| &core[end]);
+    more.scores.len() == 2
+        && less.scores.iter().all(|score| more.scores.contains(score))
+        && (more.half.is_some() && less.half == more.half)
+        && (a.kind == Kind::Dot && b.kind == Kind::Dot && a.ty.shape == b.ty.shape)
+        && core[a.args[0]].ty.shape == core[b.args[0]].ty.shape
+        && a.ty.shape.last().and_then(Size::as_constant).is_some_and(|width| width <= MAX_TWIN_WIDTH)
 }
 
 /// The index into a stack of matrices of `shape` at [`PART`] and these variables.

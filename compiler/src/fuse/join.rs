@@ -101,7 +101,7 @@ impl Group {
     }
 
     /// This group with `added`, the members of `guest` laid over our domain, if each reads the others in step.
-    fn with_members(&self, guest: &Group, added: Vec<Member>, core: &Core) -> Option<Joined> {
+    pub(super) fn with_members(&self, guest: &Group, added: Vec<Member>, core: &Core) -> Option<Joined> {
         let is_unmoved = |(a, b): (&Member, &Member)| (a.level, &a.order, a.across) == (b.level, &b.order, b.across);
         let reads: BTreeSet<_> =
             match self.domain.rows == guest.domain.rows && added.iter().zip(&guest.members).all(is_unmoved) {

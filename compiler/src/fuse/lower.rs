@@ -307,9 +307,15 @@ impl<'a> Lowering<'a> {
             return self.body.add(Expr::Fma(operands), dtype);
         }
         let operands: Vec<_> = args.iter().map(|&arg| self.read_if(arg, index, guard)).collect();
-        // A half in a register has been widened, which loses a NaN's payload. So its bits are taken from before that.
         match (func, &self.body[operands[0]].expr) {
             _ if let Some(helper) = self.precision.quick(id) => self.body.add(Expr::Quick(helper, operands), dtype),
+            (Func::Sub, Expr::Index(a))
+                if let Expr::Index(b) = &self.body[operands[1]].expr
+                    && a.as_atom().and(b.as_atom()).is_some() =>
+            {
+                self.body.add(Expr::Index(a - b), dtype)
+            }
+            // A half in a register has been widened, which loses a NaN's payload. So its bits are taken from before that.
             (Func::Bitcast(_), load @ Expr::Load(_)) => self.body.add(load.clone(), dtype),
             (Func::Bitcast(_), Expr::Apply(Func::Bitcast(_), first)) => self.apply(func, first.clone(), dtype),
             _ => self.apply(func, operands, dtype),

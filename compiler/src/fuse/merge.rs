@@ -4,6 +4,7 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::acyclic::Acyclic;
+use super::chain::are_twins;
 use super::inline::is_over_windows;
 use super::{Boundary, Chain, Group, Pattern};
 use crate::cost::{Costs, LAUNCH, Work};
@@ -159,6 +160,16 @@ impl<'a> Merger<'a> {
             let common: f64 = common.iter().map(|&node| self.bytes(node, group)).sum();
             group.pattern == Pattern::Product || 8.0 * common < self.work(a).bytes.min(self.work(b).bytes)
         };
+        let chains = |group: &Group| {
+            let ends = group.members.iter().filter_map(|member| self.chains.get_key_value(&member.node));
+            Vec::from_iter(ends.map(|(&end, chain)| (end, chain)))
+        };
+        if let (&[first], &[second]) = (&chains(a)[..], &chains(b)[..])
+            && are_twins(self.core, [first, second])
+        {
+            let (group, _) = a.with_members(b, b.members.clone(), self.core).ok_or(Boundary::OtherThreads)?;
+            return self.saving([a, b], group);
+        }
         if are_siblings {
             let (mut common, theirs) = (a.inputs(), b.inputs());
             common.retain(|node| theirs.contains(node));
@@ -166,7 +177,7 @@ impl<'a> Merger<'a> {
                 return Err(Boundary::Slower);
             }
         }
-        let is_chain = |group: &Group| group.members.iter().any(|member| self.chains.contains_key(&member.node));
+        let is_chain = |group: &Group| !chains(group).is_empty();
         if a.pattern == Pattern::Product
             && b.pattern == a.pattern
             && (self.costs.target.arch < 80 || is_chain(a) || is_chain(b))
@@ -179,11 +190,16 @@ impl<'a> Merger<'a> {
         };
         let (group, shared) =
             a.joined(b, self.core).or_else(|why| spelled_out(a, b).or_else(|| spelled_out(b, a)).ok_or(why))?;
-        if group.inputs().len() + self.outputs(&group).count() > MAX_TENSORS {
-            return Err(Boundary::TooLarge);
-        }
         if are_siblings && is_little(&shared, &group) {
             return Err(Boundary::Slower);
+        }
+        self.saving([a, b], group)
+    }
+
+    /// `group` and the seconds that it saves over the two that it is made of, if it is worth having.
+    fn saving(&self, [a, b]: [&Group; 2], group: Group) -> Result<(Group, f64), Boundary> {
+        if group.inputs().len() + self.outputs(&group).count() > MAX_TENSORS {
+            return Err(Boundary::TooLarge);
         }
         let saving = self.seconds(a) + self.seconds(b) - self.seconds(&group);
         if saving > 0.5 * LAUNCH { Ok((group, saving)) } else { Err(Boundary::Slower) }

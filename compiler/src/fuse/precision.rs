@@ -53,7 +53,10 @@ impl Precision {
         for id in core.ids() {
             let node = &core[id];
             let is_exact = matches!(node.kind, Kind::Map(Func::Cast(_) | Func::Bitcast(_)));
-            let computes = matches!(node.kind, Kind::Map(_) | Kind::Reduce(..) | Kind::Cumulate(..) | Kind::Dot);
+            let computes = match node.kind {
+                Kind::Part(..) => matches!(core[node.args[0]].kind, Kind::Attention(_)),
+                _ => matches!(node.kind, Kind::Map(_) | Kind::Reduce(..) | Kind::Cumulate(..) | Kind::Dot),
+            };
             rounded[id.index()] &= node.ty.dtype.is_half() && computes && !is_exact;
         }
         let is_lone_product = |id: NodeId| {
@@ -69,7 +72,10 @@ impl Precision {
                 Kind::Map(Func::Rsqrt) if least[node.args[0].index()] == Least::Normal => Some("normal_rsqrt"),
                 Kind::Map(Func::Exp) if slack >= Slack::Ulps => Some("coarse_exp"),
                 Kind::Map(Func::Exp) if !strict && is_shifted_half(core, node.args[0]) => Some("coarse_exp"),
-                Kind::Map(Func::Div) if slack >= Slack::Ulps => Some("coarse_div"),
+                Kind::Map(Func::Div) if slack >= Slack::Ulps => {
+                    let is_plain = is_unit(core, node.args[0]) && least[node.args[1].index()] == Least::Normal;
+                    Some(if is_plain { "normal_reciprocal" } else { "coarse_div" })
+                }
                 Kind::Map(Func::Tanh) if slack >= Slack::Bf16 => Some("coarse_tanh"),
                 Kind::Map(Func::Erf) if slack >= Slack::Ulps && is_offset[id.index()] => Some("offset_erf"),
                 _ => None,
@@ -120,13 +126,18 @@ fn is_shifted_half(core: &Core, id: NodeId) -> bool {
     core[id].kind == Kind::Map(Func::Sub) && super::half_of(core, core[id].args[0]).is_some()
 }
 
+/// Whether `id` is 1 or -1 throughout.
+fn is_unit(core: &Core, id: NodeId) -> bool {
+    matches!(core[id].kind, Kind::Fill(value, _) if value.number().to_f64().abs() == 1.0)
+}
+
 /// For each node, whether all that reads it adds it to 1 or -1, which loses the last bits of its small values anyway.
 fn is_offset(core: &Core) -> Vec<bool> {
-    let is_one = |&id: &NodeId| matches!(core[id].kind, Kind::Fill(value, _) if value.number().to_f64().abs() == 1.0);
     let mut is_offset = vec![true; core.nodes().len()];
     core.results().for_each(|node| is_offset[node.index()] = false);
     for node in core.nodes() {
-        let offsets = matches!(node.kind, Kind::Map(Func::Add | Func::Sub)) && node.args.iter().any(is_one);
+        let offsets =
+            matches!(node.kind, Kind::Map(Func::Add | Func::Sub)) && node.args.iter().any(|&arg| is_unit(core, arg));
         node.args.iter().for_each(|arg| is_offset[arg.index()] &= offsets);
     }
     is_offset

@@ -84,6 +84,10 @@ pub struct Hole {
     pub stores: Vec<Store>,
     /// The conditions under which the first few of those are, which may mention `lane` if the lanes are not a vector.
     pub conditions: Vec<String>,
+    /// Loads that are only started towards the cache.
+    pub prefetches: Vec<ValueId>,
+    /// A statement of the template's that goes after the loads of whole vectors, and before the loop over lanes.
+    pub meanwhile: &'static str,
 }
 
 impl Hole {
@@ -96,6 +100,8 @@ impl Hole {
             known: Vec::new(),
             stores: Vec::new(),
             conditions: Vec::new(),
+            prefetches: Vec::new(),
+            meanwhile: "",
         }
     }
 

@@ -239,7 +239,8 @@ impl Job<'_> {
         let mut library = library::is_worthwhile(self).then_some(Shape::Library);
         let Some(dots) = dots::Dots::of(&builder) else {
             let generated = product::candidates(self).into_iter().map(Shape::Product);
-            return library.into_iter().chain(generated).collect();
+            let first = library.take_if(|_| !product::is_small(self));
+            return first.into_iter().chain(generated).chain(library).collect();
         };
         let skinny = skinny::candidates(&builder, &dots);
         if skinny::prologue(&builder, &dots).is_some() {

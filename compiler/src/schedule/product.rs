@@ -3,15 +3,16 @@
 use super::profile::runs_along;
 use super::split::Partials;
 use super::{Builder, COLUMN, Fill, Filled, Hole, INNER, Job, PART, ROW, Skeleton, Task, fills};
+use crate::dtype::DType;
 use crate::graph::ir::{Core, Kind, NodeId};
 use crate::size::{Shape, Size};
 
-/// The side of the square of threads in a block.
-const THREADS_ACROSS: u32 = 16;
-/// The steps of the inner axis that are in shared memory at once.
+/// The steps of the inner axis that are in shared memory at once. Warps that share it have half as many each.
 const DEPTH: u32 = 16;
 /// The fewest steps of the inner axis that are worth a block of their own.
 const MIN_SHARE: f64 = 128.0;
+/// Below this many flops a product's time is mostly latency.
+const SMALL_FLOPS: f64 = 2.5e8;
 
 /// The product of a group, and its extents.
 pub struct Problem {
@@ -48,9 +49,9 @@ impl Problem {
         std::array::from_fn(|at| Size::index([PART, ROW, COLUMN, INNER][at], &self.extents[at]))
     }
 
-    fn blocks(&self, square: u32) -> Size {
-        let ([batch, m, n, _], side) = (&self.extents, Size::from(square * THREADS_ACROSS));
-        batch * m.ceil_div(&side) * n.ceil_div(&side)
+    fn blocks(&self, variant: &Variant) -> Size {
+        let ([batch, m, n, _], [rows, columns]) = (&self.extents, variant.sides().map(Size::from));
+        batch * m.ceil_div(&rows) * n.ceil_div(&columns) * variant.splits
     }
 }
 
@@ -58,39 +59,60 @@ impl Problem {
 pub struct Variant {
     /// The side of the square of results that a thread computes.
     square: u32,
-    /// The squares of threads that share the inner axis.
+    /// The warps that share the inner axis of a small tile, or 1 if a square of threads has a large one.
     slices: u32,
     /// The blocks that share it.
     splits: u32,
 }
 
-/// The larger square reuses more of what it loads, but may idle the GPU. Then more threads share the inner axis, and
-/// then more blocks.
-pub fn candidates(job: Job<'_>) -> Vec<Variant> {
-    let (problem, multiprocessors) = (Problem::of(job), f64::from(job.costs.target.multiprocessors));
-    let blocks = |square| job.costs.count(&problem.blocks(square));
-    let inner = job.costs.count(&problem.extents[3]);
-    let is_deep = inner >= f64::from(16 * DEPTH);
-    let order = match () {
-        _ if blocks(4) >= multiprocessors && blocks(2) > blocks(4) => [(4, 1), (2, 1), (2, 4)],
-        _ if 16.0 * blocks(2) <= multiprocessors && is_deep => [(1, 4), (2, 4), (2, 1)],
-        _ if blocks(2) <= multiprocessors && is_deep => [(2, 4), (2, 1), (1, 4)],
-        _ => [(2, 1), (4, 1), (2, 4)],
-    };
-    let pays = |&splits: &u32| (blocks(2) / multiprocessors).max(MIN_SHARE / inner) * f64::from(splits) <= 1.0;
-    let split = [64, 16, 4].iter().copied().find(pays).filter(|_| inner >= 8.0 * MIN_SHARE);
-    let split = split.map(|splits| Variant { square: 2, slices: 4, splits });
-    split.into_iter().chain(order.map(|(square, slices)| Variant { square, slices, splits: 1 })).collect()
+impl Variant {
+    /// The threads down a tile and across it.
+    fn grid(&self) -> [u32; 2] {
+        if self.slices > 1 { [8, 4] } else { [16, 16] }
+    }
+
+    fn sides(&self) -> [u32; 2] {
+        self.grid().map(|threads| threads * self.square)
+    }
 }
 
-pub fn build(mut builder: Builder<'_>, &Variant { square, slices, splits }: &Variant) -> Vec<Task> {
+/// Whether this kernel is likely to be quicker than a library's and an epilogue after it.
+pub fn is_small(job: Job<'_>) -> bool {
+    let problem = Problem::of(job);
+    job.fused.core[problem.node].ty.dtype == DType::F32 && job.costs.count(&problem.flops()) < SMALL_FLOPS
+}
+
+/// A larger tile reuses more of what it loads, but may idle the GPU. Then warps share the inner axis, and then blocks.
+pub fn candidates(job: Job<'_>) -> Vec<Variant> {
+    let (problem, multiprocessors) = (Problem::of(job), f64::from(job.costs.target.multiprocessors));
+    let variant = |(square, slices)| Variant { square, slices, splits: 1 };
+    let blocks = |tile| job.costs.count(&problem.blocks(&variant(tile)));
+    let inner = job.costs.count(&problem.extents[3]);
+    // Every warp's sums must fit in shared memory.
+    let slices = if job.fused.core[problem.node].ty.dtype.bytes() > 4 { 8 } else { 16 };
+    let [large, medium, small, tiny] = [(4, 1), (2, 1), (4, slices), (4, slices / 2)];
+    let order = match () {
+        _ if blocks(large) >= multiprocessors && blocks(medium) > blocks(large) => [large, medium, tiny],
+        _ if inner < f64::from(4 * DEPTH) => [medium, large, tiny],
+        _ if blocks(small) <= 2.0 * multiprocessors => [small, tiny, medium],
+        _ => [tiny, medium, large],
+    };
+    let pays =
+        |&splits: &u32| (blocks(small) / multiprocessors / 2.0).max(MIN_SHARE / inner) * f64::from(splits) <= 1.0;
+    let split = [64, 16, 4].iter().copied().find(pays).filter(|_| inner >= 8.0 * MIN_SHARE);
+    split.map(|splits| Variant { splits, ..variant(small) }).into_iter().chain(order.map(variant)).collect()
+}
+
+pub fn build(mut builder: Builder<'_>, variant: &Variant) -> Vec<Task> {
+    let (&Variant { square, slices, splits }, [down, across]) = (variant, variant.grid());
     let problem = Problem::of(builder.job);
     let hints = builder.core().interface.hints();
     let names = [["a", "row", "top", "m"], ["b", "column", "left", "n"]];
-    let operands = problem.operands(builder.core()).into_iter().zip(names).map(|((node, index), names)| {
+    let operands = problem.operands(builder.core()).into_iter().zip(names).zip(variant.sides());
+    let operands = operands.map(|(((node, index), names), side)| {
         let (value, [tile, axis, corner, extent]) = (builder.lowering.read(node, &index), names);
         let inner_is_fastest = runs_along(&builder.lowering.body[value].expr, INNER, &hints);
-        fills! { tile, axis, corner, extent, inner_is_fastest, work: Hole::new(1).assign("element", value) }
+        fills! { tile, side, axis, corner, extent, inner_is_fastest, work: Hole::new(1).assign("element", value) }
     });
     let operands: Fill = operands.collect();
     let ([part, row, column, _], [batch, m, n, k]) = (problem.point(), &problem.extents);
@@ -105,17 +127,11 @@ pub fn build(mut builder: Builder<'_>, &Variant { square, slices, splits }: &Var
         }
     };
 
-    let (threads, side) = (THREADS_ACROSS.pow(2) * slices, square * THREADS_ACROSS);
-    let depth = DEPTH * slices * if slices > 1 && square * element.bytes() as u32 <= 8 { 2 } else { 1 };
-    let fills = fills! {
-        m, n, k, square, side, operands, epilogue,
-        element, depth, slices, splits,
-        threads_across: THREADS_ACROSS,
-        loads: side * depth / threads,
-    };
+    let (threads, depth) = (down * across * slices, DEPTH.max(DEPTH / 2 * slices));
+    let fills = fills! { m, n, k, square, down, across, operands, epilogue, element, depth, slices, splits };
     let filled = Filled { pointwise: splits == 1, ..Filled::new("product", fills) };
     let (summing, job) = (partials.map(|it| it.summing(builder.restarted(), &[problem.node])), builder.job);
-    let blocks = problem.blocks(square) * splits;
+    let blocks = problem.blocks(variant);
     let mut task = builder.finish(Skeleton::Filled(filled), blocks, threads, &job.group.domain.rows);
     task.flops = task.flops + problem.flops();
     [task].into_iter().chain(summing).collect()

@@ -9,7 +9,7 @@ use super::{COLUMN, Direction, ROW};
 use crate::cost::Costs;
 use crate::dtype::DType;
 use crate::fuse::{Fused, Group, Level, Pattern};
-use crate::graph::ir::Kind;
+use crate::graph::ir::{Kind, NodeId};
 use crate::scalar::Expr;
 use crate::size::{Atom, Size, Sizes, Var};
 
@@ -103,6 +103,7 @@ impl Profile {
         let instructions = lowering.body.iter().map(|(_, value)| cost(&value.expr)).sum();
 
         // A product's operands and a lone node's arguments are walked in their own shapes, and only add to the extents.
+        let before_operands = lowering.body.iter().count();
         if matches!(group.pattern, Pattern::Product | Pattern::Alone) {
             for &arg in group
                 .members
@@ -121,15 +122,22 @@ impl Profile {
             && stores.is_empty()
             && domain.rows != 1
             && group.across(core).next().is_none();
-        // Such a group never forms the position of an element, unless a view has to take one apart.
-        let is_affine =
-            |size: &Size| size.terms().iter().flat_map(|term| &term.factors).all(|it| it.operands().is_none());
-        let is_flat = is_outer
-            && lowering.body.iter().all(|(_, value)| match &value.expr {
+        // Such a group never forms the position of an element, nor a chain that of a weight, unless a view takes one apart.
+        let is_flat = |from: usize, divided: usize| {
+            let is_plain = |size: &Size| {
+                let mut atoms = size.terms().iter().flat_map(|term| &term.factors);
+                atoms.all(|it| it.operands().is_none_or(|(dividend, _)| dividend.vars().len() <= divided))
+            };
+            lowering.body.iter().skip(from).all(|(_, value)| match &value.expr {
                 Expr::NonNegative(_) => false,
-                expr => expr.sizes().into_iter().all(is_affine),
-            });
-        lowering.computed.retain(|&node| !is_flat || fused.is_stored(node));
+                expr => expr.sizes().into_iter().all(is_plain),
+            })
+        };
+        let chain = group.members.iter().find(|member| fused.chains.contains_key(&member.node));
+        let weights = chain.filter(|_| is_flat(before_operands, 1)).map(|it| &core[core[it.node].args[0]].ty.shape);
+        let is_outer_and_flat = is_outer && is_flat(0, 0);
+        let is_weight = |node: NodeId| weights.is_some_and(|it| it.elements() == core[node].ty.shape.elements());
+        lowering.computed.retain(|&node| !(is_outer_and_flat || is_weight(node)) || fused.is_stored(node));
         let shapes =
             lowering.computed.iter().map(|&node| &core[node].ty).chain(lowering.reads.values()).map(|ty| &ty.shape);
         let sizes = lowering.body.iter().flat_map(|(_, value)| value.expr.sizes());
@@ -137,6 +145,7 @@ impl Profile {
         let extents: BTreeSet<_> = shapes
             .map(|shape| shape.elements())
             .chain([domain.rows.clone(), domain.columns.clone()])
+            .chain(weights.into_iter().flat_map(|shape| shape.iter().cloned()))
             .chain(symbols.map(|name| Size::symbol(&name)))
             .collect();
 

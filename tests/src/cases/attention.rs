@@ -80,6 +80,6 @@ pub fn cases(s: &mut Suite) {
         let [q, k, v, dy] = [(); 4].map(|()| t.random(BF16, (2, t.size("length").hint(200), 64)));
         let gradients = q.attention_with(k, v, Attention::new().causal()).vjp([q, k, v], dy);
         gradients.into_iter().for_each(|gradient| t.is_right(gradient));
-        t.launches(5);
+        t.launches(4);
     });
 }

@@ -112,18 +112,19 @@ impl Mask {
         mask
     }
 
-    /// What `survey` needs to tell whether a tile is open, or hidden: whether `weight` is `-inf` throughout it if it is a
-    /// logit, and otherwise 0.
-    pub fn fills(&self, weight: ValueId, is_logit: bool) -> Fills {
+    /// What `survey` needs to tell whether a tile is open, or hidden: whether `weights` are `-inf` throughout it if they
+    /// are logits, and otherwise 0.
+    pub fn fills(&self, weights: &[ValueId], are_logits: bool) -> Fills {
         let corner = self.comparisons.iter().enumerate();
         let corner = corner.fold(Hole::new(1), |hole, (at, &value)| hole.assign(format!("holds[{at}]"), value));
-        let Verdicts { zero, bottom, .. } = self.verdicts[weight.index()].clone();
+        let verdicts = weights.iter().map(|weight| &self.verdicts[weight.index()]);
+        let hidden = verdicts.map(|it| if are_logits { it.bottom.clone() } else { it.zero.clone() });
         let open =
             self.open.iter().filter_map(|&(value, truth)| self.verdicts[value.index()].is[usize::from(truth)].clone());
         fills! {
             corner,
             comparisons: self.comparisons.len(),
-            is_hidden: if is_logit { bottom } else { zero }.unwrap_or_default(),
+            is_hidden: hidden.reduce(|all, next| Some(format!("{} && {}", all?, next?))).flatten().unwrap_or_default(),
             is_open: open.reduce(|all, next| format!("{all} && {next}")).unwrap_or("true".into()),
         }
     }

@@ -27,6 +27,8 @@ pub enum Variant {
 pub struct Problem<'a> {
     /// The node that it ends in.
     end: NodeId,
+    /// That node and any twin of it, in order. A twin has no other scores.
+    ends: Vec<NodeId>,
     chain: &'a Chain,
     core: &'a Core,
     /// `[batch, rows, keys]`.
@@ -57,13 +59,14 @@ pub fn build(builder: Builder<'_>, variant: &Variant) -> Vec<Task> {
 
 impl<'a> Problem<'a> {
     pub fn of(job: Job<'a>) -> Option<Problem<'a>> {
-        let (core, mut members) = (&job.fused.core, job.group.members.iter());
-        let (&end, chain) = members.find_map(|member| job.fused.chains.get_key_value(&member.node))?;
+        let (core, chains, members) = (&job.fused.core, &job.fused.chains, job.group.members.iter());
+        let ends = Vec::from_iter(members.map(|member| member.node).filter(|node| chains.contains_key(node)));
+        let (end, chain) = ends.iter().map(|end| (*end, &chains[end])).max_by_key(|(_, chain)| chain.scores.len())?;
         let [weights, values] = [0, 1].map(|at| &core[core[end].args[at]].ty.shape);
         let (batch, matrix) = weights.split_at(weights.len() - 2);
         let extents = [batch.iter().product(), matrix[0].clone(), matrix[1].clone()];
         let blind = if let Kind::Attention(blind) = core[end].kind { Some(blind) } else { None };
-        Some(Problem { end, chain, core, extents, width: values.last()?.as_constant()? as u32, blind })
+        Some(Problem { end, ends, chain, core, extents, width: values.last()?.as_constant()? as u32, blind })
     }
 
     /// The index of the weight at [`PART`], [`ROW`] and [`INNER`].
@@ -87,8 +90,8 @@ impl<'a> Problem<'a> {
         })
     }
 
-    fn values(&self) -> Operand {
-        let values = self.core[self.end].args[1];
+    fn values(&self, end: NodeId) -> Operand {
+        let values = self.core[end].args[1];
         (values, matrix_index(&self.core[values].ty.shape, [ROW, COLUMN]))
     }
 
@@ -97,12 +100,12 @@ impl<'a> Problem<'a> {
         self.core[self.core[self.end].args[1]].ty.dtype.computed_as()
     }
 
-    /// The weight, or for a softmax its logit, given each score in the template's `scoresN[at]`.
-    fn weight(&self, builder: &mut Builder<'_>) -> ValueId {
+    /// The weight for each end, or for a softmax its logit, given each score in the template's `scoresN[at]`.
+    fn weights(&self, builder: &mut Builder<'_>) -> Vec<ValueId> {
         for (at, (score, index)) in self.chain.scores.iter().enumerate() {
             builder.lowering.provide(*score, index.clone(), &format!("scores{at}[at]"));
         }
-        builder.lowering.read(self.core[self.end].args[0], &self.point())
+        self.ends.iter().map(|&end| builder.lowering.read(self.core[end].args[0], &self.point())).collect()
     }
 
     /// The numbers of blocks that may share the keys of `rows` rows. A few queries with many keys, as in decoding from a
@@ -119,12 +122,14 @@ impl<'a> Problem<'a> {
         2 - self.width % 2
     }
 
-    /// What a template needs to finish its rows, and the task that does so if `splits` blocks share each. The logits are
-    /// `binary` if they are exponents of 2.
-    fn ending(&self, builder: &mut Builder<'_>, splits: u32, binary: bool) -> (Fills, Option<Task>) {
+    /// What a template needs to finish its rows, and the task that does so if `splits` blocks share each. The logits
+    /// have yet to be multiplied by `factor`.
+    fn ending(&self, builder: &mut Builder<'_>, splits: u32, factor: f64) -> (Fills, Option<Task>) {
         let ([batch, m, n], width) = (&self.extents, self.width);
         let shared = fills! {
-            splits, batch, m, n, width, binary,
+            splits, batch, m, n, width,
+            factor: format!("{:?}f", factor as f32),
+            unit: format!("{:?}f", (factor * std::f64::consts::LOG2_E) as f32),
             softmax: self.blind.is_some(),
             blind_is_zero: self.blind == Some(Blind::Zero),
         };
@@ -146,7 +151,8 @@ impl<'a> Problem<'a> {
     fn results(&self, builder: &mut Builder<'_>) -> Fills {
         let ([batch, m, _], width, lanes) = (&self.extents, self.width, self.lanes());
         let element = self.element();
-        builder.products = vec![builder.given("product[lane]", element)];
+        builder.products =
+            (0..self.ends.len()).map(|at| builder.given(&format!("product{at}[lane]"), element)).collect();
         let column = Size::index(COLUMN, &(width / lanes).into()) * lanes + Size::index(LANE, &lanes.into());
         let row = Size::index(PART, batch) * m + Size::index(ROW, m);
         let (mut epilogue, mut log_sum, position) = (Hole::new(lanes), Hole::new(1), &row * width + column);
@@ -167,7 +173,7 @@ impl<'a> Problem<'a> {
     fn task(&self, builder: Builder<'_>, filled: Filled, blocks: Size, threads: u32) -> Task {
         let weights: Size = self.extents.iter().product();
         let mut task = builder.finish(Skeleton::Filled(filled), blocks, threads, &weights);
-        let terms = self.scores().fold(Size::from(self.width), |terms, (_, depth)| terms + depth);
+        let terms = self.scores().fold(Size::from(self.width) * self.ends.len(), |terms, (_, depth)| terms + depth);
         task.flops = task.flops + weights * terms * 2;
         task
     }

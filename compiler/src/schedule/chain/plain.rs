@@ -49,8 +49,8 @@ pub fn candidates(job: Job<'_>, problem: &Problem<'_>) -> Vec<Variant> {
 
 pub fn build(mut builder: Builder<'_>, problem: &Problem<'_>, &Variant { own, splits }: &Variant) -> Vec<Task> {
     // The mask is read off the body while that holds nothing but the weight.
-    let weight = problem.weight(&mut builder);
-    let survey = Mask::of(&builder.lowering.body).fills(weight, problem.blind.is_some());
+    let weight = problem.weights(&mut builder)[0];
+    let survey = Mask::of(&builder.lowering.body).fills(&[weight], problem.blind.is_some());
     let hints = problem.core.interface.hints();
     let mut fetch = |(node, index): Operand| {
         let value = builder.lowering.read(node, &index);
@@ -58,10 +58,10 @@ pub fn build(mut builder: Builder<'_>, problem: &Problem<'_>, &Variant { own, sp
         fills! { is_along_head, work: Hole::new(1).assign("element", value) }
     };
     let score = |([kept, streamed], depth): ([Operand; 2], &Size)| fills! { depth, kept: fetch(kept), streamed: fetch(streamed) };
-    let (products, values): (Fill, _) = (problem.scores().map(score).collect(), fetch(problem.values()));
+    let (products, values): (Fill, _) = (problem.scores().map(score).collect(), fetch(problem.values(problem.end)));
 
     let ((run, runs), rows) = (problem.runs(), SIDE * own);
-    let (ending, joining) = problem.ending(&mut builder, splits, false);
+    let (ending, joining) = problem.ending(&mut builder, splits, 1.0);
     let fills = fills! {
         own, rows, run, runs, products, values,
         keys: KEYS,

@@ -4,13 +4,15 @@ use super::mask::Mask;
 use super::{Operand, Problem};
 use crate::dtype::DType;
 use crate::fuse::Place;
-use crate::scalar::{Body, Expr, Func, Scalar, ValueId};
+use crate::scalar::{Body, Expr, Func, ValueId};
 use crate::schedule::tiles::{CHUNK, Stack};
-use crate::schedule::{Builder, Fill, Filled, Hole, Job, Task, fills};
+use crate::schedule::{Builder, Fill, Filled, Hole, INNER, Job, ROW, Task, fills};
 use crate::size::Size;
 
 /// The rows that a group of four warps owns.
 const GROUP_ROWS: u32 = 64;
+/// The registers that a thread has for data.
+const REGISTERS: u32 = 200;
 /// The shared memory beyond the tiles: their alignment, and the barriers.
 const SPARE_BYTES: u32 = 1024 + 128;
 
@@ -35,17 +37,30 @@ fn width(head: &Size) -> u32 {
     head.as_constant().unwrap_or(0) as u32
 }
 
+/// The registers that a thread fills with scores, weights and sums.
+fn registers(problem: &Problem<'_>, keys: u32) -> u32 {
+    let [ends, scores] = [problem.ends.len(), problem.chain.scores.len()].map(|count| count as u32);
+    (ends * (problem.width.next_multiple_of(CHUNK) + keys / 2) + scores * keys) / 2
+}
+
 pub fn candidates(job: Job<'_>, problem: &Problem<'_>) -> Vec<Variant> {
     let (target, [batch, rows, _]) = (job.costs.target, problem.extents.each_ref().map(|size| job.costs.count(size)));
     let (widths, values) = (Vec::from_iter(problem.scores().map(|(_, depth)| width(depth))), problem.width);
+    let ends = problem.ends.len() as u32;
     let bytes = |widths: &[u32], rows| widths.iter().map(|&width| Stack::tile_bytes(width, rows)).sum::<u32>();
     let variant = |(groups, keys, resident, turns): (u32, u32, u32, bool)| {
-        let registers = (values.next_multiple_of(CHUNK) + widths.len() as u32 * keys + keys / 2) / 2;
         let room =
             (target.shared_bytes / resident).checked_sub(bytes(&widths, groups * GROUP_ROWS) + 2 * SPARE_BYTES)?;
-        let stages = (room / (bytes(&widths, keys) + Stack::tile_bytes(values, keys))).min(4);
-        let most = if groups * resident > 2 { 112 } else { 200 };
-        (stages >= 2 && registers <= most).then_some(Variant { groups, keys, stages, resident, turns, splits: 1 })
+        let stages =
+            (room / (bytes(&widths, keys) + ends * Stack::tile_bytes(values, keys))).min(if keys > 64 { 4 } else { 6 });
+        (stages >= 2 && registers(problem, keys) <= REGISTERS).then_some(Variant {
+            groups,
+            keys,
+            stages,
+            resident,
+            turns,
+            splits: 1,
+        })
     };
     let fills_the_gpu = rows > 64.0 && batch * (rows / 128.0).ceil() >= f64::from(target.multiprocessors);
     let mut shapes = match target.arch {
@@ -82,7 +97,8 @@ pub fn build(mut builder: Builder<'_>, problem: &Problem<'_>, variant: &Variant)
         (locate(&mut kept, left, m, width(depth)), locate(&mut streamed, right, n, width(depth)), width(depth))
     });
     let scores: Vec<_> = scores.collect();
-    let values = locate(&mut streamed, problem.values(), n, problem.width);
+    let values = problem.ends.iter().map(|&end| locate(&mut streamed, problem.values(end), n, problem.width));
+    let values: Vec<_> = values.collect();
 
     let mut maps = Vec::new();
     let mut lay_out = |stacks: &[Stack], rows: u32| {
@@ -95,24 +111,32 @@ pub fn build(mut builder: Builder<'_>, problem: &Problem<'_>, variant: &Variant)
         }
         (offsets.pop().unwrap_or(0), offsets, sources.into_iter().collect::<Fill>())
     };
-    let (kept_bytes, kept_offsets, kept) = lay_out(&kept, rows);
+    let (kept_bytes, kept_offsets, kept) = lay_out(&kept, GROUP_ROWS);
     let (stage_bytes, streamed_offsets, streamed) = lay_out(&streamed, keys);
     let products = scores.iter().map(|&(left, right, depth)| {
         fills! { left: kept_offsets[left], right: streamed_offsets[right], steps: depth.div_ceil(16) }
     });
 
-    let (mut weight, blind) = (problem.weight(&mut builder), problem.blind);
-    let body = &mut builder.lowering.body;
-    // Packing the weights rounds them anyway.
-    while let (Expr::Apply(Func::Cast(_), from), None) = (&body[weight].expr, blind)
-        && body[from[0]].dtype.computed_as() == DType::F32
-    {
-        weight = from[0];
+    let (mut weights, blind) = (problem.weights(&mut builder), problem.blind);
+    let (body, mut factor) = (&mut builder.lowering.body, 1.0);
+    for weight in &mut weights {
+        if blind.is_some() {
+            (*weight, factor) = unscaled(body, *weight).unwrap_or((*weight, 1.0));
+        }
+        // Packing the weights rounds them anyway.
+        while let (Expr::Apply(Func::Cast(_), from), None) = (&body[*weight].expr, blind)
+            && body[from[0]].dtype.computed_as() == DType::F32
+        {
+            *weight = from[0];
+        }
     }
-    let binary = blind.and_then(|_| scaled(body, weight, std::f64::consts::LOG2_E));
-    let (weight, mask) = (binary.unwrap_or(weight), Mask::of(body));
-    let masked = Hole::new(1).assign("scores0[at]", weight);
-    let (ending, joining) = problem.ending(&mut builder, splits, binary.is_some());
+    let (mask, weighed) = (Mask::of(body), weights.iter().enumerate());
+    let mut masked = weighed.fold(Hole::new(1), |hole, (at, &weight)| hole.assign(format!("weighed[{at}]"), weight));
+    let mut spare = REGISTERS - registers(problem, keys);
+    let by_row = held(body, ("by_row", "at / 2 % 2", 2), |at| !at.uses(INNER), &mut spare, &mut masked);
+    let is_by_key = |at: &Size| at.uses(INNER) && !at.uses(ROW);
+    let by_key = held(body, ("by_key", "at / 4 * 2 + at % 2", keys / 4), is_by_key, &mut spare, &mut masked);
+    let (ending, joining) = problem.ending(&mut builder, splits, factor);
 
     let padded = problem.width.next_multiple_of(CHUNK);
     let wgmmas = [(keys, false), (padded, true)].map(|(n, from_registers)| fills! { n, from_registers, element: half });
@@ -120,34 +144,54 @@ pub fn build(mut builder: Builder<'_>, problem: &Problem<'_>, variant: &Variant)
         hopper, half, groups, rows, keys, stages, resident, turns, kept, streamed, kept_bytes, stage_bytes, padded,
         products: products.collect::<Fill>(),
         wgmmas: wgmmas.into_iter().collect::<Fill>(),
-        values: streamed_offsets[values],
-        unmasked: Hole { known: mask.known(), ..masked.clone() },
-        masked,
+        values: values.iter().map(|&at| streamed_offsets[at]).collect::<Fill>(),
+        is_ragged: n.exact_div(&keys.into()).is_none(),
+        unmasked: Hole { known: [mask.known(), masked.known.clone()].concat(), ..masked.clone() },
+        masked, by_row, by_key,
     };
-    let fills = [fills, mask.fills(weight, blind.is_some()), ending].concat();
-    let shared_bytes = kept_bytes + stages * stage_bytes + SPARE_BYTES;
+    let fills = [fills, mask.fills(&weights, blind.is_some()), ending].concat();
+    let shared_bytes = groups * kept_bytes + stages * stage_bytes + SPARE_BYTES;
     let filled = Filled { shared_bytes, tensor_maps: maps, ..Filled::new("chain/tensor", fills) };
     let blocks = (batch * m.ceil_div(&rows.into()) * splits).minimum(&(target.multiprocessors * resident).into());
     let task = problem.task(builder, filled, blocks, groups * 128 + if hopper { 128 } else { 32 });
     tasks.into_iter().chain([task]).chain(joining).collect()
 }
 
-/// `factor` times `value`, if that costs nothing because it ends in a product with a constant.
-fn scaled(body: &mut Body, value: ValueId, factor: f64) -> Option<ValueId> {
+/// The loads whose offsets are `wanted`, as far as `spare` registers go. A thread makes `count` of each before it waits
+/// for its scores, into an array with a `name` and a number, and `weighing` finds them at `position` there.
+fn held(
+    body: &Body,
+    (name, position, count): (&str, &str, u32),
+    wanted: impl Fn(&Size) -> bool,
+    spare: &mut u32,
+    weighing: &mut Hole,
+) -> Fill {
+    let is_wanted =
+        |expr: &Expr| matches!(expr, Expr::Load(load) if wanted(&load.offset) && expr.operands().is_empty());
+    let loads = body.iter().filter(|(_, value)| is_wanted(&value.expr)).enumerate();
+    let held = loads.map_while(|(at, (id, value))| {
+        let (name, element) = (format!("{name}{at}"), value.dtype.computed_as());
+        *spare = spare.checked_sub(count * element.bytes().div_ceil(4) as u32)?;
+        weighing.known.push((id, format!("{name}[{position}]")));
+        Some(fills! { element, work: Hole::new(1).assign(format!("{name}[at]"), id), name })
+    });
+    held.collect()
+}
+
+/// `logit` without the positive constant that it ends in a product with, and that constant.
+fn unscaled(body: &mut Body, logit: ValueId) -> Option<(ValueId, f64)> {
     let constant =
         |body: &Body, id: ValueId| if let Expr::Const(it) = body[id].expr { Some(it.number().to_f64()) } else { None };
-    let (x, factor) = match body[value].expr.clone() {
-        Expr::Const(_) => return constant(body, value).filter(|it| *it == f64::NEG_INFINITY).map(|_| value),
-        Expr::Apply(Func::Select, args) => {
-            let args = vec![args[0], scaled(body, args[1], factor)?, scaled(body, args[2], factor)?];
-            return Some(body.add(Expr::Apply(Func::Select, args), DType::F32));
+    let (x, factor) = match body[logit].expr.clone() {
+        Expr::Apply(Func::Select, mut args) => {
+            let shown = (1..3).find(|&at| constant(body, args[3 - at]) == Some(f64::NEG_INFINITY))?;
+            let (x, factor) = unscaled(body, args[shown])?;
+            args[shown] = x;
+            (body.add(Expr::Apply(Func::Select, args), DType::F32), factor)
         }
-        Expr::Apply(Func::Mul, args) => {
-            (0..2).find_map(|at| Some((args[1 - at], factor * constant(body, args[at])?)))?
-        }
-        Expr::Apply(Func::Div, args) | Expr::Quick("coarse_div", args) => (args[0], factor / constant(body, args[1])?),
+        Expr::Apply(Func::Mul, args) => (0..2).find_map(|at| Some((args[1 - at], constant(body, args[at])?)))?,
+        Expr::Apply(Func::Div, args) | Expr::Quick("coarse_div", args) => (args[0], 1.0 / constant(body, args[1])?),
         _ => return None,
     };
-    let factor = body.add(Expr::Const(Scalar::new(DType::F32, factor)), DType::F32);
-    Some(body.add(Expr::Apply(Func::Mul, vec![x, factor]), DType::F32))
+    (1e-18..1e18).contains(&factor).then_some((x, factor))
 }

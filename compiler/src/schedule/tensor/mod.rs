@@ -12,6 +12,7 @@ use super::split::Partials;
 use super::tiles::{CHUNK, lanes};
 use super::{Builder, Fill, Filled, Hole, LANE, PART, Skeleton, Task, fills};
 use crate::dtype::DType;
+use crate::scalar::{Expr, ValueId};
 use crate::size::Size;
 
 /// The adjacent results that a thread's epilogue has.
@@ -63,9 +64,11 @@ pub fn build(mut builder: Builder<'_>, variant: &Variant) -> Vec<Task> {
     let is_copied = feeds.iter().all(|feed| feed.way == Way::Copied);
     let spans = variant.spans(dots.nodes.len() as u32, tensors as u32, is_copied);
     let epilogue = epilogue(&mut builder, &dots, spans, partials.as_ref());
+    let prefetches = Hole { prefetches: streamed(&mut builder), ..Hole::new(LANES) };
     let (resident, fetchers) = (variant.resident(target), if hopper { 128 } else { 32 });
     let fills = fills! {
         hopper, groups, turns, rows, columns, cluster, splits, width, spans, batch, m, n, k, epilogue, resident, fetchers,
+        prefetches,
         element: dots.dtype,
         lanes: lanes(dots.dtype),
         products: dots.nodes.len(),
@@ -96,11 +99,24 @@ pub fn build(mut builder: Builder<'_>, variant: &Variant) -> Vec<Task> {
     [task].into_iter().chain(summing).collect()
 }
 
+/// The epilogue's loads that differ from row to row, and so are unlikely to be in the cache.
+fn streamed(builder: &mut Builder<'_>) -> Vec<ValueId> {
+    let rows = [0, 1].map(|side| builder.given(&format!("rows[{side}]"), DType::I64));
+    let body = &builder.lowering.body;
+    let is_streamed = |expr: &Expr| {
+        let operands = expr.operands();
+        matches!(expr, Expr::Load(_))
+            && operands.iter().all(|&it| matches!(body[it].expr, Expr::Given(_)) && body[it].dtype == DType::I64)
+            && operands.iter().any(|it| rows.contains(it))
+    };
+    body.iter().filter(|(_, value)| is_streamed(&value.expr)).map(|(id, _)| id).collect()
+}
+
 /// The work on a thread's vectors in two rows and `spans` columns. It is one hole so that all its loads go first. They
 /// are made whether or not the vector is inside the result, at the nearest place that is.
 fn epilogue(builder: &mut Builder<'_>, dots: &Dots, spans: u32, partials: Option<&Partials>) -> Hole {
     let ([batch, m, n, _], lanes) = (&dots.extents, Size::from(LANES));
-    let (mut hole, is_whole) = (Hole::new(LANES), n.exact_div(&lanes).is_some());
+    let (mut hole, is_whole) = (Hole { meanwhile: "trade();", ..Hole::new(LANES) }, n.exact_div(&lanes).is_some());
     for (side, span) in (0..2).flat_map(|side| (0..spans).map(move |span| (side, span))) {
         let mut index = |name: String, extent: &Size| Size::index(builder.given(&name, DType::I64).as_var(), extent);
         let (row, vector) = (index(format!("rows[{side}]"), m), index(format!("vectors[{span}]"), &n.ceil_div(&lanes)));
