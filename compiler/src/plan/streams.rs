@@ -71,9 +71,15 @@ pub fn assign(
     let mut last: [Option<usize>; MAX_STREAMS] = [None; MAX_STREAMS];
     let mut also = vec![Vec::new(); order.len()];
     handovers.iter().for_each(|&(before, after)| also[after.index()].push(before));
-    for (step, &job) in order.iter().enumerate() {
-        let needed = flow.predecessors(job).chain(also[job.index()].iter().copied());
-        let mut needed: Vec<_> = needed.map(|earlier| timeline.step(earlier)).collect();
+    order.iter().enumerate().for_each(|(step, job)| timeline.steps[job.index()] = step);
+    let needed = |&job: &JobId| {
+        let jobs = flow.predecessors(job).chain(also[job.index()].iter().copied());
+        Vec::from_iter(jobs.map(|earlier| timeline.step(earlier)))
+    };
+    let needs = Vec::from_iter(order.iter().map(needed));
+    let appraisals = Vec::from_iter(order.iter().map(|&job| appraise(flow, job, costs)));
+    let asides = asides(&needs, &appraisals);
+    for (step, (&job, mut needed)) in order.iter().zip(needs).enumerate() {
         needed.sort_by(|a, b| b.cmp(a));
         let start = |stream: usize| {
             let crossing =
@@ -82,9 +88,9 @@ pub fn assign(
                 needed.iter().chain(&last[stream]).map(|&earlier| timeline.slots[earlier].span.1 + crossing(earlier));
             ready.fold(if stream == 0 { 0.0 } else { CROSSING }, f64::max)
         };
-        let (seconds, fills) = appraise(flow, job, costs);
+        let (seconds, fills) = appraisals[step];
         let choices = if enabled && !fills { (timeline.streams + 1).min(MAX_STREAMS) } else { 1 };
-        let stream = (0..choices).min_by(|&a, &b| start(a).total_cmp(&start(b))).unwrap_or(0);
+        let stream = (usize::from(asides[step])..choices).min_by(|&a, &b| start(a).total_cmp(&start(b))).unwrap_or(0);
         let span = (start(stream), start(stream) + seconds);
 
         let mut clock = last[stream].map_or([0; MAX_STREAMS], |previous| timeline.slots[previous].clock);
@@ -99,10 +105,24 @@ pub fn assign(
         clock[stream] = step + 1;
         last[stream] = Some(step);
         timeline.streams = timeline.streams.max(stream + 1);
-        timeline.steps[job.index()] = step;
         timeline.slots.push(Slot { job, stream: StreamId::new(stream), waits, span, clock });
     }
     timeline
+}
+
+/// For each step, whether the first stream is better off without it: it is small, longer work is yet to come, and only
+/// such steps need it.
+fn asides(needs: &[Vec<usize>], appraisals: &[(f64, bool)]) -> Vec<bool> {
+    let (mut asides, mut after, mut longest) = (vec![true; needs.len()], vec![0.0; needs.len()], 0.0);
+    for (step, &(seconds, fills)) in appraisals.iter().enumerate().rev() {
+        let tail = seconds + after[step];
+        asides[step] &= !fills && tail + CROSSING <= longest;
+        longest = f64::max(longest, tail);
+        for &earlier in &needs[step] {
+            (asides[earlier], after[earlier]) = (asides[earlier] && asides[step], tail.max(after[earlier]));
+        }
+    }
+    asides
 }
 
 /// The seconds that `job` takes, and whether it keeps the whole GPU busy.

@@ -9,6 +9,10 @@ use crate::fuse::half_of;
 use crate::graph::ir::{Kind, NodeId};
 use crate::size::{Shape, Size};
 
+/// Samples of the four ranges of symbolic rows, each of which ends at its greatest. The first of each is typical.
+const RANGES: [&[f64]; 4] =
+    [&[32.0], &[128.0, 64.0, 256.0], &[640.0, 384.0, 1024.0, 1280.0], &[8192.0, 2048.0, 3072.0, 5120.0]];
+
 /// The products of a group, which share their left operand, if the tensor cores can compute them.
 pub struct Dots {
     /// The type of the operands: a half, or `F32` for TF32.
@@ -67,8 +71,18 @@ impl Dots {
     /// The extents that a kernel is chosen by. Symbolic rows count as one of four numbers, so there are no more variants.
     pub fn typical(&self, costs: Costs<'_>) -> [f64; 4] {
         let [batch, m, n, k] = self.extents.each_ref().map(|size| costs.count(size));
-        let typical = [(32.0, 32.0), (256.0, 128.0), (1280.0, 640.0)].into_iter().find(|(most, _)| m <= *most);
-        [batch, if self.extents[1].symbols().is_empty() { m } else { typical.map_or(8192.0, |(_, rows)| rows) }, n, k]
+        [batch, self.range(m).map_or(m, |rows| rows[0]), n, k]
+    }
+
+    /// The numbers of rows at which that kernel should do well.
+    pub fn likely_rows(&self, costs: Costs<'_>) -> Vec<f64> {
+        let m = costs.count(&self.extents[1]);
+        self.range(m).map_or(vec![m], <[f64]>::to_vec)
+    }
+
+    fn range(&self, m: f64) -> Option<&'static [f64]> {
+        let range = RANGES.into_iter().find(|rows| rows.iter().any(|&most| m <= most));
+        (!self.extents[1].symbols().is_empty()).then_some(range.unwrap_or(RANGES[3]))
     }
 
     pub fn flops(&self) -> Size {

@@ -248,8 +248,7 @@ impl Job<'_> {
         }
         let (tiled, seconds) = tensor::candidates(&builder, &dots);
         library = library.filter(|_| dots.nodes.len() == 1 && self.fused.core[dots.nodes[0]].ty.dtype == dots.dtype);
-        let first = library
-            .take_if(|_| skinny.is_empty() && library::is_quicker(&builder, seconds, dots.typical(self.costs)[1]));
+        let first = library.take_if(|_| skinny.is_empty() && library::is_quicker(&builder, seconds));
         // A wide product has tiles enough for the whole GPU, and those read the left operand less often.
         let [_, m, n, _] = dots.typical(self.costs);
         let is_wide = m > 8.0 && n * dots.nodes.len() as f64 >= 96.0 * f64::from(self.costs.target.multiprocessors);

@@ -79,7 +79,10 @@ impl Variant {
 /// Whether this kernel is likely to be quicker than a library's and an epilogue after it.
 pub fn is_small(job: Job<'_>) -> bool {
     let problem = Problem::of(job);
-    job.fused.core[problem.node].ty.dtype == DType::F32 && job.costs.count(&problem.flops()) < SMALL_FLOPS
+    let blocks = job.costs.count(&problem.blocks(&Variant { square: 4, slices: 16, splits: 1 }));
+    job.fused.core[problem.node].ty.dtype == DType::F32
+        && job.costs.count(&problem.flops()) < SMALL_FLOPS
+        && blocks <= f64::from(job.costs.target.multiprocessors)
 }
 
 /// A larger tile reuses more of what it loads, but may idle the GPU. Then warps share the inner axis, and then blocks.

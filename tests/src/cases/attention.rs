@@ -76,6 +76,19 @@ pub fn cases(s: &mut Suite) {
         }
         [(2, 700), (5, 0)].into_iter().for_each(|(m, n)| t.at([("queries", m), ("keys", n)]));
     });
+    s.twins("bits_of_the_result", |t| {
+        let [q, k, v] = [16, 5, 5].map(|length| t.random(BF16, [length, 8]));
+        // Every result is far from 0, on the side of its column.
+        let mixed = q.attention(k, (v.abs() + 1) * (t.arange(8) % 2 * 2 - 1).cast(BF16));
+        t.is_right(mixed.signbit().select(mixed, mixed * 0.5));
+    });
+    s.twins("scaled_logits_of_any_size", |t| {
+        for size in [30.0, 1e3, 1e12] {
+            let [q, k, v] = [70, 200, 200].map(|length| t.random(BF16, [length, 16]));
+            let logits = (q * size).cast(F32).matmul(k.cast(F32).t()) * 0.3;
+            t.is_right(logits.softmax(-1).cast(BF16).matmul(v));
+        }
+    });
     s.twins("gradients", |t| {
         let [q, k, v, dy] = [(); 4].map(|()| t.random(BF16, (2, t.size("length").hint(200), 64)));
         let gradients = q.attention_with(k, v, Attention::new().causal()).vjp([q, k, v], dy);

@@ -247,7 +247,9 @@ fn lending(s: &mut Suite) {
     });
     let with_cudarc = |runner: &Runner| {
         let Runner::Device(device) = runner else { return Ok(()) };
-        let (program, stream) = (doubling(device)?, CudaContext::new(0)?.new_stream()?);
+        // Its first stream makes cudarc wait for the whole context, which fails while another case records a run.
+        let context = CudaContext::new(0)?;
+        let (program, stream) = (doubling(device)?, context.new_stream().or_else(|_| context.new_stream())?);
         let x = DeviceVec::from_cudarc(device, stream.clone_htod(&[1, 2, 3])?)?.into_buffer(&[3])?;
         let mut y = program.launch([("x", &x)])?.take("y")?.into_vec::<i32>()?;
         let x = x.into_vec::<i32>()?.into_cudarc()?;

@@ -117,14 +117,14 @@ impl<'a> Problem<'a> {
         [16, 4].into_iter().filter(move |&splits| f64::from(splits) <= most && self.blind.is_some())
     }
 
-    /// How many adjacent results are finished together.
+    /// How many adjacent results are finished together, unless a kernel has whole vectors of them.
     fn lanes(&self) -> u32 {
         2 - self.width % 2
     }
 
-    /// What a template needs to finish its rows, and the task that does so if `splits` blocks share each. The logits
-    /// have yet to be multiplied by `factor`.
-    fn ending(&self, builder: &mut Builder<'_>, splits: u32, factor: f64) -> (Fills, Option<Task>) {
+    /// What a template needs to finish its rows, and the task that does so if `splits` blocks share each. It has
+    /// `lanes` adjacent results at a time, and its logits have yet to be multiplied by `factor`.
+    fn ending(&self, builder: &mut Builder<'_>, splits: u32, lanes: u32, factor: f64) -> (Fills, Option<Task>) {
         let ([batch, m, n], width) = (&self.extents, self.width);
         let shared = fills! {
             splits, batch, m, n, width,
@@ -134,12 +134,13 @@ impl<'a> Problem<'a> {
             blind_is_zero: self.blind == Some(Blind::Zero),
         };
         if splits == 1 {
-            return ([shared, self.results(builder)].concat(), None);
+            return ([shared, self.results(builder, lanes)].concat(), None);
         }
         // For each row and split: the weighted values, the greatest score and the sum of the weights.
         let ty = Type { dtype: DType::F32, shape: [batch * m * (splits * (width + 2))].into() };
         let (place, mut joiner) = (Place::Scratch(self.end, 0), builder.restarted());
-        let fills = [shared.clone(), fills! { partials: joiner.reads(place, &ty) }, self.results(&mut joiner)].concat();
+        let fills =
+            [shared.clone(), fills! { partials: joiner.reads(place, &ty) }, self.results(&mut joiner, 2)].concat();
         let elements = batch * m * width;
         let (skeleton, blocks) = (Filled::new("chain/join", fills), elements.ceil_div(&(2 * JOINING_THREADS).into()));
         let joining = joiner.finish(Skeleton::Filled(skeleton), blocks, JOINING_THREADS, &elements);
@@ -147,10 +148,9 @@ impl<'a> Problem<'a> {
         ([shared, fills! { partials: builder.writes(place, &ty) }].concat(), Some(joining))
     }
 
-    /// The work on the [lanes](Self::lanes) of results in a `column`, and on the logarithm of a row's sum.
-    fn results(&self, builder: &mut Builder<'_>) -> Fills {
-        let ([batch, m, _], width, lanes) = (&self.extents, self.width, self.lanes());
-        let element = self.element();
+    /// The work on the `lanes` results in a `column`, and on the logarithm of a row's sum.
+    fn results(&self, builder: &mut Builder<'_>, lanes: u32) -> Fills {
+        let ([batch, m, _], width, element) = (&self.extents, self.width, self.element());
         builder.products =
             (0..self.ends.len()).map(|at| builder.given(&format!("product{at}[lane]"), element)).collect();
         let column = Size::index(COLUMN, &(width / lanes).into()) * lanes + Size::index(LANE, &lanes.into());

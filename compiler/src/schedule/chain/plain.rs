@@ -61,7 +61,7 @@ pub fn build(mut builder: Builder<'_>, problem: &Problem<'_>, &Variant { own, sp
     let (products, values): (Fill, _) = (problem.scores().map(score).collect(), fetch(problem.values(problem.end)));
 
     let ((run, runs), rows) = (problem.runs(), SIDE * own);
-    let (ending, joining) = problem.ending(&mut builder, splits, 1.0);
+    let (ending, joining) = problem.ending(&mut builder, splits, problem.lanes(), 1.0);
     let fills = fills! {
         own, rows, run, runs, products, values,
         keys: KEYS,

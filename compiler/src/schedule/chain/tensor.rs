@@ -136,7 +136,7 @@ pub fn build(mut builder: Builder<'_>, problem: &Problem<'_>, variant: &Variant)
     let by_row = held(body, ("by_row", "at / 2 % 2", 2), |at| !at.uses(INNER), &mut spare, &mut masked);
     let is_by_key = |at: &Size| at.uses(INNER) && !at.uses(ROW);
     let by_key = held(body, ("by_key", "at / 4 * 2 + at % 2", keys / 4), is_by_key, &mut spare, &mut masked);
-    let (ending, joining) = problem.ending(&mut builder, splits, factor);
+    let (ending, joining) = problem.ending(&mut builder, splits, 8, factor);
 
     let padded = problem.width.next_multiple_of(CHUNK);
     let wgmmas = [(keys, false), (padded, true)].map(|(n, from_registers)| fills! { n, from_registers, element: half });

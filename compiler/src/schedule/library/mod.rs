@@ -24,6 +24,9 @@ const MIN_FLOPS: f64 = 2e7;
 /// The share of a generated kernel's time that the library takes for a large product of halves, and its own overhead.
 const LIBRARY_SHARE: f64 = 0.94;
 const OVERHEAD: f64 = 2e-6;
+/// From this many flops on, it keeps this share of the tensor cores of `sm_90` busy.
+const LARGE_FLOPS: f64 = 8e9;
+const PEAK_SHARE: f64 = 0.75;
 /// The library counts rows and matrices in 32 bits, and launches a batch along a grid axis of 16.
 const MAX_EXTENT: f64 = i32::MAX as f64;
 const MAX_BATCH: f64 = 65535.0;
@@ -38,9 +41,9 @@ pub fn is_worthwhile(job: Job<'_>) -> bool {
         && fits
 }
 
-/// Whether the library and a map after it are likely to beat a generated kernel that takes `seconds` for `rows`, or has
+/// Whether the library and a map after it are likely to beat a generated kernel that takes `seconds`, or has
 /// to compute its operands one element at a time.
-pub fn is_quicker(builder: &Builder<'_>, seconds: Option<f64>, rows: f64) -> bool {
+pub fn is_quicker(builder: &Builder<'_>, seconds: Option<f64>) -> bool {
     let job = builder.job;
     let (core, problem) = (&job.fused.core, Problem::of(job));
     let ([_, m, n, k], [left, right]) = (&problem.extents, problem.operands(core));
@@ -50,10 +53,17 @@ pub fn is_quicker(builder: &Builder<'_>, seconds: Option<f64>, rows: f64) -> boo
         || job.group.members.iter().all(|member| is_reshaped(core, member.node, problem.node));
     let passes = 2.0 * job.costs.bytes(core[problem.node].ty.dtype, &job.group.domain.rows)
         + job.profile.loads.iter().map(|it| it.2).sum::<f64>();
-    let passes = passes * rows / job.costs.count(m).max(1.0);
     let epilogue = if is_bare { 0.0 } else { job.costs.seconds(Work { bytes: passes, flops: 0.0, launches: 2.0 }) };
-    // The library's best kernels only show their worth on large products.
-    is_direct && seconds.is_none_or(|seconds| OVERHEAD + LIBRARY_SHARE * seconds + epilogue < seconds)
+    // The library's best kernels only show their worth on large products, where it has a tile to suit any shape.
+    let (flops, results) = (job.costs.count(&problem.flops()), job.costs.count(&job.group.domain.rows));
+    let target = job.costs.target;
+    let is_large = flops >= LARGE_FLOPS && target.arch == 90 && core[problem.node].ty.dtype.is_half();
+    let at_peak = 2.0 * OVERHEAD + flops / (PEAK_SHARE * target.tensor_flops()) + results / target.bandwidth;
+    let at_best = if is_large { at_peak } else { f64::INFINITY };
+    // At a new size it may have to load another kernel, which takes milliseconds.
+    let is_fixed = problem.extents.iter().all(|extent| extent.as_constant().is_some());
+    let wins = |seconds: f64| is_fixed && at_best.min(OVERHEAD + LIBRARY_SHARE * seconds) + epilogue < seconds;
+    is_direct && seconds.is_none_or(wins)
 }
 
 pub fn build<'a>(builder: impl Fn() -> Builder<'a>) -> Vec<Task> {

@@ -35,7 +35,7 @@ pub fn candidates(builder: &Builder<'_>, dots: &Dots) -> (Vec<Variant>, Option<f
         }),
         epilogue: builder.job.profile.instructions,
     };
-    let variants = shapes::candidates(&facts, costs.target);
+    let variants = shapes::candidates(&facts, &dots.likely_rows(costs), costs.target);
     let is_quick = feeds.iter().all(|feed| feed.way != Way::Computed);
     let seconds = variants.first().filter(|_| is_quick).map(|best| best.seconds(&facts, costs.target));
     (variants, seconds)

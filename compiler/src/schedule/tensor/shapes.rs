@@ -102,8 +102,8 @@ impl Variant {
     }
 }
 
-/// The best few variants, the likeliest to be quickest first.
-pub fn candidates(facts: &Facts, target: &Target) -> Vec<Variant> {
+/// The best few variants, by how far each is likely to fall behind the quickest at the worst of `likely_rows`.
+pub fn candidates(facts: &Facts, likely_rows: &[f64], target: &Target) -> Vec<Variant> {
     let mut tiles = vec![(1, false, 128, 128), (1, false, 128, 64), (1, false, 64, 128), (1, false, 64, 64)];
     tiles.extend([(1, false, 64, 32), (1, false, 64, 192), (1, false, 64, 256)]);
     if target.arch == 90 {
@@ -133,7 +133,15 @@ pub fn candidates(facts: &Facts, target: &Target) -> Vec<Variant> {
         let fits = |it: &Variant| columns % (facts.products * facts.least_columns) == 0 && it.stages(target) >= 2;
         all.extend(ways.map(variant).filter(fits));
     }
-    all.sort_by(|a, b| a.seconds(facts, target).total_cmp(&b.seconds(facts, target)));
-    all.truncate(6);
-    all
+    let mut lags = vec![0.0; all.len()];
+    for &m in likely_rows {
+        let [batch, _, n, k] = facts.extents;
+        let facts = Facts { extents: [batch, m, n, k], ..*facts };
+        let seconds = Vec::from_iter(all.iter().map(|it| it.seconds(&facts, target)));
+        let least = seconds.iter().copied().fold(f64::INFINITY, f64::min);
+        lags.iter_mut().zip(seconds).for_each(|(lag, seconds)| *lag = f64::max(*lag, seconds / least));
+    }
+    let mut ranked = Vec::from_iter(lags.into_iter().zip(all));
+    ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
+    ranked.into_iter().take(6).map(|(_, variant)| variant).collect()
 }

@@ -58,41 +58,6 @@ pub(super) fn create_stream() -> Result<sys::CUstream> {
     Ok(stream)
 }
 
-/// A point in a stream's work.
-pub(super) struct Event(sys::CUevent);
-
-impl Event {
-    /// The end of what is now queued on `stream`.
-    ///
-    /// # Safety
-    /// The stream must be alive, and of the current context.
-    pub unsafe fn after(stream: sys::CUstream) -> Result<Event> {
-        let mut raw = ptr::null_mut();
-        // SAFETY: the pointer is to a local, and the caller vouches for the stream.
-        unsafe {
-            call!(cuEventCreate(&mut raw, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
-            let event = Event(raw);
-            call!(cuEventRecord(raw, stream)).map(|()| event)
-        }
-    }
-
-    /// Makes `stream` wait for this point.
-    ///
-    /// # Safety
-    /// The stream must be alive.
-    pub unsafe fn hold_up(&self, stream: sys::CUstream) -> Result<()> {
-        // SAFETY: the event is alive, and the caller vouches for the stream.
-        unsafe { call!(cuStreamWaitEvent(stream, self.0, 0)) }
-    }
-}
-
-impl Drop for Event {
-    fn drop(&mut self) {
-        // SAFETY: the event is not used again. Waits for it that are queued still hold.
-        let _ = unsafe { call!(cuEventDestroy_v2(self.0)) };
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -19,6 +19,30 @@ fn is_ready(call: &'static str, answer: CUresult) -> Result<bool> {
     if answer == CUresult::CUDA_ERROR_NOT_READY { Ok(false) } else { check(call, answer).map(|()| true) }
 }
 
+/// An event that lasts until it is dropped.
+pub(super) struct Event<'g>(&'g Gpu, RawEvent);
+
+impl<'g> Event<'g> {
+    /// The end of what is now queued `on` a stream, which must be alive and of `gpu`.
+    pub unsafe fn after(gpu: &'g Gpu, on: RawStream) -> Result<Event<'g>> {
+        // SAFETY: the caller vouches for the stream.
+        Ok(Event(gpu, unsafe { gpu.mark(on, false)? }))
+    }
+
+    /// Makes a stream, which must be alive, wait for this point.
+    pub unsafe fn hold_up(&self, on: RawStream) -> Result<()> {
+        // SAFETY: the event is alive, and the caller vouches for the stream.
+        unsafe { self.0.hold_up(on, self.1) }
+    }
+}
+
+impl Drop for Event<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the event is not used again.
+        unsafe { self.0.destroy_event(self.1) }
+    }
+}
+
 impl Events for Gpu {
     unsafe fn mark(&self, on: RawStream, timed: bool) -> Result<RawEvent> {
         self.bind()?;

@@ -8,12 +8,16 @@ use std::sync::Arc;
 
 use cudarc::driver::sys;
 
-use super::calls::{Event, call, create_stream, stream};
+use super::calls::{call, check, stream};
+use super::events::Event;
 use super::{Gpu, Handle};
 use crate::Result;
 use crate::device::Texture;
-use crate::device::driver::{Command, Operation, RawStream, Recording};
+use crate::device::driver::{Command, Driver, Operation, RawStream, Recording};
 use crate::sync::lock;
+
+/// How often a capture is tried. Another library spoils one if it waits for the whole context meanwhile.
+const ATTEMPTS: u32 = 8;
 
 pub(super) struct Graph {
     gpu: &'static Gpu,
@@ -27,18 +31,24 @@ impl Graph {
     pub unsafe fn capture(gpu: &'static Gpu, commands: &[Command]) -> Result<Graph> {
         gpu.bind()?;
         let _alone = lock(&gpu.capture);
-        // The capture has streams of its own, so other threads may go on using, and waiting for, all the rest.
-        let count = commands.iter().map(|command| command.branch + 1).max().unwrap_or(1);
-        let branches = (0..count).map(|_| create_stream().map(Branch)).collect::<Result<Vec<_>>>()?;
-        let (origin, mut events) = (branches[0].0, Vec::new());
         let (mut graph, mut executable) = (ptr::null_mut(), ptr::null_mut());
+        let mut attempts = 1..ATTEMPTS;
         // SAFETY: the streams and events outlive the capture, which is ended whatever happens in it.
         unsafe {
-            // The relaxed mode forbids no call to any thread: libraries load their kernels as they first use them.
-            call!(cuStreamBeginCapture_v2(origin, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED))?;
-            let issued = issue(gpu, commands, &branches, &mut events);
-            let ended = call!(cuStreamEndCapture(origin, &mut graph));
-            let made = issued.and(ended).and_then(|()| call!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)));
+            let captured = loop {
+                // The capture has streams of its own, so other threads may go on using, and waiting for, all the rest.
+                let count = commands.iter().map(|command| command.branch + 1).max().unwrap_or(1);
+                let branches = (0..count).map(|_| Branch::new(gpu)).collect::<Result<Vec<_>>>()?;
+                let (origin, mut events) = (stream(branches[0].1), Vec::new());
+                // The relaxed mode forbids no call to any thread: libraries load their kernels as they first use them.
+                call!(cuStreamBeginCapture_v2(origin, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED))?;
+                let issued = issue(gpu, commands, &branches, &mut events);
+                let ended = sys::cuStreamEndCapture(origin, &mut graph);
+                if ended != sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED || attempts.next().is_none() {
+                    break issued.and(check("cuStreamEndCapture", ended));
+                }
+            };
+            let made = captured.and_then(|()| call!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)));
             if !graph.is_null() {
                 sys::cuGraphDestroy(graph);
             }
@@ -59,20 +69,25 @@ fn texture(command: &Command) -> Option<Arc<Texture>> {
 ///
 /// # Safety
 /// As for [`Gpu::enqueue`].
-unsafe fn issue(gpu: &Gpu, commands: &[Command], branches: &[Branch], events: &mut Vec<Event>) -> Result<()> {
-    let (origin, sides) = (branches[0].0, &branches[1..]);
+unsafe fn issue<'g>(
+    gpu: &'g Gpu,
+    commands: &[Command],
+    branches: &[Branch<'g>],
+    events: &mut Vec<Event<'g>>,
+) -> Result<()> {
+    let (origin, sides) = (branches[0].1, &branches[1..]);
     let awaited: HashSet<usize> = commands.iter().flat_map(|command| command.waits.iter().copied()).collect();
     let mut event_of: HashMap<usize, usize> = HashMap::new();
     let mut follows_kernel = vec![false; branches.len()];
     // SAFETY: the streams are alive and of the current context, and the caller vouches for the commands.
     unsafe {
-        events.push(Event::after(origin)?);
-        sides.iter().try_for_each(|side| events[0].hold_up(side.0))?;
+        events.push(Event::after(gpu, origin)?);
+        sides.iter().try_for_each(|side| events[0].hold_up(side.1))?;
         for (position, Command { operation, branch, waits, .. }) in commands.iter().enumerate() {
-            let on = branches[*branch].0;
+            let on = branches[*branch].1;
             waits.iter().try_for_each(|wait| events[event_of[wait]].hold_up(on))?;
             // Overlap is only defined between a kernel and the one kernel before it in its stream.
-            gpu.enqueue(on, operation, follows_kernel[*branch] && waits.is_empty())?;
+            gpu.enqueue(stream(on), operation, follows_kernel[*branch] && waits.is_empty())?;
             follows_kernel[*branch] = match operation {
                 Operation::Launch(_) | Operation::Sample { .. } | Operation::Multiply { .. } => true,
                 // Nothing was queued.
@@ -81,11 +96,11 @@ unsafe fn issue(gpu: &Gpu, commands: &[Command], branches: &[Branch], events: &m
             };
             if awaited.contains(&position) {
                 event_of.insert(position, events.len());
-                events.push(Event::after(on)?);
+                events.push(Event::after(gpu, on)?);
             }
         }
         for side in sides {
-            events.push(Event::after(side.0)?);
+            events.push(Event::after(gpu, side.1)?);
             events[events.len() - 1].hold_up(origin)?;
         }
     }
@@ -93,12 +108,18 @@ unsafe fn issue(gpu: &Gpu, commands: &[Command], branches: &[Branch], events: &m
 }
 
 /// A stream that lasts for one capture.
-struct Branch(sys::CUstream);
+struct Branch<'g>(&'g Gpu, RawStream);
 
-impl Drop for Branch {
+impl Branch<'_> {
+    fn new(gpu: &Gpu) -> Result<Branch<'_>> {
+        Ok(Branch(gpu, gpu.create_stream()?))
+    }
+}
+
+impl Drop for Branch<'_> {
     fn drop(&mut self) {
         // SAFETY: the capture has ended, and the stream is not used again.
-        let _ = unsafe { call!(cuStreamDestroy_v2(self.0)) };
+        unsafe { self.0.destroy_stream(self.1) }
     }
 }
 

@@ -18,10 +18,11 @@ use std::ffi::c_int;
 use std::ptr;
 use std::sync::{Mutex, OnceLock};
 
-use calls::{Event, call, stream};
+use calls::{call, stream};
 use cublaslt::CublasLt;
 use cudarc::driver::sys;
 use cudnn::Cudnn;
+use events::Event;
 use properties::Properties;
 pub(crate) use properties::{driver_version, list};
 use solver::Solvers;
@@ -235,7 +236,7 @@ impl Driver for Gpu {
     unsafe fn follow(&self, raw: RawStream, leader: RawStream) -> Result<()> {
         self.bind()?;
         // SAFETY: the caller vouches for the streams.
-        unsafe { Event::after(stream(leader))?.hold_up(stream(raw)) }
+        unsafe { Event::after(self, leader)?.hold_up(raw) }
     }
 
     unsafe fn write(&self, raw: RawStream, to: Address, from: &[u8]) -> Result<()> {

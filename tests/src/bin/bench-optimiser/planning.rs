@@ -37,18 +37,20 @@ pub fn switches(args: &Args, device: &Device) -> Result<()> {
                 json!({"us": us, "launches": plan.launches, "arena_mib": mib(plan.arena_bytes)}),
             );
         }
-        row.insert("host_us".into(), json!(host_microseconds(&contest)?));
+        row.insert("host_us".into(), json!(host_microseconds(&contest, 1)?));
+        row.insert("host_us_when_idle".into(), json!(host_microseconds(&contest, 0)?));
         report(row.into());
     }
     Ok(())
 }
 
-/// The median time that the host takes to start a run on an idle device.
-fn host_microseconds(Contest { programs, inputs }: &Contest) -> Result<f64> {
+/// The median time that the host takes to start a run, behind as many as are `queued`.
+fn host_microseconds(Contest { programs, inputs }: &Contest, queued: usize) -> Result<f64> {
     let (program, mut times) = (&programs[0], Vec::new());
     let mut outputs = program.launch(lent(inputs))?;
     for _ in 0..51 {
         program.device().synchronize()?;
+        (0..queued).try_for_each(|_| program.launch_into(lent(inputs), outputs.iter_mut()))?;
         let start = Instant::now();
         program.launch_into(lent(inputs), outputs.iter_mut())?;
         times.push(start.elapsed());
