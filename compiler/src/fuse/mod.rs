@@ -5,6 +5,7 @@
 //! only if something outside its group reads it.
 
 mod acyclic;
+mod align;
 mod chain;
 mod gates;
 mod group;
@@ -21,6 +22,7 @@ mod unroll;
 
 use std::collections::BTreeMap;
 
+pub use align::with_aligned_operands;
 pub use chain::{Chain, half_of, matrix_index};
 pub use group::{Boundary, COLUMN, Domain, Group, INNER, Level, Member, PART, Pattern, ROW};
 pub use inline::MAX_PIECES;

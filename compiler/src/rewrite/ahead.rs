@@ -4,6 +4,7 @@ use super::nature::{Known, Nature, Survey};
 use crate::cost::Costs;
 use crate::error::Result;
 use crate::graph::ir::{Core, Kind, NodeId, Role, Source, SourceId, View};
+use crate::scalar::Func;
 
 /// A graph in two parts.
 pub struct Split {
@@ -13,9 +14,10 @@ pub struct Split {
     pub ahead: Option<Core>,
 }
 
-/// Splits `core`. Views that a reader can follow for nothing stay in the run, and so does whatever would take much
-/// more memory than the weights that it comes from.
-pub fn split(core: Core, costs: Costs<'_>) -> Result<Split> {
+/// Moves what it can from the run of `parts` to the graph ahead. Views that a reader can follow for nothing stay in the
+/// run, and so does whatever would take much more memory than the weights that it comes from.
+pub fn split(parts: Split, costs: Costs<'_>) -> Result<Split> {
+    let Split { run: core, ahead } = parts;
     let (survey, mut natures) = (Survey::new(&core.interface, costs), Vec::<Nature>::new());
     for node in core.nodes() {
         let args: Vec<_> = node.args.iter().map(|arg| natures[arg.index()]).collect();
@@ -31,6 +33,8 @@ pub fn split(core: Core, costs: Costs<'_>) -> Result<Split> {
             Kind::View(view) if nature.known == Known::Ahead && sides.contains(&true) => {
                 nature.elements <= natures[node.args[0].index()].elements && !is_matrix(&core, view, node.args[0])
             }
+            // A copy is there for its layout, and whatever made it has weighed the memory of its padding.
+            Kind::Map(Func::Cast(to)) if *to == core[node.args[0]].ty.dtype && nature.known == Known::Ahead => true,
             _ => nature.is_folded,
         };
         for (side, arg) in node.args.iter().enumerate().filter(|_| !is_folded[id.index()]) {
@@ -38,21 +42,35 @@ pub fn split(core: Core, costs: Costs<'_>) -> Result<Split> {
         }
     }
     if !is_folded.contains(&true) {
-        return Ok(Split { run: core, ahead: None });
+        return Ok(Split { run: core, ahead });
     }
 
-    let (mut run, mut ahead) = (core.emptied(), core.clone());
-    (ahead.outputs, ahead.updates) = (Vec::new(), Vec::new());
-    let mut moved = vec![NodeId::new(0); natures.len()];
+    let (mut run, mut ahead) = (core.emptied(), ahead.unwrap_or_else(|| core.emptied()));
+    // The weights that were folded before are numbered afresh, since the run may no longer need them all.
+    let (own, earlier) = (ahead.interface.sources.len(), std::mem::take(&mut ahead.outputs));
+    run.interface.sources.truncate(own);
+    let folded_before = |id: NodeId| match core[id].kind {
+        Kind::Source(source, _) => source.index().checked_sub(own).map(|at| earlier[at].1),
+        _ => None,
+    };
+    let is_behind = core.reachable(core.ids().filter(|id| is_folded[id.index()]));
+    let [mut moved, mut early] = [(); 2].map(|()| vec![NodeId::new(0); natures.len()]);
     for id in core.ids() {
-        let (Some([_, is_right]), node) = (needed[id.index()], &core[id]) else { continue };
-        moved[id.index()] = if is_folded[id.index()] {
+        let node = &core[id];
+        if let Some(known) = folded_before(id) {
+            early[id.index()] = known;
+        } else if is_behind[id.index()] {
+            let args: Vec<_> = node.args.iter().map(|arg| early[arg.index()]).collect();
+            early[id.index()] = ahead.add(node.kind.clone(), &args, node.origin)?;
+        }
+        let Some([_, is_right]) = needed[id.index()] else { continue };
+        moved[id.index()] = if is_folded[id.index()] || folded_before(id).is_some() {
             // Products read fastest along their inner axis.
-            let turned = |core: &mut Core, x: NodeId| match is_right {
+            let turned = |core: &mut Core, x: NodeId| match is_right && is_folded[id.index()] {
                 true => core.add_transposed(x, node.origin),
                 false => Ok(x),
             };
-            let (kept, source) = (turned(&mut ahead, id)?, SourceId::new(run.interface.sources.len()));
+            let (kept, source) = (turned(&mut ahead, early[id.index()])?, SourceId::new(run.interface.sources.len()));
             let (name, ty, origin) = (format!("folded {}", ahead.outputs.len()), ahead[kept].ty.clone(), node.origin);
             let weight = run.add(Kind::Source(source, ty.clone()), &[], origin)?;
             ahead.outputs.push((name.clone(), kept));

@@ -85,6 +85,14 @@ impl Stack {
         })
     }
 
+    /// Its tensor, and where vector `COLUMN` of row `ROW` starts, if the tensor has the whole of a row's last vector.
+    pub fn vector(&self, builder: &mut Builder<'_>) -> Option<(String, Size)> {
+        let ([_, rows, columns], lanes) = (&self.extents, Size::from(lanes(self.ty.dtype)));
+        self.ty.shape.elements().exact_div(&lanes)?;
+        let within = Size::index(ROW, rows) * &self.row_stride + Size::index(COLUMN, &columns.ceil_div(&lanes)) * lanes;
+        Some((builder.reads(self.place, &self.ty), &self.start + within))
+    }
+
     /// The bytes of `rows` of it in shared memory.
     pub fn tile_bytes(width: u32, rows: u32) -> u32 {
         width.next_multiple_of(CHUNK) * rows * 2

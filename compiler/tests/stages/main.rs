@@ -1,5 +1,6 @@
 //! Tests of what the stages decide. They count and compare, and need no device.
 
+mod align;
 mod derivatives;
 mod differentiate;
 mod emit;

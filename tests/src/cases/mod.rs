@@ -20,6 +20,7 @@ macro_rules! topics {
 topics!(
     accuracy,
     algebra,
+    alignment,
     debugging,
     attention,
     custom,

@@ -59,6 +59,12 @@ impl Feed {
 
     /// The tensor that a whole aligned vector is in, and the statements that say where and whether.
     fn vector(&self, builder: &mut Builder<'_>, dots: &Dots) -> Option<(String, Hole)> {
+        // What lies past the end of a turned line reaches only results that are never stored.
+        let is_ragged = dots.lines(self.operand, self.turned)[2].exact_div(&lanes(dots.dtype).into()).is_none();
+        if self.turned && is_ragged {
+            let (tensor, start) = dots.stack(builder, self.operand, true)?.vector(builder)?;
+            return Some((tensor, Hole::new(1).locate("offset", start)));
+        }
         let value = builder.lowering.read(self.operand.node, &self.index(builder, dots));
         let load = plain_load(&builder.lowering, value, dots.dtype)?;
         let by_lane = builder.lowering.body.fold(|value, operands| {
