@@ -76,7 +76,7 @@ fn is_narrow(shape: &Shape) -> bool {
 fn is_worth_a_plain_kernel(weights: &Type, values: &Type, costs: Costs<'_>) -> bool {
     let sides = &weights.shape[weights.shape.len() - 2..];
     let bytes = costs.count(&weights.shape.elements()) * values.dtype.computed_as().bytes() as f64;
-    let is_large = 2.0 * bytes > costs.target.cache_bytes as f64 || sides.iter().all(|it| it.as_constant().is_none());
+    let is_large = bytes > costs.target.cache_bytes as f64 || sides.iter().all(|it| it.as_constant().is_none());
     is_large
         && sides.iter().all(|side| costs.count(side) >= MIN_SIDE)
         && values.shape.last().and_then(Size::as_constant).is_some_and(|width| (1..=MAX_WIDTH).contains(&width))

@@ -1,5 +1,6 @@
 //! Products of halves whose rows are not whole vectors, large enough for those rows to be padded.
 
+use symfuse::Shape;
 use symfuse::prelude::*;
 
 use super::{INF, NAN};
@@ -7,7 +8,7 @@ use crate::case::Case;
 use crate::compare::Closeness::Exact;
 use crate::suite::Suite;
 
-fn weight<'g>(t: &Case<'g>, name: &str, shape: impl Into<Shape>) -> Tensor<'g> {
+fn weight<'g>(t: &'g Case<'g>, name: &str, shape: impl Into<Shape>) -> Tensor<'g> {
     t.weight(name, BF16, shape).init(Init::Normal { mean: 0.0, std: 0.1, seed: name.len() as u64 })
 }
 

@@ -26,6 +26,17 @@ pub fn cases(s: &mut Suite) {
         t.is_right(mixed.transpose(1, 2).reshape((2, length, 128)).linear(t.random(F16, [16, 128]), None));
         t.launches(2);
     });
+    for dtype in [BF16, F32] {
+        s.twins(format!("grouped_heads_of_{dtype}_with_one_query"), move |t| {
+            let (q, [k, v]) = (t.random(dtype, [2, 6, 1, 32]), [(); 2].map(|()| t.random(dtype, [2, 600, 32])));
+            let bias = t.random(dtype, [6, 1, 600]);
+            let mixed = q.attention_with(k, v, Attention::new().grouped().causal().mask(bias));
+            let [keys, values] = [k, v].map(|x| x.unsqueeze(1).broadcast_to([2, 3, 600, 32]).reshape([6, 600, 32]).cast(F32));
+            let repeated = q.cast(F32).attention_with(keys, values, Attention::new().mask(bias));
+            t.equals((mixed.cast(F32) - repeated).abs().max(..).lt(0.02), [true]);
+            mixed.cast(F32).square().sum(..).grads(vec![q, k, v]).into_iter().chain([mixed]).for_each(|y| t.is_right(y));
+        });
+    }
     s.twins("under_a_window_with_transposed_keys", |t| {
         let ([q, v], k) = ([(); 2].map(|()| t.random(BF16, [520, 16])), t.random(BF16, [16, 520]));
         let behind = t.arange(520).unsqueeze(1) - t.arange(520);

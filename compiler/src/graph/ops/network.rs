@@ -58,9 +58,11 @@ operations! {
                 let error = Error::new(format!("attention needs matrices, but was given {q:?}, {k:?} and {v:?}"));
                 return Err(error.help("each must be [.., length, width]"));
             }
-            let [k, v] = if grouped { [share_heads(k, q)?, share_heads(v, q)?] } else { [k, v] };
-            let wide = dtype.computed_as();
-            let scores = q.widened("attention")?.matmul(k.cast(wide).t());
+            let shared = if grouped { [share_heads(k, q)?, share_heads(v, q)?] } else { [k, v] };
+            // With one query each, the heads that share keys become the rows of one product, which reads them once.
+            let run = if grouped { single_queries(q, k, v) } else { 1 };
+            let ([k, v], wide) = (if run > 1 { [k, v] } else { shared }, dtype.computed_as());
+            let scores = as_heads(as_rows(q.widened("attention")?, run).matmul(k.cast(wide).t()), run);
             let mut scores = match scale {
                 Some(scale) => scores * scale,
                 None => scores / g.size_value(wide, Size::from(q.dim(-1)).maximum(&Size::ONE)).sqrt(),
@@ -81,7 +83,7 @@ operations! {
                 let lead = g.iota(&[&queries, &keys].into(), |index| &index[0] - &queries + &keys - &index[1]);
                 scores = lead.ge(0).select(scores, f64::NEG_INFINITY);
             }
-            attend(scores, v)
+            Ok(as_heads(attend(as_rows(scores, run), v)?, run))
         }
     }
 }
@@ -152,6 +154,30 @@ fn share_heads<'g>(x: Tensor<'g>, q: Tensor<'g>) -> Result<Tensor<'g>> {
         index[outer.len()] = index[outer.len()].floor_div(&run);
         index
     })))
+}
+
+/// How many heads of `q` share each of `k` and `v`, if that is known and they have one query each. Otherwise 1.
+fn single_queries(q: Tensor<'_>, k: Tensor<'_>, v: Tensor<'_>) -> i64 {
+    match [q, k, v].map(|x| Size::from(x.dim(-3)).as_constant()) {
+        [Some(many), Some(few), values] if values == Some(few) && Size::from(q.dim(-2)) == 1 => (many / few).max(1),
+        _ => 1,
+    }
+}
+
+/// `[.., heads, 1, width]` as `[.., heads / run, run, width]`.
+fn as_rows(x: Tensor<'_>, run: i64) -> Tensor<'_> {
+    regrouped(x, run, |heads| [heads.floor_div(&run.into()), run.into()])
+}
+
+/// The inverse of [`as_rows`].
+fn as_heads(x: Tensor<'_>, run: i64) -> Tensor<'_> {
+    regrouped(x, run, |heads| [heads * run, Size::ONE])
+}
+
+fn regrouped(x: Tensor<'_>, run: i64, sizes: impl FnOnce(&Size) -> [Size; 2]) -> Tensor<'_> {
+    let shape = x.extents();
+    let ([outer @ .., heads, _, width], 2..) = (&*shape, run) else { return x };
+    x.view(View::reshape(&shape, outer.iter().chain(&sizes(heads)).chain([width]).collect()))
 }
 
 /// `softmax(logits) @ v`, with zeros for a row that is all `-inf`.

@@ -12,7 +12,7 @@ use crate::scalar::ValueId;
 use crate::size::Size;
 
 /// The fewest keys that are worth a block of their own.
-const MIN_SHARE: f64 = 128.0;
+const MIN_SHARE: f64 = 64.0;
 const JOINING_THREADS: u32 = 128;
 
 type Fills = Vec<(&'static str, Fill)>;
@@ -114,7 +114,7 @@ impl<'a> Problem<'a> {
         let [batch, m, n] = self.extents.each_ref().map(|size| job.costs.count(size));
         let blocks = batch * (m / f64::from(rows)).ceil();
         let most = (f64::from(job.costs.target.multiprocessors) / blocks).min(n / MIN_SHARE);
-        [16, 4].into_iter().filter(move |&splits| f64::from(splits) <= most && self.blind.is_some())
+        [16, 8, 4].into_iter().filter(move |&splits| f64::from(splits) <= most && self.blind.is_some())
     }
 
     /// How many adjacent results are finished together, unless a kernel has whole vectors of them.

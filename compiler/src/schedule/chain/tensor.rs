@@ -67,7 +67,8 @@ pub fn candidates(job: Job<'_>, problem: &Problem<'_>) -> Vec<Variant> {
         90 => vec![(2, 128, 1, true), (2, 128, 1, false), (2, 64, 1, true), (1, 128, 2, false), (1, 64, 2, false)],
         _ => vec![(1, 64, 2, false)],
     };
-    shapes.sort_by_key(|&(groups, ..)| groups > 1 && !fills_the_gpu);
+    // Twins have no softmax to hide behind another group's products, and gain more from blocks that overlap.
+    shapes.sort_by_key(|&(groups, ..)| groups > 1 && (!fills_the_gpu || ends > 1));
     let whole: Vec<_> = shapes
         .into_iter()
         .chain([(1, 64, 1, false), (1, 32, 1, false), (1, 16, 1, false)])

@@ -15,6 +15,8 @@ use crate::size::{Shape, Size};
 
 /// From this many flops the library should repay its copies and its separate epilogue.
 const LARGE_FLOPS: f64 = 1e9;
+/// With fewer terms to a sum than this, as in a network's first layer, the generated kernel is the quicker.
+const LARGE_TERMS: f64 = 512.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Variant {
@@ -27,7 +29,8 @@ pub fn is_default(job: Job<'_>, others: &[schedule::Shape]) -> bool {
     let has_tensor_cores =
         others.iter().any(|it| matches!(it, schedule::Shape::Tensor(_) | schedule::Shape::Skinny(_)));
     let is_wide = !job.fused.core[problem.node].ty.dtype.is_half();
-    is_wide && !has_tensor_cores && job.costs.count(&problem.flops()) >= LARGE_FLOPS
+    let [flops, terms] = [&problem.flops(), &problem.extents[3]].map(|size| job.costs.count(size));
+    is_wide && !has_tensor_cores && flops >= LARGE_FLOPS && terms >= LARGE_TERMS
 }
 
 /// The layouts in which the library can do the group's product, likeliest first.

@@ -73,8 +73,11 @@ pub fn build_direct(steps: &mut Steps<'_>, problem: &Problem<'_>, tiling: &Tilin
     }
 
     let (mut builder, mut fills) = tiling.kernel(steps, problem);
-    let parts = tiling.parts(problem, THREADS, DIRECT_ITEMS, problem.reducer.map(|_| job.per_multiprocessor(6)));
-    fills.extend(fills! { parts: &parts, items: DIRECT_ITEMS, result: builder.writes(result.0, &result.1) });
+    // A thread's further items would only repeat the last row, if one block has a team for each.
+    let is_few = problem.rows.elements().as_constant().is_some_and(|rows| rows <= (THREADS / tiling.across).into());
+    let items = if is_few { 1 } else { DIRECT_ITEMS };
+    let parts = tiling.parts(problem, THREADS, items, problem.reducer.map(|_| job.per_multiprocessor(6)));
+    fills.extend(fills! { parts: &parts, items, result: builder.writes(result.0, &result.1) });
     fills.extend(problem.reducer.into_iter().flat_map(|reducer| atomic(reducer, problem.ty.dtype)));
     let filled = Filled::new(if problem.reducer.is_some() { "scatter/atomic" } else { "scatter/assign" }, fills);
     steps.launch(builder, filled, parts * tiling.strips(problem), THREADS);

@@ -111,7 +111,8 @@ impl Judge {
         let costs = Costs { target: &target, sizes: &core.interface.hints() };
         let mut simplify = |core: &Core| rewrite(core, costs, strict, &mut self.rewrites).unwrap();
         let rewritten = simplify(&core);
-        let Split { run, ahead } = split(simplify(&differentiate(&rewritten).unwrap()), costs).unwrap();
+        let whole = Split { run: simplify(&differentiate(&rewritten).unwrap()), ahead: None };
+        let Split { run, ahead } = split(whole, costs).unwrap();
         let core = differentiate(&core).unwrap();
         for sizes in runs {
             let outputs = |core: &Core, sources: &[Array]| evaluate(core, sizes, sources).unwrap().outputs;
