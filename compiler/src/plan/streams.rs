@@ -78,7 +78,7 @@ pub fn assign(
     };
     let needs = Vec::from_iter(order.iter().map(needed));
     let appraisals = Vec::from_iter(order.iter().map(|&job| appraise(flow, job, costs)));
-    let asides = asides(&needs, &appraisals);
+    let (asides, after) = asides(&needs, &appraisals);
     for (step, (&job, mut needed)) in order.iter().zip(needs).enumerate() {
         needed.sort_by(|a, b| b.cmp(a));
         let start = |stream: usize| {
@@ -90,7 +90,8 @@ pub fn assign(
         };
         let (seconds, fills) = appraisals[step];
         let choices = if enabled && !fills { (timeline.streams + 1).min(MAX_STREAMS) } else { 1 };
-        let stream = (usize::from(asides[step])..choices).min_by(|&a, &b| start(a).total_cmp(&start(b))).unwrap_or(0);
+        let gives_way = asides[step] && last[0].is_some_and(|first| seconds + after[step] < after[first]);
+        let stream = (usize::from(gives_way)..choices).min_by(|&a, &b| start(a).total_cmp(&start(b))).unwrap_or(0);
         let span = (start(stream), start(stream) + seconds);
 
         let mut clock = last[stream].map_or([0; MAX_STREAMS], |previous| timeline.slots[previous].clock);
@@ -110,9 +111,9 @@ pub fn assign(
     timeline
 }
 
-/// For each step, whether the first stream is better off without it: it is small, longer work is yet to come, and only
-/// such steps need it.
-fn asides(needs: &[Vec<usize>], appraisals: &[(f64, bool)]) -> Vec<bool> {
+/// For each step, whether it may give way to others on the first stream: it is small, longer work is yet to come, and
+/// only such steps need it. Then for each step, the seconds of the longest chain that waits for it.
+fn asides(needs: &[Vec<usize>], appraisals: &[(f64, bool)]) -> (Vec<bool>, Vec<f64>) {
     let (mut asides, mut after, mut longest) = (vec![true; needs.len()], vec![0.0; needs.len()], 0.0);
     for (step, &(seconds, fills)) in appraisals.iter().enumerate().rev() {
         let tail = seconds + after[step];
@@ -122,7 +123,7 @@ fn asides(needs: &[Vec<usize>], appraisals: &[(f64, bool)]) -> Vec<bool> {
             (asides[earlier], after[earlier]) = (asides[earlier] && asides[step], tail.max(after[earlier]));
         }
     }
-    asides
+    (asides, after)
 }
 
 /// The seconds that `job` takes, and whether it keeps the whole GPU busy.

@@ -76,7 +76,13 @@ pub fn cases(s: &mut Suite) {
         let ([q, dy], [k, v]) = ([(); 2].map(|()| t.random(F32, (2, length, 24))), [(); 2].map(|()| t.random(F32, (2, 24, length))));
         let mixed = q.attention_with(k.t(), v.t(), Attention::new().causal());
         mixed.vjp([q, k, v], dy).into_iter().for_each(|gradient| t.is_right(gradient));
-        [1, 150].into_iter().for_each(|length| t.at([("length", length)]));
+        [2, 150].into_iter().for_each(|length| t.at([("length", length)]));
+    });
+    s.case("one_key_takes_all_the_gradient_as_a_value", |t| {
+        let [q, k, v, dy] = [(); 4].map(|()| t.random(F32, (2, t.size("length"), 24)));
+        let [dq, dk, dv] = q.attention(k, v).vjp([q, k, v], dy).try_into().expect("three gradients");
+        [dq, dk, dv - dy].into_iter().for_each(|zero| t.equals(zero.abs().max(..).lt(1e-5), [true]));
+        t.at([("length", 1)]);
     });
     s.twins("spelled_out_with_few_queries_or_no_keys", |t| {
         let (queries, keys) = (t.size("queries"), t.size("keys"));

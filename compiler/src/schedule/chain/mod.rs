@@ -13,6 +13,8 @@ use crate::size::Size;
 
 /// The fewest keys that are worth a block of their own.
 const MIN_SHARE: f64 = 64.0;
+/// The fewest that are worth a second kernel, to join the blocks' sums.
+const MIN_SHARED: f64 = 512.0;
 const JOINING_THREADS: u32 = 128;
 
 type Fills = Vec<(&'static str, Fill)>;
@@ -114,7 +116,8 @@ impl<'a> Problem<'a> {
         let [batch, m, n] = self.extents.each_ref().map(|size| job.costs.count(size));
         let blocks = batch * (m / f64::from(rows)).ceil();
         let most = (f64::from(job.costs.target.multiprocessors) / blocks).min(n / MIN_SHARE);
-        [16, 8, 4].into_iter().filter(move |&splits| f64::from(splits) <= most && self.blind.is_some())
+        let may_split = self.blind.is_some() && n >= MIN_SHARED;
+        [16, 8, 4].into_iter().filter(move |&splits| f64::from(splits) <= most && may_split)
     }
 
     /// How many adjacent results are finished together, unless a kernel has whole vectors of them.
