@@ -34,7 +34,7 @@ pub fn bundle() -> Result<()> {
     executables.iter().try_for_each(|(name, path)| fs::copy(path, packed.join(name)).map(drop))?;
     let archive = bundle.join("programs.tar.xz");
     let mut tar = Command::new("tar");
-    tar.env("XZ_OPT", "--threads=1 --lzma2=preset=4,dict=64MiB,mf=hc4,nice=64,depth=12");
+    tar.env("XZ_OPT", "--threads=1 --lzma2=preset=4,dict=64MiB,mf=bt4,nice=48,depth=12");
     run(tar.args(["--sort=name", "-cJf"]).arg(&archive).arg("-C").arg(&packed).arg("."))?;
 
     let mut version = DefaultHasher::new();
