@@ -62,6 +62,7 @@ HELPER void copy_piece(u32 to, const void* from, bool wanted) {
   own.newest = to;
 }
 
+HELPER void stream_piece(u32 to, const void* from, bool wanted) { copy_piece(to, from, wanted); }
 HELPER void end_copies() { ++emulator::current->copies[emulator::current->thread].groups; }
 template <int PENDING> HELPER void await_copies_but() { emulator::finish_copies(PENDING + 1); }
 HELPER void arrive_after_copies(u32 barrier) { emulator::finish_copies(0), arrive(barrier); }
