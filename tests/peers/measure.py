@@ -140,6 +140,7 @@ def run_wave(jobs: list[tuple[str, str]], workloads: dict, compile_limit: float)
 def peers_for(workload: str, choice: str) -> list[str]:
     if choice != "best":
         return choice.split(",")
+    workload = workload.removesuffix("_odd").removesuffix("_other")
     rows = map(json.loads, Path(__file__).with_name("h100.jsonl").read_text().splitlines())
     return [min((row for row in rows if row["workload"] == workload), key=lambda row: row["us"])["peer"]]
 

@@ -74,7 +74,7 @@ fn errors(s: &mut Suite) {
         fails(Device::cuda(listed.len()), absent, "help:")?;
         ensure!(Device::cpu().new_stream().is_err_and(|error| error.to_string().contains("use emulated")));
         if is_real(device) && std::env::var_os(CHILD).is_none() {
-            let hidden = child(device, "devices_are_listed_and_chosen")?.env("CUDA_VISIBLE_DEVICES", "").output()?;
+            let hidden = child(device, "devices_are_listed_and_chosen")?.env("CUDA_VISIBLE_DEVICES", "-1").output()?;
             ensure!(String::from_utf8_lossy(&hidden.stderr).contains(&ErrorKind::NoDevice.to_string()), "{hidden:?}");
         }
         Ok(())

@@ -6,25 +6,24 @@ use std::time::Instant;
 use std::{env, fs};
 
 use anyhow::{Result, ensure};
-use serde_json::{Value, json};
+use serde_json::json;
 use symfuse::Target;
 use symfuse::prelude::*;
 use symfuse_models::workloads;
 use symfuse_tests::peers;
 
-use crate::{Args, in_parallel, report, rounded};
+use crate::{Args, report, rounded};
 
 /// GPT-2's layers, or `nodes`. The first comes twice, to see that both processes emit the same kernels.
 const JOBS: [&str; 4] = ["12", "12", "120", "nodes"];
 
 pub fn measure() -> Result<()> {
-    let rows = in_parallel(&JOBS, |job| {
+    for job in JOBS {
         let mut worker = Command::new(env::current_exe()?);
         let output = worker.args(["--worker", job]).args(env::args_os().skip(1)).stderr(Stdio::inherit()).output()?;
         ensure!(output.status.success(), "the worker ended with {}", output.status);
-        Ok(serde_json::from_slice::<Value>(&output.stdout)?)
-    })?;
-    rows.into_iter().for_each(report);
+        report(serde_json::from_slice(&output.stdout)?);
+    }
     Ok(())
 }
 
