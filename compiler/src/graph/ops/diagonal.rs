@@ -6,6 +6,7 @@ use crate::graph::expand::without;
 use crate::graph::ir::View;
 use crate::graph::op::operations;
 use crate::graph::{Axes, Axis, Graph, Tensor};
+use crate::limits::ELEMENTS;
 use crate::size::{Shape, Size};
 
 operations! {
@@ -122,6 +123,9 @@ impl Graph {
 
     /// How far each element of a matrix is below diagonal `offset`.
     fn distances(&self, matrix: [&Size; 2], offset: &Size) -> Tensor<'_> {
+        // No matrix reaches further, and the distances from a diagonal near the ends of `I64` would wrap.
+        let reach = ELEMENTS.most as i64;
+        let offset = offset.as_constant().map_or(offset.clone(), |offset| offset.clamp(-reach, reach).into());
         self.iota(&Shape::from(matrix), |index| &index[0] - &index[1] + offset)
     }
 }

@@ -87,6 +87,14 @@ fn constants() {
     expect(&[2, 2], &[1., 0., 0., 1.], |g| g.eye(F16, 2));
 }
 
+#[test]
+fn a_triangle_far_from_the_matrix_keeps_all_or_nothing() {
+    for (offset, upper) in [(i64::MAX, 0.), (-i64::MAX, 1.)] {
+        expect(&[3, 3], &[upper; 9], |g| g.ones(F32, [3, 3]).triu(offset));
+        expect(&[3, 3], &[1. - upper; 9], |g| g.ones(F32, [3, 3]).tril(offset));
+    }
+}
+
 /// Python's `range(n)[start:stop:step]`.
 fn python_slice(n: i64, start: Option<i64>, stop: Option<i64>, step: i64) -> Vec<f64> {
     let (low, high) = if step > 0 { (0, n) } else { (-1, n - 1) };
