@@ -1,6 +1,6 @@
 //! What expansions are written in, besides other operations: core nodes, and the checks that many share.
 
-use super::ir::{Kind, OriginId, View};
+use super::ir::{Kind, View};
 use super::{Graph, Operand, Tensor};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
@@ -21,7 +21,7 @@ impl Graph {
         let args = args.iter().map(|arg| self.node_of(arg.id)).collect::<Result<Vec<_>>>()?;
         let node = {
             let mut state = self.state.borrow_mut();
-            let origin = OriginId::new(state.log.len());
+            let origin = state.origin();
             state.core.add(kind, &args, origin)?
         };
         let tensor = self.tensor_for(node);

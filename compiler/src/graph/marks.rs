@@ -114,7 +114,7 @@ impl<'g> Tensor<'g> {
     /// A new parameter of the same type.
     pub(super) fn leaf(self) -> Result<Tensor<'g>> {
         let (ty, mut state) = (self.ty(), self.graph.state.borrow_mut());
-        let origin = OriginId::new(state.log.len());
+        let origin = state.origin();
         let leaf = state.core.parameter(ty, origin)?;
         drop(state);
         Ok(self.graph.tensor_for(leaf))

@@ -47,7 +47,7 @@ use crate::size::Size;
 
 /// A computation on tensors, built by calling methods on it and on the [`Tensor`]s that it hands out.
 ///
-/// No method returns a `Result`. The first mistake is recorded with its line, later calls do nothing, and compiling
+/// No operation returns a `Result`. The first mistake is recorded with its line, later calls do nothing, and compiling
 /// the graph reports it.
 ///
 /// ```
@@ -111,6 +111,13 @@ struct Slot {
     node: NodeId,
     origin: OriginId,
     name: Option<String>,
+}
+
+impl State {
+    /// The origin of the operation that is being applied, which is logged only once it has been expanded.
+    fn origin(&self) -> OriginId {
+        OriginId::new(self.log.len())
+    }
 }
 
 impl Graph {

@@ -88,7 +88,7 @@ impl Graph {
 
         let location = location.or_else(|| state.blamed.clone());
         let location = if let Some(location) = location { location } else { Location::caller() };
-        state.expanding = Some(OriginId::new(state.log.len()));
+        state.expanding = Some(state.origin());
         state.core.interface.origins.push(Origin { op: op.snake_name(), name: None, location, gradient: false });
         let first_step = state.tensors.len();
         let is_source = op.is_source();
@@ -211,7 +211,8 @@ impl<'g> Results<'g> for Vec<Tensor<'g>> {
 /// - The method takes `impl Into` of each parameter. Under `impl Tensor` the first is `self`; under `impl Graph` a
 ///   bare first name is the graph. Where fields may be added later, keep the method private and wrap it.
 /// - The body returns a `Result` of one tensor, or of the [`Results`] named after `->`. A method that fails inside it
-///   records its mistake and returns a placeholder with no axes, so index only the shapes of the parameters.
+///   [abandons](Graph::abandon) it. Under `panic = "abort"` that method returns a placeholder with no axes instead, so
+///   index only the shapes of the parameters.
 macro_rules! operations {
     (
         $(impl Tensor {$(

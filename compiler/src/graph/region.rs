@@ -113,7 +113,7 @@ impl Graph {
     /// Gives `region` a new port, and returns its leaf.
     pub(super) fn add_port(&self, region: RegionId, ty: Type, link: Link) -> Result<Tensor<'_>> {
         let mut state = self.state.borrow_mut();
-        let origin = OriginId::new(state.log.len());
+        let origin = state.origin();
         let leaf = state.core.parameter(ty, origin)?;
         state.regions[region.index()].ports.push(Port { leaf, link });
         drop(state);

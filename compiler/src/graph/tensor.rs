@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::ir::{NodeId, OriginId, Type};
+use super::ir::{NodeId, Type};
 use super::{Axis, Dim, Graph, Slot};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
@@ -110,10 +110,16 @@ impl Graph {
         Tensor { graph: self, id: PLACEHOLDER }
     }
 
+    /// `count` results, even after a mistake.
+    pub(super) fn exactly<'g>(&'g self, count: usize, mut results: Vec<Tensor<'g>>) -> Vec<Tensor<'g>> {
+        results.resize(count, self.placeholder());
+        results
+    }
+
     /// A new handle for `node`, made by the operation that is being expanded.
     pub(super) fn tensor_for(&self, node: NodeId) -> Tensor<'_> {
         let mut state = self.state.borrow_mut();
-        let origin = OriginId::new(state.log.len());
+        let origin = state.origin();
         let node = state.marked(node, origin);
         state.tensors.push(Slot { node, origin, name: None });
         Tensor { graph: self, id: TensorId::new(state.tensors.len() - 1) }

@@ -1,4 +1,4 @@
-//! The node for a kernel of the user's, and the limits of the one that samples a texture.
+//! The node for a kernel of the user's.
 
 use std::cmp::Ordering;
 use std::hash::{Hash, Hasher};
@@ -7,9 +7,6 @@ use super::{Core, Kind, NodeId, OriginId, Type};
 use crate::array::Array;
 use crate::error::Result;
 use crate::size::Size;
-
-/// The greatest shapes of textures with one, two and three axes, on every GPU from sm_75 on.
-pub const MOST_TEXELS: [&[usize]; 3] = [&[131_072], &[65_536, 131_072], &[16_384; 3]];
 
 /// A launch of the user's kernel, whose outputs are the node's [parts](Kind::Part).
 ///

@@ -124,17 +124,18 @@ impl Hash for Pullback {
 impl Core {
     /// Whether the graph or any of its loops has a derivative or a mark.
     pub fn has_derivatives(&self) -> bool {
-        self.nodes().iter().any(|node| match &node.kind {
-            Kind::Loop(it) => it.body.has_derivatives(),
-            kind => matches!(kind, Kind::Derivative(_) | Kind::Mark(_)),
-        })
+        self.has_kind(|kind| matches!(kind, Kind::Derivative(_) | Kind::Mark(_)))
     }
 
     /// Whether the graph or any of its loops has a derivative, rather than marks alone.
     pub fn asks_for_derivatives(&self) -> bool {
+        self.has_kind(|kind| matches!(kind, Kind::Derivative(_)))
+    }
+
+    fn has_kind(&self, wanted: fn(&Kind) -> bool) -> bool {
         self.nodes().iter().any(|node| match &node.kind {
-            Kind::Loop(it) => it.body.asks_for_derivatives(),
-            kind => matches!(kind, Kind::Derivative(_)),
+            Kind::Loop(it) => it.body.has_kind(wanted),
+            kind => wanted(kind),
         })
     }
 

@@ -16,11 +16,11 @@ use std::fmt;
 use std::ops::Index;
 
 pub use attention::Blind;
-pub use custom::{Custom, Grid, Host, MOST_TEXELS};
+pub use custom::{Custom, Grid, Host};
 pub use derivative::{Derivative, Mark, Mode, Pullback};
 pub use interface::{Condition, Constraint, Init, Interface, Role, Source, SourceId, Symbol};
 pub use linear::{Factor, Triangle};
-pub use node::{Kind, Node, NodeId, Pick, Sort, Type};
+pub use node::{Kind, MOST_TEXELS, Node, NodeId, Pick, Sort, Type};
 pub use region::Loop;
 pub use view::View;
 pub use watch::Watch;

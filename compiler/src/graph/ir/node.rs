@@ -101,6 +101,9 @@ pub enum Kind {
     Parameter(usize, Type),
 }
 
+/// The greatest shapes of a [`Kind::Sample`] table with one, two and three axes, on every GPU from sm_75 on.
+pub const MOST_TEXELS: [&[usize]; 3] = [&[131_072], &[65_536, 131_072], &[16_384; 3]];
+
 /// A stable sort along one axis. NaN is greater than every number, and the two zeros are equal.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Sort {
@@ -139,6 +142,8 @@ impl Kind {
     }
 
     fn infer(&self, args: &[&Type]) -> Option<(DType, Shape)> {
+        // The type of a node whose results are its parts.
+        let no_value = || (DType::Bool, Shape::from_iter([0]));
         match (self, args) {
             (Kind::Source(_, ty) | Kind::Parameter(_, ty), []) | (Kind::Part(_, ty), [_]) => {
                 Some((ty.dtype, ty.shape.clone()))
@@ -184,30 +189,30 @@ impl Kind {
             (Kind::Cumulate(reducer, axis), [x]) => {
                 x.shape.get(*axis).and(reducer.func().result(&[x.dtype; 2])).map(|dtype| (dtype, x.shape.clone()))
             }
-            (Kind::Sort(sort), [x]) => x.shape.get(sort.axis).map(|_| (DType::Bool, Shape::from_iter([0]))),
+            (Kind::Sort(sort), [x]) => x.shape.get(sort.axis).map(|_| no_value()),
             (Kind::Assert(_), [x, at]) => {
                 (at.dtype == DType::I64 && at.shape.is_empty()).then(|| (x.dtype, x.shape.clone()))
             }
             (Kind::Attention(_), [logits, values]) => {
                 let values = Type { dtype: values.dtype.computed_as(), shape: values.shape.clone() };
                 let product = Kind::Dot.result(&[logits, &values]).ok().filter(|ty| ty.dtype.is_float());
-                product.map(|_| (DType::Bool, Shape::from_iter([0])))
+                product.map(|_| no_value())
             }
-            (Kind::Factor(_), [a]) => a.is_square().then(|| (DType::Bool, Shape::from_iter([0]))),
+            (Kind::Factor(_), [a]) => a.is_square().then(no_value),
             (Kind::Solve(_), [a, b]) => Kind::Dot.infer(args).filter(|_| a.is_square() && a.dtype == b.dtype),
-            (Kind::Custom(it), _) => it.takes(args).then(|| (DType::Bool, Shape::from_iter([0]))),
+            (Kind::Custom(it), _) => it.takes(args).then(no_value),
             (Kind::Sample, [table, positions @ ..]) => {
                 let first = positions.first().filter(|first| first.dtype == table.dtype && table.dtype.is_float())?;
                 let legal = positions.len() == table.shape.len() && positions.iter().all(|other| other == first);
                 legal.then(|| (first.dtype, first.shape.clone()))
             }
-            (Kind::Derivative(it), _) => it.split(args).map(|_| (DType::Bool, Shape::from_iter([0]))),
+            (Kind::Derivative(it), _) => it.split(args).map(|_| no_value()),
             (Kind::Mark(_), [x, ..]) => Some((x.dtype, x.shape.clone())),
             (Kind::Loop(it), _) => {
                 let keeps_state =
                     it.part_types().zip(args).take(it.carried).filter(|(next, now)| next == **now).count();
                 let legal = it.argument_types().eq(args.iter().copied().cloned()) && keeps_state == it.carried;
-                legal.then(|| (DType::Bool, Shape::from_iter([0])))
+                legal.then(no_value)
             }
             _ => None,
         }

@@ -10,7 +10,7 @@ use std::hash::{Hash, Hasher};
 
 use super::{Core, Interface, Kind, NodeId, OriginId, Role, Source, SourceId, Type};
 use crate::error::Result;
-use crate::size::{Shape, Size};
+use crate::size::Size;
 
 /// A body that runs `trips` times.
 ///
@@ -58,7 +58,7 @@ impl Loop {
     }
 
     fn stacked(&self, slice: &Type) -> Type {
-        Type { dtype: slice.dtype, shape: [&self.trips].into_iter().chain(slice.shape.iter()).collect::<Shape>() }
+        Type { dtype: slice.dtype, shape: slice.shape.stacked(&self.trips) }
     }
 
     /// The same loop with `change` applied to every size.

@@ -130,9 +130,8 @@ impl<'g> CustomCall<'g> {
         if starts.iter().all(Option::is_none) {
             starts.clear();
         }
-        let mut results =
+        let results =
             g.new_custom(call, inputs, DTypes(dtypes), shapes, blocks, threads, source, sizes, shared_bytes, starts);
-        results.resize(count, g.placeholder());
-        results
+        g.exactly(count, results)
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::fault::Claim;
 use crate::graph::Tensor;
-use crate::graph::ir::{Kind, OriginId, Watch};
+use crate::graph::ir::{Kind, Watch};
 use crate::graph::op::operations;
 
 operations! {
@@ -14,7 +14,7 @@ operations! {
             let (flags, name) = (g.node_of((!x.isfinite()).id)?, x.name());
             let position = {
                 let state = &mut *g.state.borrow_mut();
-                let origin = OriginId::new(state.log.len());
+                let origin = state.origin();
                 let blamed = &mut state.core.interface.origins[origin.index()];
                 blamed.name = blamed.name.take().or(name);
                 let position = state.core.add_first_position(flags, origin)?;

@@ -164,12 +164,6 @@ impl<'g> Graph {
         let outputs = outputs.into();
         self.exactly(outputs.len(), self.new_jvp(outputs, inputs, tangents))
     }
-
-    /// `count` results, even after a mistake.
-    fn exactly(&'g self, count: usize, mut results: Vec<Tensor<'g>>) -> Vec<Tensor<'g>> {
-        results.resize(count, self.placeholder());
-        results
-    }
 }
 
 /// The parts of a derivative.

@@ -76,9 +76,7 @@ impl<'g> Tensor<'g> {
     #[track_caller]
     pub fn split(self, axis: impl Into<Axis>, sizes: impl Into<Shape>) -> Vec<Tensor<'g>> {
         let sizes = sizes.into();
-        let mut parts = self.new_split(axis, sizes.clone());
-        parts.resize(sizes.len(), self.graph.placeholder());
-        parts
+        self.graph.exactly(sizes.len(), self.new_split(axis, sizes))
     }
 
     /// Cuts the tensor along `axis` into `N` equal parts: `let [q, k, v] = x.chunk(-1);`.

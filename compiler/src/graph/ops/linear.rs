@@ -4,7 +4,7 @@ use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::Tensor;
 use crate::graph::expand::{common_dtype, wrong_dtype};
-use crate::graph::ir::{Factor, Kind, OriginId, Triangle, View};
+use crate::graph::ir::{Factor, Kind, Triangle, View};
 use crate::graph::op::{Results, operations};
 use crate::size::Shape;
 
@@ -165,7 +165,7 @@ fn substitute<'g>(triangle: Triangle, a: Tensor<'g>, b: Tensor<'g>) -> Tensor<'g
     let added = g.check().and_then(|()| {
         let args = [g.node_of(a.id)?, g.node_of(b.id)?];
         let state = &mut *g.state.borrow_mut();
-        state.core.add_solve(triangle, args, OriginId::new(state.log.len()))
+        state.core.add_solve(triangle, args, state.origin())
     });
     added.map_err(|error| g.fail(error)).map_or(g.placeholder(), |node| g.tensor_for(node))
 }

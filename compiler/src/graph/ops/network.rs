@@ -1,5 +1,6 @@
 //! The layers of neural networks.
 
+use super::normalise::affine;
 use super::product::per_feature;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
@@ -36,12 +37,12 @@ operations! {
             x: Tensor<'g>, weight: Option<Tensor<'g>> = None, bias: Option<Tensor<'g>> = None, eps: f64 = 1e-5,
         ) {
             let wide = x.widened("layer_norm")?;
-            affine(x, unit_rms(wide, true, eps), weight, bias)
+            affine(x, unit_rms(wide, true, eps), weight, bias, along_features)
         }
 
         /// `x / sqrt(mean(x^2) + eps) * weight` along the last axis.
         RmsNorm: pub fn rms_norm(x: Tensor<'g>, weight: Option<Tensor<'g>> = None, eps: f64 = 1e-6) {
-            affine(x, unit_rms(x.widened("rms_norm")?, false, eps), weight, None)
+            affine(x, unit_rms(x.widened("rms_norm")?, false, eps), weight, None, along_features)
         }
 
         /// `softmax(q @ k.T * scale) @ v` over the last two axes, where `scale` is `1 / sqrt(width)` unless given. A
@@ -132,7 +133,7 @@ impl<'g> Tensor<'g> {
         self.attention_with(k, v, Attention::new())
     }
 
-    /// [`attention`](Self::attention) with a mask or another scale. A query that sees no key gives zeros.
+    /// [`attention`](Self::attention) with a mask, another scale or shared heads. A query that sees no key gives zeros.
     #[track_caller]
     pub fn attention_with(self, k: Tensor<'g>, v: Tensor<'g>, options: Attention<'g>) -> Tensor<'g> {
         self.new_attention(k, v, options.mask, options.causal, options.scale, options.grouped)
@@ -159,7 +160,7 @@ fn share_heads<'g>(x: Tensor<'g>, q: Tensor<'g>) -> Result<Tensor<'g>> {
 /// How many heads of `q` share each of `k` and `v`, if that is known and they have one query each. Otherwise 1.
 fn single_queries(q: Tensor<'_>, k: Tensor<'_>, v: Tensor<'_>) -> i64 {
     match [q, k, v].map(|x| Size::from(x.dim(-3)).as_constant()) {
-        [Some(many), Some(few), values] if values == Some(few) && Size::from(q.dim(-2)) == 1 => (many / few).max(1),
+        [Some(many), Some(few), values] if values == Some(few) && q.dim(-2) == 1 => (many / few).max(1),
         _ => 1,
     }
 }
@@ -213,19 +214,7 @@ fn unit_rms<'g>(x: Tensor<'g>, centre: bool, eps: f64) -> Tensor<'g> {
     (rows * scale).own_gradient([x], |dy, y| [(centred(dy) - y * (dy * y).mean_keepdims(-1)) * scale])
 }
 
-/// `normalised * weight + bias`, in the dtype of `x`.
-fn affine<'g>(
-    x: Tensor<'g>,
-    mut normalised: Tensor<'g>,
-    weight: Option<Tensor<'g>>,
-    bias: Option<Tensor<'g>>,
-) -> Result<Tensor<'g>> {
-    let wide = normalised.dtype();
-    if let Some(weight) = weight {
-        normalised *= per_feature(weight, "weight", x)?.cast(wide);
-    }
-    if let Some(bias) = bias {
-        normalised += per_feature(bias, "bias", x)?.cast(wide);
-    }
-    Ok(normalised.cast(x.dtype()))
+/// `parameter`, with an element for each position along the last axis of `x`, in the dtype that `x` is computed in.
+fn along_features<'g>(parameter: Tensor<'g>, what: &str, x: Tensor<'g>) -> Result<Tensor<'g>> {
+    Ok(per_feature(parameter, what, x)?.cast(x.dtype().computed_as()))
 }

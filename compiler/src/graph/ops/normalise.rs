@@ -16,7 +16,7 @@ operations! {
             weight: Option<Tensor<'g>> = None, bias: Option<Tensor<'g>> = None, eps: f64 = 1e-5,
         ) {
             let centred = x.widened("batch_norm")? - along_channels(mean, "mean", x)?;
-            affine(x, centred * (along_channels(var, "variance", x)? + eps).rsqrt(), weight, bias)
+            affine(x, centred * (along_channels(var, "variance", x)? + eps).rsqrt(), weight, bias, along_channels)
         }
 
         /// `BatchNorm` with the mean and variance of each channel of `x` itself. The second and third results are the
@@ -60,7 +60,7 @@ operations! {
             x.graph.require_at_most(&Size::ONE, &groups, uneven)?;
             x.graph.require_equal(&left, &Size::ZERO, uneven)?;
             let rows = x.widened("group_norm")?.reshape((&shape[0], groups, share * shape[2..].iter().product::<Size>()));
-            affine(x, rows.layer_norm(None, None, eps).reshape(shape), weight, bias)
+            affine(x, rows.layer_norm(None, None, eps).reshape(shape), weight, bias, along_channels)
         }
 
         /// `GroupNorm` with each channel as a group of its own.
@@ -97,18 +97,19 @@ fn along_channels<'g>(parameter: Tensor<'g>, what: &str, x: Tensor<'g>) -> Resul
     Ok(parameter.view(View::new(shape, |index| index[..1].to_vec())))
 }
 
-/// `normalised * weight + bias`, in the dtype of `x`.
-fn affine<'g>(
+/// `normalised * weight + bias`, in the dtype of `x`. `along` checks each parameter and fits it to `x`.
+pub(super) fn affine<'g>(
     x: Tensor<'g>,
     mut normalised: Tensor<'g>,
     weight: Option<Tensor<'g>>,
     bias: Option<Tensor<'g>>,
+    along: fn(Tensor<'g>, &str, Tensor<'g>) -> Result<Tensor<'g>>,
 ) -> Result<Tensor<'g>> {
     if let Some(weight) = weight {
-        normalised *= along_channels(weight, "weight", x)?;
+        normalised *= along(weight, "weight", x)?;
     }
     if let Some(bias) = bias {
-        normalised += along_channels(bias, "bias", x)?;
+        normalised += along(bias, "bias", x)?;
     }
     Ok(normalised.cast(x.dtype()))
 }

@@ -3,7 +3,7 @@
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::expand::without;
-use crate::graph::ir::{self, NodeId, OriginId, Type};
+use crate::graph::ir::{self, NodeId, Type};
 use crate::graph::op::operations;
 use crate::graph::region::{Link, Port, Region, RegionId};
 use crate::graph::{Axis, Graph, Tensor};
@@ -365,7 +365,7 @@ fn tie<'g>(g: &'g Graph, body: &Region, how: Loop) -> Result<Vec<Tensor<'g>>> {
         let Loop { reverse, recompute, .. } = how;
         let it = ir::Loop { trips, reverse, recompute, carried: state.len(), sliced: sliced.len(), body };
         let iterations = it.iterations();
-        let parts = graph.core.add_loop(it, &args, OriginId::new(graph.log.len()))?;
+        let parts = graph.core.add_loop(it, &args, graph.origin())?;
         graph.core.outputs[reported..]
             .iter_mut()
             .zip(&parts[first_reported..])

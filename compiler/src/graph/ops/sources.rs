@@ -2,7 +2,7 @@
 
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::graph::ir::{Init, Kind, OriginId, Role, Source, SourceId, Type};
+use crate::graph::ir::{Init, Kind, Role, Source, SourceId, Type};
 use crate::graph::op::operations;
 use crate::graph::param::{Name, Param, Value};
 use crate::graph::{Graph, Tensor};
@@ -64,7 +64,7 @@ fn declare(g: &Graph, Name(name): Name, role: Role, ty: Type, init: Option<Init>
     if !state.source_names.insert(name.clone()) {
         return Err(Error::new(format!("two inputs, variables or weights are called {name:?}")).help("rename one"));
     }
-    let (id, origin) = (SourceId::new(state.core.interface.sources.len()), OriginId::new(state.log.len()));
+    let (id, origin) = (SourceId::new(state.core.interface.sources.len()), state.origin());
     let source = Source { name, role, ty: ty.clone(), init, range, origin };
     check(&source)?;
     state.core.interface.sources.push(source);
@@ -153,8 +153,7 @@ impl<'g> Tensor<'g> {
         let logged: [Value; 2] = [source.init.clone().into_value(g), source.range.into_value(g)];
         let mut state = g.state.borrow_mut();
         // A source that an expansion declared has no entry of its own.
-        let entry =
-            state.log.get_mut(source.origin.index()).filter(|entry| FAMILY.iter().any(|op| op.name == entry.op.name));
+        let entry = state.log.get_mut(source.origin.index()).filter(|entry| entry.op.is_source());
         if let Some([.., init, range]) = entry.map(|entry| &mut entry.args[..]) {
             [*init, *range] = logged;
         }
