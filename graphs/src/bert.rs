@@ -37,6 +37,7 @@ pub struct Config {
 /// The values of [`Config::model_type`] that this module builds.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum ModelType {
     /// BERT and the models distilled from it, such as MiniLM.
     Bert,
@@ -45,6 +46,7 @@ pub enum ModelType {
 /// The values of [`Config::position_embedding_type`] that this module builds.
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Positions {
     /// A learned vector for each position.
     #[default]

@@ -1,12 +1,13 @@
 //! Stage 6: kernels as CUDA source.
 //!
 //! A Tera template holds a skeleton's structure. The statements that fill its holes are written by `section`, from
-//! the spellings in `syntax`.
+//! the spellings in `syntax` and what `writer` knows of the whole kernel.
 
 mod abreast;
 mod reduce;
 mod section;
 pub(crate) mod syntax;
+mod writer;
 
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -15,7 +16,7 @@ use std::sync::LazyLock;
 use serde::Serialize;
 use tera::{Context, Tera};
 
-use self::section::Writer;
+use self::writer::Writer;
 use crate::error::{Error, Result};
 use crate::schedule::{Fill, Kernel, Skeleton, Span, Unit};
 

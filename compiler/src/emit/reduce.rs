@@ -5,17 +5,17 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 use tera::Context;
 
-use super::section::{Section, Writer, accumulator, lane_loop};
+use super::section::{Section, accumulator, lane_loop};
+use super::writer::Writer;
 use super::{render, syntax};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::scalar::{Body, Expr, Func, Reducer, ValueId};
-use crate::schedule::{COLUMN, Direction, Hold, LANE, ROW, Reduction};
+use crate::schedule::{COLUMN, Direction, Hold, LANE, ROW, Reduction, WARP};
 use crate::size::Size;
 
 /// A loop is unrolled to about this many scalar expressions, so that several loads are in flight.
 const UNROLLED_VALUES: usize = 512;
-const WARP: u32 = 32;
 
 /// One walk over a thread's columns.
 #[derive(Default, Serialize)]

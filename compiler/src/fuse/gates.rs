@@ -13,6 +13,7 @@ pub const MAX_GATES: usize = 4;
 /// The most maps between a product and its gates.
 const MAX_MAPS: usize = 4;
 
+/// `core` with a product for each gate, where a product of halves is only ever read as its gates.
 pub fn with_separate_gates(core: &Core) -> Result<Core> {
     let mut users = vec![Vec::new(); core.nodes().len()];
     core.ids().for_each(|id| core[id].args.iter().for_each(|arg| users[arg.index()].push(id)));

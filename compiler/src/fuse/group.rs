@@ -29,7 +29,7 @@ pub enum Pattern {
     Stencil,
     /// Reductions over the columns, with what comes before and after them.
     Reduce,
-    /// One product or attention, whose elements are the rows, and maps after it.
+    /// An attention, or products that share a left operand or its scores, and maps after them. An element is a row.
     Product,
     /// One node with an algorithm of its own, and its parts. What is inlined into its arguments is its prologue.
     Alone,

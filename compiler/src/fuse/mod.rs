@@ -3,6 +3,8 @@
 //! Two decisions are made. `inline` picks the nodes that are recomputed wherever they are read; the others are
 //! *roots*, each computed once. `merge` then gathers the roots into groups, one to a kernel. A root reaches memory
 //! only if something outside its group reads it.
+//!
+//! Before that, [`prepare`] and [`with_aligned_operands`] put the graph in the form that the skeletons want.
 
 mod acyclic;
 mod align;
@@ -15,6 +17,7 @@ mod layout;
 mod lower;
 mod merge;
 mod precision;
+mod prepare;
 mod prologue;
 mod slight;
 mod stencil;
@@ -28,14 +31,13 @@ pub use group::{Boundary, COLUMN, Domain, Group, INNER, Level, Member, PART, Pat
 pub use inline::MAX_PIECES;
 pub use lower::{Lowering, Place};
 use precision::Precision;
+pub use prepare::prepare;
 pub use prologue::Prologue;
 pub use stencil::{Pipeline, STENCIL_LANES, Stage};
 
 use crate::cost::Costs;
-use crate::error::Result;
 use crate::graph::ir::{Core, Kind, Loop, NodeId, Role};
 use crate::options::Options;
-use crate::scalar::Func;
 
 /// A graph divided into kernels.
 #[derive(Debug)]
@@ -50,7 +52,7 @@ pub struct Fused {
     pub groups: Vec<Group>,
     /// For each root that another group reads, why the two are apart.
     pub boundaries: BTreeMap<NodeId, Boundary>,
-    /// The body of each loop, divided likewise.
+    /// The body of each loop, divided likewise. A scheduler moves them out, to give each a scheduler of its own.
     pub bodies: BTreeMap<NodeId, Fused>,
     inlined: Vec<bool>,
     stored: Vec<bool>,
@@ -67,47 +69,6 @@ impl Fused {
     pub fn lowering<'a>(&'a self, group: &'a Group) -> Lowering<'a> {
         Lowering::new(&self.core, &self.inlined, &self.precision, Some(group))
     }
-}
-
-/// `core` and its loops in the form that the skeletons want.
-pub fn prepare(core: &Core, costs: Costs<'_>, options: &Options) -> Result<Core> {
-    let mut core = layout::with_channels_last(&*slight::without_empty_terms(core)?, costs)?;
-    if options.fuse && costs.target.arch >= 80 {
-        core = gates::with_separate_gates(&core)?;
-    }
-    let attentions = |core: &Core| core.nodes().iter().filter(|node| matches!(node.kind, Kind::Attention(_))).count();
-    if attentions(&core) > 0 {
-        core = chain::with_weights_on_the_left(&core)?;
-        // An attention that is spelled out may want scores that another was counting on having to itself.
-        loop {
-            // A weight that is rounded to 0, or is in a hidden tile, makes something else of an infinite value.
-            let chains = if options.fuse && !options.strict { chain::chains(&core, costs) } else { BTreeMap::new() };
-            if chains.keys().filter(|&&id| core[id].kind != Kind::Dot).count() == attentions(&core) {
-                core = layout::with_heads_last(&core, &chains)?;
-                break;
-            }
-            core = core.with_plain_attention(!options.strict, |id| chains.contains_key(&id))?;
-        }
-        core = layout::with_joined_heads(&core)?;
-    }
-    let core = slight::without_tiny_products(core, costs)?;
-    if !core.nodes().iter().any(|node| matches!(node.kind, Kind::Loop(_))) {
-        return Ok(core);
-    }
-    let core = core.map_bodies(|body| prepare(&with_distinct_outputs(body)?, costs, options))?;
-    if options.fuse { unroll::unrolled(&core, costs, options) } else { Ok(core) }
-}
-
-/// `body` with a node for each output, so that a kernel writes a state that is also stacked to both places.
-fn with_distinct_outputs(body: &Core) -> Result<Core> {
-    let mut body = body.clone();
-    for at in 0..body.outputs.len() {
-        let id = body.outputs[at].1;
-        if body.outputs[..at].iter().any(|(_, earlier)| *earlier == id) {
-            body.outputs[at].1 = body.add(Kind::Map(Func::Cast(body[id].ty.dtype)), &[id], body[id].origin)?;
-        }
-    }
-    Ok(body)
 }
 
 /// The body of `it`, in which those of its `args` that are weights of `core` are weights too.

@@ -9,7 +9,7 @@ use super::{Buffer, ValueId};
 use crate::error::{Error, Result};
 
 /// Every range starts on a multiple of this, which is what the libraries like best.
-const ALIGNMENT: u64 = 256;
+pub const ALIGNMENT: u64 = 256;
 /// An arena within this factor of the least possible is not worth improving.
 pub const SLACK: f64 = 1.03;
 /// Packing compares every pair of ranges, so more than this many are simply handed out as they are needed.
@@ -128,11 +128,13 @@ impl Arena {
         let mut holders: BTreeMap<u64, Option<ValueId>> = BTreeMap::from([(0, None)]);
         let (mut pairs, mut tenants) = (Vec::new(), BTreeMap::new());
         for (writer, new) in births(flow, timeline) {
+            let take_over = |old: ValueId| {
+                let users = flow[old].readers.iter().chain(&flow[old].writers);
+                pairs.extend(users.filter(|&&user| user != writer).map(|&user| (user, writer)));
+            };
             let buffer = self.buffers[new.index()];
             if buffer != Buffer::Arena {
-                let old = tenants.insert(buffer, new).into_iter();
-                let users = old.flat_map(|old| flow[old].readers.iter().chain(&flow[old].writers));
-                pairs.extend(users.filter(|&&user| user != writer).map(|&user| (user, writer)));
+                tenants.insert(buffer, new).into_iter().for_each(take_over);
                 continue;
             }
             let (start, end) = (self.offsets[new.index()], self.offsets[new.index()] + flow[new].bytes);
@@ -140,10 +142,7 @@ impl Arena {
                 holders.insert(cut, holders.range(..=cut).next_back().and_then(|(_, holder)| *holder));
             }
             let runs: Vec<_> = holders.range(start..end).map(|(&at, _)| at).collect();
-            for old in runs.into_iter().filter_map(|at| holders.remove(&at).flatten()) {
-                let users = flow[old].readers.iter().chain(&flow[old].writers);
-                pairs.extend(users.filter(|&&user| user != writer).map(|&user| (user, writer)));
-            }
+            runs.into_iter().filter_map(|at| holders.remove(&at).flatten()).for_each(take_over);
             holders.insert(start, Some(new));
         }
         pairs

@@ -129,7 +129,7 @@ pub struct Launch {
     pub threads: u32,
     /// The blocks and the threads along x, y and z, if they are not all along x.
     pub extents: Option<[[u32; 3]; 2]>,
-    /// If the first argument is first copied into a texture, which is a last one, the shape of its `f32`s.
+    /// The shape of the first argument's `f32`s, if they are copied into a texture that is passed after the arguments.
     pub texture: Option<Vec<usize>>,
     /// The dynamic shared memory of a block, in bytes.
     pub shared_bytes: u32,

@@ -1,8 +1,8 @@
 //! Stage 5: the order of the steps, their streams, and the memory of their values.
 //!
 //! Each pass has a file: `flow` finds what depends on what and where results live, `order` puts the steps in
-//! line, `streams` lets small ones run side by side, and `arena` packs the other values. `check` then proves the
-//! plan right, knowing nothing of how it was made.
+//! line, `streams` lets small ones run side by side, and `arena` packs the other values. `steps` writes the
+//! plan down, with `unroll` for its loops. `check` then proves it right, knowing nothing of how it was made.
 
 mod arena;
 mod check;

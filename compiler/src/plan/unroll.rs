@@ -4,12 +4,11 @@
 //! tensors, and its state at two buffers in turn. So a device needs to know nothing of loops, and the checker sees
 //! every step.
 
+use super::arena::ALIGNMENT;
 use super::{Action, Buffer, Plan, Range, Step, StreamId, ValueId};
 use crate::error::{Error, Result};
 use crate::graph::ir::{Kind, Loop};
 use crate::limits::LOOP_STEPS;
-
-const ALIGNMENT: u64 = 256;
 
 /// A loop at one set of sizes.
 pub struct Unrolling<'a> {

@@ -57,9 +57,7 @@ fn holes(builder: &mut Builder<'_>) -> Option<[Hole; 2]> {
     let (lanes, unknown) = (builder.job.profile.lanes, Size::symbol("#count"));
     let vector = Size::index(ROW, &unknown) * lanes + Size::index(LANE, &lanes.into());
     let positions = [(vector, lanes), (Size::index(COLUMN, &unknown), 1)];
-    let holes = positions.each_ref().map(|(position, lanes)| {
-        Hole::new(*lanes).store(builder.members(position, &Size::ZERO).into_iter().map(|(_, store)| store))
-    });
+    let holes = positions.each_ref().map(|(position, lanes)| Hole::new(*lanes).store(builder.stores_at(position)));
     let is_flat = |offset: &Size| *offset == 0 || positions.iter().any(|(position, _)| position == offset);
     let is_shapeless = builder.lowering.body.iter().all(|(_, value)| match &value.expr {
         Expr::Load(load) => is_flat(&load.offset),
@@ -79,10 +77,9 @@ fn build(jobs: &[Job<'_>], variant: &Variant) -> Task {
     let maps = jobs.iter().zip(&alone).enumerate().map(|(at, (job, task))| {
         let mut tensors: Vec<_> = task.reads.iter().map(|(place, ty)| builder.reads(*place, ty)).collect();
         tensors.extend(task.writes.iter().map(|(place, ty)| builder.writes(*place, ty)));
-        let count = format!("#count{at}");
-        builder.locals.push((count.clone(), job.group.domain.rows.clone()));
+        let count = builder.parameter(&format!("count{at}"), &job.group.domain.rows);
         blocks = &blocks + job.group.domain.rows.ceil_div(&(THREADS * lanes).into());
-        fills! { count: Size::symbol(&count), tensors: tensors.into_iter().collect::<Fill>() }
+        fills! { count, tensors: tensors.into_iter().collect::<Fill>() }
     });
     let maps: Fill = maps.collect();
     let reads = (0..alone[0].reads.len()).map(|slot| format!("in{slot}"));

@@ -97,6 +97,13 @@ impl<'a> Builder<'a> {
         self.lowering.body.add(Expr::Given(name.into()), dtype)
     }
 
+    /// A symbol of this kernel that stands for `value`, so that kernels which differ only in that are the same.
+    pub fn parameter(&mut self, name: &str, value: impl Into<Size>) -> Size {
+        let name = format!("#{name}");
+        self.locals.push((name.clone(), value.into()));
+        Size::symbol(&name)
+    }
+
     /// Says that the root `node` has `value` at `offset`. If it is stored, returns what makes the store.
     pub fn define(&mut self, node: NodeId, value: ValueId, offset: Size) -> Option<impl FnOnce() -> Store> {
         self.lowering.define(node, value);
@@ -108,6 +115,11 @@ impl<'a> Builder<'a> {
     pub fn members(&mut self, row: &Size, column: &Size) -> Vec<(Level, Store)> {
         self.lowering.forget_members();
         self.job.group.members.iter().filter_map(|member| self.member(member, row, column)).collect()
+    }
+
+    /// The same at `position` of a group that has no columns.
+    pub fn stores_at(&mut self, position: &Size) -> Vec<Store> {
+        self.members(position, &Size::ZERO).into_iter().map(|(_, store)| store).collect()
     }
 
     /// The write of `value` at `offset` of the tensor of type `ty` in `place`.

@@ -1,7 +1,7 @@
 //! Schedules scans, each in one pass over memory: a team of threads to a row, or a chain of blocks if rows are few.
 
-use super::lines::{Lanes, Lines, Steps, Stored, THREADS, WARP, combining, each_lane, given};
-use super::{Builder, Filled, Hole, Job, Task, fills, map};
+use super::lines::{Lanes, Lines, Steps, Stored, THREADS, combining, each_lane};
+use super::{Builder, Filled, Hole, Job, Task, WARP, fills, map};
 use crate::dtype::DType;
 use crate::fuse::Place;
 use crate::graph::ir::Kind;
@@ -70,7 +70,7 @@ impl Variant {
         let index = lines.index(column);
         let read = Hole::new(lanes.count).assign(each_lane("values", lanes.count), read(&mut builder, &index));
         let within = if lanes.count > 1 { "values[item][lane]" } else { "values[item][0]" };
-        let operands = ["before", within].map(|name| given(&mut builder, name, total));
+        let operands = ["before", within].map(|name| builder.given(name, total));
         let result = builder.lowering.body.add(Expr::Apply(reducer.func(), operands.into()), total);
         let write = Hole::new(lanes.count).store([builder.store(*place, ty, lines.shape.flatten(&index), result)]);
 

@@ -2,8 +2,7 @@
 
 use super::{Builder, Fill, Filled, Hole, ROW, Skeleton, Task, Unit, fills, map};
 use crate::fuse::Place;
-use crate::graph::ir::{Custom, Type};
-use crate::scalar::Expr;
+use crate::graph::ir::{Custom, Node, Type};
 use crate::size::Size;
 
 const THREADS: u32 = 256;
@@ -11,16 +10,12 @@ const THREADS: u32 = 256;
 /// A map for each input that is not in memory yet and for each output that is started, then the launch.
 pub fn build(mut builder: Builder<'_>, it: &Custom) -> Vec<Task> {
     let (job, mut tasks) = (builder.job, Vec::new());
-    let id = job.group.members[0].node;
-    let args = &job.fused.core[id].args;
+    let (id, Node { args, .. }) = job.head();
     let (inputs, starts) = args.split_at(it.inputs(args.len()).unwrap_or(0));
 
     // Every size is a parameter of its own, so the kernel is the same whatever they are.
-    let parameter = |builder: &mut Builder<'_>, size: &Size| {
-        let name = format!("#{:04}", builder.locals.len());
-        builder.locals.push((name.clone(), size.clone()));
-        Size::symbol(&name)
-    };
+    let parameter =
+        |builder: &mut Builder<'_>, size: &Size| builder.parameter(&format!("{:04}", builder.locals.len()), size);
     let tensor = |builder: &mut Builder<'_>, data: String, ty: &Type| {
         let shape: Fill = ty.shape.iter().map(|extent| parameter(builder, extent)).collect();
         fills! { data, shape }
@@ -56,8 +51,7 @@ pub fn build(mut builder: Builder<'_>, it: &Custom) -> Vec<Task> {
 /// A map for the table if it is not in memory yet, then a thread for each result, which computes its own position.
 pub fn build_sample(mut builder: Builder<'_>) -> Vec<Task> {
     let (job, mut tasks) = (builder.job, Vec::new());
-    let id = job.group.members[0].node;
-    let node = &job.fused.core[id];
+    let (id, node) = job.head();
     let (table, ty) = map::in_memory(builder.restarted(), node.args[0], Place::Scratch(id, 0), &mut tasks);
     builder.reads(table, &ty);
 
@@ -68,7 +62,7 @@ pub fn build_sample(mut builder: Builder<'_>) -> Vec<Task> {
     for (&position, axis) in node.args[1..].iter().rev().zip(["x", "y", "z"]) {
         locate = locate.assign(axis, builder.lowering.read(position, &shape.unflatten(&row)));
     }
-    let sampled = builder.lowering.body.add(Expr::Given("sampled".into()), node.ty.dtype);
+    let sampled = builder.given("sampled", node.ty.dtype);
     let store = Hole::new(1).store([builder.store(Place::Node(id), &node.ty, row, sampled)]);
 
     let fills = fills! { axes, count: &count, locate, store };

@@ -5,13 +5,16 @@ use crate::graph::ir::Grid;
 use crate::scalar::{Store, ValueId};
 use crate::size::{Shape, Size};
 
+/// A template's variables, by name.
+pub type Fills = Vec<(&'static str, Fill)>;
+
 /// A kernel whose structure is all in its template.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Filled {
     /// The template's name.
     pub template: &'static str,
     /// Its variables.
-    pub fills: Vec<(&'static str, Fill)>,
+    pub fills: Fills,
     /// The dynamic shared memory of a block, in bytes.
     pub shared_bytes: u32,
     /// Whether a thread has made every read at an offset that it stores to before it stores there, and no other
@@ -62,7 +65,7 @@ pub enum Fill {
     /// Several fills, to loop over.
     List(Vec<Fill>),
     /// Several fills, by name.
-    Record(Vec<(&'static str, Fill)>),
+    Record(Fills),
 }
 
 /// Statements that compute values of the kernel's body. They declare what they need, so each wants braces of its own.
@@ -126,7 +129,7 @@ impl Hole {
 
 impl Filled {
     /// `template` with these variables, no dynamic shared memory, and no work in place.
-    pub fn new(template: &'static str, fills: Vec<(&'static str, Fill)>) -> Filled {
+    pub fn new(template: &'static str, fills: Fills) -> Filled {
         Filled { template, fills, shared_bytes: 0, pointwise: false, unit: Unit::Shared, tensor_maps: Vec::new() }
     }
 
@@ -180,7 +183,7 @@ conversions! {
     Size => Fill::Size,
     &Size => |size: &Size| Fill::Size(size.clone()),
     Hole => Fill::Hole,
-    Vec<(&'static str, Fill)> => Fill::Record,
+    Fills => Fill::Record,
 }
 
 impl<T: Into<Fill>> FromIterator<T> for Fill {

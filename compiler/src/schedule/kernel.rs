@@ -1,12 +1,9 @@
-//! What a scheduled group is: kernels, and the tasks that launch them or call a library.
+//! A generated kernel, before it is spelled in CUDA: its parameters, its arithmetic and its structure.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::{Epilogue, Filled, Geometry, TensorMap, Unit};
+use super::{Filled, TensorMap, Unit};
 use crate::dtype::DType;
-use crate::fuse::Place;
-use crate::graph::ir::{Factor, Loop, NodeId, OriginId, Triangle, Type};
 use crate::scalar::{Body, Reducer, Store};
 use crate::size::{Size, Var};
 
@@ -14,6 +11,9 @@ pub use crate::fuse::{COLUMN, INNER, PART, ROW};
 
 /// The variable that runs over the adjacent elements which one thread handles together.
 pub const LANE: Var = Var::new(2);
+
+/// The threads of a warp.
+pub const WARP: u32 = 32;
 
 /// A kernel's parameters must fit in 4 KiB.
 pub(super) const MAX_PARAMETERS: usize = 480;
@@ -37,7 +37,7 @@ pub struct Kernel {
     pub writes: Vec<DType>,
     /// The next parameters: the symbols in its polynomials.
     pub symbols: Vec<Arc<str>>,
-    /// Whether it may report a fault, through a last parameter.
+    /// Whether it may report a fault, through the next parameter. Only tensor maps or a texture come after that.
     pub faults: bool,
 }
 
@@ -204,111 +204,5 @@ impl Skeleton {
             Skeleton::Abreast(_) => Vec::new(),
             Skeleton::Filled(it) => it.sizes(),
         }
-    }
-}
-
-/// One launch or library call, at any sizes that suit its variant.
-#[derive(Clone, Debug)]
-pub struct Task {
-    /// What is called.
-    pub call: Call,
-    /// The tensors read.
-    pub reads: Vec<(Place, Type)>,
-    /// The tensors written, perhaps only in part.
-    pub writes: Vec<(Place, Type)>,
-    /// Pairs of positions in `reads` and `writes` that may share memory.
-    pub in_place: Vec<(usize, usize)>,
-    /// Its arithmetic. A multiply-add counts 2.
-    pub flops: Size,
-    /// The user's operations that it computes.
-    pub origins: Vec<OriginId>,
-}
-
-impl Task {
-    /// One task that makes `call` for all of `tasks`, which are independent. Its tensors are `reads` and `writes`.
-    pub(super) fn for_all(tasks: &[Task], call: Call, [reads, writes]: [Vec<(Place, Type)>; 2]) -> Task {
-        let slot = |tensors: &[(Place, Type)], place| tensors.iter().position(|(other, _)| *other == place);
-        let has_one_reader = |place| tasks.iter().filter(|task| slot(&task.reads, place).is_some()).count() == 1;
-        let pairs =
-            tasks.iter().flat_map(|it| it.in_place.iter().map(|&(read, write)| (it.reads[read].0, it.writes[write].0)));
-        let pairs = pairs.filter(|&(read, _)| has_one_reader(read));
-        let in_place = pairs.filter_map(|(read, write)| slot(&reads, read).zip(slot(&writes, write))).collect();
-        let origins: BTreeSet<_> = tasks.iter().flat_map(|task| &task.origins).copied().collect();
-        let flops = tasks.iter().map(|task| &task.flops).sum();
-        Task { call, reads, writes, in_place, flops, origins: origins.into_iter().collect() }
-    }
-}
-
-/// What a [`Task`] calls.
-#[derive(Clone, Debug)]
-pub enum Call {
-    /// A generated kernel.
-    Kernel {
-        /// The kernel.
-        kernel: Arc<Kernel>,
-        /// The number of blocks.
-        blocks: Size,
-        /// The value of each of its symbols.
-        symbols: Vec<Size>,
-    },
-    /// cuBLASLt, on the first two read tensors and the one written.
-    Gemm {
-        /// `[batch, m, n, k]`.
-        extents: [Size; 4],
-        /// Where the operands lie in their tensors. The result fills its own.
-        operands: [Strided; 2],
-        /// What follows the product. It names tensors by their positions among those read.
-        epilogue: Epilogue<usize>,
-        /// Whether `f32` may be cut to TF32.
-        tf32: bool,
-    },
-    /// cuDNN, on an image and filters that are read and a result that is written.
-    Convolution(Geometry<Size>),
-    /// cuSOLVER or cuBLAS, in place on the first written tensor.
-    Solver {
-        /// What it does.
-        routine: Routine,
-        /// `[batch, n, k]`, the shape of that tensor.
-        extents: [Size; 3],
-        /// Where a system's triangles lie in the one read tensor.
-        triangles: Option<Strided>,
-    },
-    /// A copy of the one read tensor to the one written, which is free if they share memory.
-    Copy,
-    /// A loop, which reads its arguments and writes its parts.
-    Loop {
-        /// Its node, under which the scheduler keeps its body.
-        node: NodeId,
-        /// The loop.
-        of: Arc<Loop>,
-    },
-}
-
-/// What a library does to each matrix of a batch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub enum Routine {
-    /// Factors it. It also writes LAPACK's `info` and, for LU, its `ipiv`, both in `I32`.
-    Factor(Factor),
-    /// Solves a triangular system for it.
-    Solve(Triangle),
-}
-
-/// Matrices as a library wants them. All is counted in elements.
-#[derive(Clone, Debug)]
-pub struct Strided {
-    /// The position of the first element.
-    pub start: Size,
-    /// Whether the elements of a column are adjacent, rather than those of a row.
-    pub transposed: bool,
-    /// The stride between rows, or between columns if transposed.
-    pub leading: Size,
-    /// The stride between matrices.
-    pub batch_stride: Size,
-}
-
-impl Strided {
-    /// Matrices that fill their tensor, in row-major order.
-    pub fn dense(rows: &Size, columns: &Size) -> Strided {
-        Strided { start: Size::ZERO, transposed: false, leading: columns.clone(), batch_stride: rows * columns }
     }
 }

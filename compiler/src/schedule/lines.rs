@@ -3,14 +3,13 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::{Builder, COLUMN, Fill, Filled, Hole, Job, LANE, ROW, Skeleton, Task, fills};
+use super::{Builder, COLUMN, Filled, Fills, Hole, Job, LANE, ROW, Skeleton, Task, fills};
 use crate::dtype::DType;
 use crate::fuse::Place;
-use crate::graph::ir::{Node, NodeId, Type};
-use crate::scalar::{Expr, Reducer, Scalar, ValueId};
+use crate::graph::ir::Type;
+use crate::scalar::{Expr, Reducer, Scalar};
 use crate::size::{Shape, Size};
 
-pub const WARP: u32 = 32;
 pub const THREADS: u32 = 256;
 
 /// A tensor seen as the lines along one of its axes. Each is a row, wherever it runs in memory.
@@ -128,40 +127,9 @@ impl<'a> Steps<'a> {
     }
 }
 
-impl<'a> Job<'a> {
-    /// The node of a group that has only one, besides its parts.
-    pub(super) fn head(self) -> (NodeId, &'a Node) {
-        let id = self.group.members[0].node;
-        (id, &self.fused.core[id])
-    }
-
-    /// The least power of two that holds `size`. Small symbolic sizes share one, and so share a variant.
-    pub(super) fn capacity(self, size: &Size) -> u32 {
-        let least = if size.symbols().is_empty() { 1 } else { WARP };
-        (self.costs.count(size).min(f64::from(1 << 30)) as u32).max(least).next_power_of_two()
-    }
-
-    /// `count` for each multiprocessor.
-    pub(super) fn per_multiprocessor(self, count: u32) -> u32 {
-        count * self.costs.target.multiprocessors
-    }
-}
-
-/// The template's variable `name`.
-pub fn given(builder: &mut Builder<'_>, name: &'static str, dtype: DType) -> ValueId {
-    builder.lowering.body.add(Expr::Given(name.into()), dtype)
-}
-
-/// A symbol of one kernel that stands for `value`, so that kernels which differ only in that are the same.
-pub fn parameter(builder: &mut Builder<'_>, name: &str, value: impl Into<Size>) -> Size {
-    let name = format!("#{name}");
-    builder.locals.push((name.clone(), value.into()));
-    Size::symbol(&name)
-}
-
 /// The statements that set `both` to the combination of `a` and `b`, and `identity` to what changes nothing.
-pub fn combining(builder: &mut Builder<'_>, reducer: Reducer, dtype: DType) -> Vec<(&'static str, Fill)> {
-    let operands = ["a", "b"].map(|name| given(builder, name, dtype));
+pub fn combining(builder: &mut Builder<'_>, reducer: Reducer, dtype: DType) -> Fills {
+    let operands = ["a", "b"].map(|name| builder.given(name, dtype));
     let both = builder.lowering.body.add(Expr::Apply(reducer.func(), operands.into()), dtype);
     // Adding +0 would lose the sign of a -0.
     let identity = if reducer == Reducer::Sum { Scalar::new(dtype, -0.0) } else { reducer.identity(dtype) };

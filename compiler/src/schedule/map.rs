@@ -1,9 +1,8 @@
 //! Schedules maps: one vector of adjacent elements to a thread.
 
 use super::profile::stride;
-use super::tiling::WARP;
 use super::transpose::CACHED_BYTES;
-use super::{Builder, LANE, ROW, Skeleton, Span, Task};
+use super::{Builder, LANE, ROW, Skeleton, Span, Task, WARP};
 use crate::fuse::Place;
 use crate::graph::ir::{Core, Kind, NodeId, Type};
 use crate::scalar::{Expr, Load, Store};
@@ -22,8 +21,7 @@ pub fn build(builder: Builder<'_>) -> Task {
     let sum = group.members.iter().map(|member| &core[member.node]).find(|node| matches!(node.kind, Kind::Reduce(..)));
     let elements = sum.map_or(group.domain.rows.clone(), |sum| core[sum.args[0]].ty.shape.elements());
     spans(builder, &count, &elements, |builder, position| {
-        let stores = walk.positions(position).into_iter().flat_map(|row| builder.members(&row, &Size::ZERO));
-        stores.map(|(_, store)| store).collect()
+        walk.positions(position).iter().flat_map(|row| builder.stores_at(row)).collect()
     })
 }
 
@@ -52,19 +50,18 @@ pub fn in_memory(mut builder: Builder<'_>, node: NodeId, scratch: Place, tasks: 
 /// One kernel for each piece of a concat. Where a piece starts is a parameter, so like pieces share a kernel.
 pub fn build_pieces<'a>(builder: impl Fn() -> Builder<'a>) -> Vec<Task> {
     let job = builder().job;
-    let id = job.group.members[0].node;
-    let (node, mut start) = (&job.fused.core[id], Size::ZERO);
+    let ((id, node), mut start) = (job.head(), Size::ZERO);
     let Kind::Concat(axis) = node.kind else { return Vec::new() };
     let mut tasks = Vec::new();
     for &piece in &node.args {
         let mut builder = builder();
         let lanes = Size::from(job.profile.lanes);
         let unit = if start.exact_div(&lanes).is_some() { lanes } else { Size::ONE };
-        builder.locals.push(("#start".into(), start.floor_div(&unit)));
+        let units = builder.parameter("start", start.floor_div(&unit));
         builder.lowering.computed.insert(id);
         let whole = builder.lowering.shape(id);
         tasks.push(build_part(builder, piece, Place::Node(id), &node.ty, |_, mut index| {
-            index[axis] = &index[axis] + Size::symbol("#start") * &unit;
+            index[axis] = &index[axis] + &units * &unit;
             whole.flatten(&index)
         }));
         start = start + &job.fused.core[piece].ty.shape[axis];

@@ -22,33 +22,36 @@ mod profile;
 mod reduce;
 mod repeat;
 mod scatter;
+mod scheduler;
 mod skinny;
 mod slabs;
 mod sort;
 mod split;
 mod stencil;
+mod task;
 mod tensor;
 mod tiles;
 mod tiling;
 mod transpose;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 
 use builder::Builder;
 pub use cover::Cover;
 use filled::fills;
-pub use filled::{Fill, Filled, Hole, TensorMap, Unit};
+pub use filled::{Fill, Filled, Fills, Hole, TensorMap, Unit};
 pub use kernel::*;
 use library::convolution;
 pub use library::{Axis, Epilogue, Geometry};
 use profile::Profile;
+pub use scheduler::{Choices, Scheduler};
+pub use task::{Call, Routine, Strided, Task};
 
 use crate::cost::Costs;
 use crate::error::{Error, Result};
 use crate::fuse::{Fused, Group, Pattern, Place};
-use crate::graph::ir::{Custom, Kind, Loop, NodeId};
-use crate::options::Options;
+use crate::graph::ir::{Custom, Kind, Loop, Node, NodeId};
 use crate::size::Size;
 
 /// Indices stay in 32 bits while every tensor and size is below this. The margin covers a grid's overshoot.
@@ -86,24 +89,6 @@ enum Shape {
     Linear(linear::Variant),
 }
 
-/// Which candidate to take, where not the first, for the groups with each signature.
-pub type Choices = BTreeMap<u64, usize>;
-
-/// Schedules the groups of one graph, and remembers the variants that it has built.
-pub struct Scheduler {
-    /// The graph.
-    pub fused: Fused,
-    /// The scheduler of each loop's body.
-    pub bodies: BTreeMap<NodeId, Scheduler>,
-    profiles: Vec<Profile>,
-    /// For each group, the tasks of its variants.
-    built: Mutex<Vec<HashMap<Variant, Vec<Task>>>>,
-    /// For each group that shares a launch, by position, the tasks that stand in its place at any sizes.
-    sharing: BTreeMap<usize, Vec<Task>>,
-    /// The shared launches that come after every group.
-    batches: Vec<Task>,
-}
-
 /// A group, with what its scheduling needs to know.
 #[derive(Clone, Copy)]
 struct Job<'a> {
@@ -113,65 +98,29 @@ struct Job<'a> {
     costs: Costs<'a>,
 }
 
-impl Scheduler {
-    /// Studies each group of `fused`, at the sizes' hints.
-    pub fn new(mut fused: Fused, costs: Costs<'_>, options: &Options) -> Scheduler {
-        let bodies = std::mem::take(&mut fused.bodies).into_iter();
-        let bodies = bodies.map(|(id, body)| (id, Scheduler::new(body, costs, options))).collect();
-        let profiles = fused.groups.iter().map(|group| Profile::new(&fused, group, costs)).collect();
-        let built = Mutex::new(vec![HashMap::new(); fused.groups.len()]);
-        let mut scheduler = Scheduler { fused, bodies, profiles, built, sharing: BTreeMap::new(), batches: Vec::new() };
-        if options.fuse {
-            let jobs: Vec<_> = scheduler.jobs(costs).collect();
-            let ((batches, batched), mut sharing) = (batch::batches(&jobs), abreast::tasks(&jobs));
-            sharing.extend(batched.into_iter().map(|at| (at, Vec::new())));
-            (scheduler.sharing, scheduler.batches) = (sharing, batches);
-        }
-        scheduler
+impl<'a> Job<'a> {
+    /// The group's first node, which in a lone node's group is the only one besides its parts.
+    fn head(self) -> (NodeId, &'a Node) {
+        let id = self.group.members[0].node;
+        (id, &self.fused.core[id])
     }
 
-    fn jobs<'a>(&'a self, costs: Costs<'a>) -> impl Iterator<Item = Job<'a>> {
-        let groups = self.fused.groups.iter().zip(&self.profiles);
-        groups.map(move |(group, profile)| Job { fused: &self.fused, group, profile, costs })
+    /// The least power of two that holds `size`. Small symbolic sizes share one, and so share a variant.
+    fn capacity(self, size: &Size) -> u32 {
+        let least = if size.symbols().is_empty() { 1 } else { WARP };
+        (self.costs.count(size).min(f64::from(1 << 30)) as u32).max(least).next_power_of_two()
     }
 
-    /// The tasks that compute the graph at the sizes in `costs`, each after those that it reads from.
-    pub fn tasks(&self, costs: Costs<'_>, choices: &Choices) -> Result<Vec<Task>> {
-        let mut built = self.built.lock().unwrap_or_else(PoisonError::into_inner);
-        let (mut tasks, mut products) = (Vec::new(), HashMap::new());
-        for (at, job) in self.jobs(costs).enumerate() {
-            if let Some(shared) = self.sharing.get(&at) {
-                tasks.extend_from_slice(shared);
-                continue;
-            }
-            let mut candidates = job.candidates_given(&mut products)?;
-            let chosen = choices.get(&job.profile.signature).copied().filter(|&chosen| chosen < candidates.len());
-            let variant = candidates.swap_remove(chosen.unwrap_or(0));
-            tasks.extend_from_slice(built[at].entry(variant).or_insert_with_key(|variant| job.build(variant)));
-        }
-        tasks.extend_from_slice(&self.batches);
-        Ok(tasks)
+    /// `count` for each multiprocessor.
+    fn per_multiprocessor(self, count: u32) -> u32 {
+        count * self.costs.target.multiprocessors
     }
 
-    /// For each signature of a group here or in a loop, a description of each of its candidates.
-    pub fn candidates(&self, costs: Costs<'_>) -> Result<BTreeMap<u64, Vec<String>>> {
-        let mut all = BTreeMap::new();
-        for (_, job) in self.jobs(costs).enumerate().filter(|(at, _)| !self.sharing.contains_key(at)) {
-            all.insert(job.profile.signature, job.candidates()?.iter().map(|it| format!("{:?}", it.shape)).collect());
-        }
-        for body in self.bodies.values() {
-            all.extend(body.candidates(costs)?);
-        }
-        Ok(all)
-    }
-}
-
-impl Job<'_> {
     /// Where the part at `position` of the group's node is written, whether or not anything reads it.
     fn part(self, position: usize) -> Place {
         let mut members = self.group.members.iter().map(|member| member.node);
         let part = members.find(|&node| matches!(self.fused.core[node].kind, Kind::Part(at, _) if at == position));
-        part.map_or(Place::Scratch(self.group.members[0].node, position), Place::Node)
+        part.map_or(Place::Scratch(self.head().0, position), Place::Node)
     }
 
     /// The variants that suit the sizes, of which the first is likely to be the quickest.
@@ -260,7 +209,7 @@ impl Job<'_> {
 
     /// The candidates for a node that has an algorithm of its own.
     fn alone(self) -> Result<Vec<Shape>> {
-        Ok(match &self.fused.core[self.group.members[0].node].kind {
+        Ok(match &self.head().1.kind {
             Kind::Concat(_) => vec![Shape::Pieces],
             Kind::Factor(_) | Kind::Solve(_) => linear::candidates(self).into_iter().map(Shape::Linear).collect(),
             Kind::Custom(it) => vec![Shape::Custom(it.clone())],

@@ -122,7 +122,7 @@ pub fn build(mut builder: Builder<'_>, variant: &Variant) -> Vec<Task> {
     let (element, position) = (builder.core()[problem.node].ty.dtype.computed_as(), (part * m + row) * n + column);
     let partials = Partials::new(element, splits, batch * m * n);
     let epilogue = match &partials {
-        None => Hole::new(1).store(builder.members(&position, &Size::ZERO).into_iter().map(|(_, store)| store)),
+        None => Hole::new(1).store(builder.stores_at(&position)),
         Some(partials) => {
             let sum = builder.given("product", element);
             builder.lowering.computed.insert(problem.node);

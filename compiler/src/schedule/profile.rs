@@ -75,13 +75,14 @@ impl Profile {
         for member in &group.members {
             let (node, shape) = (&core[member.node], &core[member.walked(core)].ty.shape);
             let index = member.index(shape, &row, &column, domain);
-            let value = match &node.kind {
-                _ if member.reduces(core) => lowering.read(node.args[0], &index),
-                Kind::Dot | Kind::Attention(_) | Kind::Part(..) => {
-                    lowering.body.add(Expr::Given("product".into()), node.ty.dtype)
-                }
-                _ if group.pattern == Pattern::Alone => lowering.body.add(Expr::Given("product".into()), node.ty.dtype),
-                _ => lowering.compute(member.node, &index),
+            let is_given =
+                group.pattern == Pattern::Alone || matches!(node.kind, Kind::Dot | Kind::Attention(_) | Kind::Part(..));
+            let value = if member.reduces(core) {
+                lowering.read(node.args[0], &index)
+            } else if is_given {
+                lowering.body.add(Expr::Given("product".into()), node.ty.dtype)
+            } else {
+                lowering.compute(member.node, &index)
             };
             lowering.define(member.node, value);
             let is_elementwise = member.level == Level::Element || group.pattern != Pattern::Reduce;

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::tiling::{self, THREADS, WARP};
-use super::{Builder, COLUMN, Direction, Job, LANE, PART, ROW, Reduction, Skeleton, Task, Tiling};
+use super::tiling::{self, THREADS};
+use super::{Builder, COLUMN, Direction, Job, LANE, PART, ROW, Reduction, Skeleton, Task, Tiling, WARP};
 use crate::fuse::{Domain, Level, Member, Place};
 use crate::graph::ir::{Kind, NodeId, Type};
 use crate::scalar::{Expr, Reducer, Store};

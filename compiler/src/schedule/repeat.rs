@@ -9,13 +9,13 @@ use crate::size::Size;
 
 pub fn build<'a>(builder: impl Fn() -> Builder<'a>, it: &Arc<Loop>) -> Vec<Task> {
     let job = builder().job;
-    let (id, core) = (job.group.members[0].node, &job.fused.core);
+    let (id, node) = job.head();
     let mut tasks = Vec::new();
     let writes: Vec<_> = it.part_types().enumerate().map(|(at, ty)| (job.part(at), ty)).collect();
-    let args = core[id].args.iter().enumerate();
+    let args = node.args.iter().enumerate();
     let reads =
         args.map(|(at, &arg)| map::in_memory(builder(), arg, Place::Scratch(id, writes.len() + at), &mut tasks));
-    let (reads, origins) = (reads.collect(), vec![core[id].origin]);
+    let (reads, origins) = (reads.collect(), vec![node.origin]);
     let call = Call::Loop { node: id, of: it.clone() };
     tasks.push(Task { call, reads, writes, in_place: Vec::new(), flops: Size::ZERO, origins });
     tasks

@@ -2,7 +2,7 @@
 
 use super::dots::Dots;
 use super::tiles::Stack;
-use super::{Builder, COLUMN, Fill, Filled, Hole, LANE, PART, ROW, Skeleton, Task, fills};
+use super::{Builder, COLUMN, Fill, Filled, Fills, Hole, LANE, PART, ROW, Skeleton, Task, fills};
 use crate::dtype::DType;
 use crate::fuse::{Place, Prologue};
 use crate::graph::ir::NodeId;
@@ -87,7 +87,7 @@ pub fn build(mut builder: Builder<'_>, &Variant { eights, unroll, stages, reside
 
     builder.products = (0..dots.nodes.len()).map(|at| builder.given(&format!("product[{at}]"), DType::F32)).collect();
     let position = (Size::index(PART, batch) * m + Size::index(ROW, m)) * n + Size::index(COLUMN, n);
-    let mut epilogue = Hole::new(1).store(builder.members(&position, &Size::ZERO).into_iter().map(|(_, store)| store));
+    let mut epilogue = Hole::new(1).store(builder.stores_at(&position));
 
     // What the epilogue reads is on its way while the product is computed.
     let (body, mut loads, mut held) = (&builder.lowering.body, Hole::new(1), Vec::new());
@@ -119,7 +119,7 @@ pub fn build(mut builder: Builder<'_>, &Variant { eights, unroll, stages, reside
 }
 
 /// The work on vector `COLUMN` of a row of the left operand: for each of its sums, and then for the operand itself.
-fn computed_left(builder: &mut Builder<'_>, dots: &Dots, prologue: &Prologue) -> Vec<(&'static str, Fill)> {
+fn computed_left(builder: &mut Builder<'_>, dots: &Dots, prologue: &Prologue) -> Fills {
     let (core, [_, m, _, k]) = (builder.core(), &dots.extents);
     let position =
         Size::index(ROW, m) * k + Size::index(COLUMN, &k.floor_div(&8.into())) * 8 + Size::index(LANE, &8.into());

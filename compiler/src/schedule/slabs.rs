@@ -31,7 +31,7 @@ pub fn candidates(job: Job<'_>) -> Vec<u32> {
 
 pub fn build(mut builder: Builder<'_>, slabs: u32) -> Task {
     let count = builder.domain().rows;
-    let stores = builder.members(&Size::index(ROW, &count), &Size::ZERO);
+    let stores = builder.stores_at(&Size::index(ROW, &count));
     let (hints, lowering) = (builder.core().interface.hints(), &builder.lowering);
     let gathers = lowering.body.loads().map(|(load, _)| load).filter(|load| is_scattered(&load.offset));
     let tables = gathers.map(|load| (load.offset.clone(), lowering.reads[load.slot].shape.elements()));
@@ -42,7 +42,7 @@ pub fn build(mut builder: Builder<'_>, slabs: u32) -> Task {
         slabs, count: &count, blocks: &blocks, items: ITEMS,
         slab: elements.ceil_div(&slabs.into()),
         probe: Hole::new(1).locate("offset", offset),
-        work: Hole::new(1).store(stores.into_iter().map(|(_, store)| store)),
+        work: Hole::new(1).store(stores),
     };
     builder.finish(Skeleton::Filled(Filled::new("slabs", fills)), blocks * slabs, THREADS, &count)
 }

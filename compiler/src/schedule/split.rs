@@ -37,7 +37,7 @@ impl Partials {
                 parts[1..].iter().fold(parts[0], add)
             };
             builder.products = dots.iter().map(total).collect();
-            builder.members(position, &Size::ZERO).into_iter().map(|(_, store)| store).collect()
+            builder.stores_at(position)
         })
     }
 }

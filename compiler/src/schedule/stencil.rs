@@ -1,10 +1,9 @@
 //! Schedules a stencil: each warp moves down a strip of the last two axes, with every stage's window in registers.
 
-use super::{Builder, COLUMN, Fill, Filled, Hole, INNER, Job, LANE, PART, ROW, Skeleton, Task, fills};
+use super::{Builder, COLUMN, Fill, Filled, Hole, INNER, Job, LANE, PART, ROW, Skeleton, Task, WARP, fills};
 use crate::fuse::{Pipeline, Place, STENCIL_LANES as LANES};
 use crate::size::{Shape, Size};
 
-const WARP: i64 = 32;
 const THREADS: u32 = 128;
 /// How many rows ahead of its loads a warp prefetches.
 const AHEAD: i64 = 6;
@@ -19,7 +18,7 @@ pub struct Variant {
 pub fn candidates(job: Job<'_>) -> Vec<Variant> {
     let shifts = |pipeline: Pipeline| pipeline.0.values().flat_map(|it| &it.reads).filter(|it| it.1 != [0, 0]).count();
     let is_stencil = job.group.pattern == crate::fuse::Pattern::Stencil;
-    let width = || job.fused.core[job.group.members[0].node].ty.shape.last().map_or(0.0, |it| job.costs.count(it));
+    let width = || job.head().1.ty.shape.last().map_or(0.0, |it| job.costs.count(it));
     let is_large =
         || job.costs.count(&job.group.domain.rows) >= 16.0 * job.costs.target.threads() as f64 && width() >= 256.0;
     let suits = is_stencil || (is_large() && job.group.pipeline(&job.fused.core).map_or(0, shifts) >= 4);
@@ -29,7 +28,7 @@ pub fn candidates(job: Job<'_>) -> Vec<Variant> {
 pub fn build(mut builder: Builder<'_>, variant: &Variant) -> Task {
     let (job, core) = (builder.job, builder.core());
     let pipeline = job.group.pipeline(core).expect("only a pipeline is scheduled as a stencil");
-    let shape = builder.lowering.shape(job.group.members[0].node);
+    let shape = builder.lowering.shape(job.head().0);
     let outer: Shape = shape[..shape.len().saturating_sub(2)].iter().collect();
     let (rows, columns) =
         (if shape.len() > 1 { shape[shape.len() - 2].clone() } else { Size::ONE }, &shape[shape.len() - 1]);
@@ -85,7 +84,7 @@ pub fn build(mut builder: Builder<'_>, variant: &Variant) -> Task {
     let first_tick = members().map(|stage| stage.lag - stage.warm_up).min().unwrap_or(0);
     let last_tick = members().map(|stage| stage.lag).max().unwrap_or(0);
     let [skipped, dropped] = pipeline.margins().map(|margin| (margin + LANES - 1) / LANES);
-    let useful = WARP - skipped - dropped;
+    let useful = i64::from(WARP) - skipped - dropped;
     // Bands are as tall as filling the GPU allows, since each spends its first ticks warming up.
     let strips = vectors.ceil_div(&useful.into());
     let wanted = Size::from(job.costs.target.multiprocessors * 16 * variant.waves);
@@ -97,6 +96,6 @@ pub fn build(mut builder: Builder<'_>, variant: &Variant) -> Task {
         rows: &rows, warps: &warps, lanes: LANES, ahead: AHEAD,
         unroll: pipeline.0.values().map(|stage| stage.depth).filter(|&depth| depth <= 3).max().unwrap_or(1),
     };
-    let blocks = warps.ceil_div(&(i64::from(THREADS) / WARP).into());
+    let blocks = warps.ceil_div(&(THREADS / WARP).into());
     builder.finish(Skeleton::Filled(Filled::new("stencil", fills)), blocks, THREADS, &job.group.domain.rows)
 }

@@ -1,6 +1,6 @@
 //! Stacks of matrices, as the tensor-core kernels copy them to shared memory.
 
-use super::{Builder, COLUMN, Fill, PART, ROW, Task, TensorMap, fills, map};
+use super::{Builder, COLUMN, Fills, PART, ROW, Task, TensorMap, fills, map};
 use crate::dtype::DType;
 use crate::fuse::{Lowering, Place};
 use crate::graph::ir::{Core, NodeId, Type};
@@ -101,12 +101,7 @@ impl Stack {
     /// What `copy_tile` needs to copy `rows` rows of matrix `part`. With `maps`, the copy engine does it.
     ///
     /// A map's last axis steps by 16 bytes, so any polynomial can say where a matrix starts.
-    pub fn source(
-        &self,
-        builder: &mut Builder<'_>,
-        rows: u32,
-        maps: Option<&mut Vec<TensorMap<Size>>>,
-    ) -> Vec<(&'static str, Fill)> {
+    pub fn source(&self, builder: &mut Builder<'_>, rows: u32, maps: Option<&mut Vec<TensorMap<Size>>>) -> Fills {
         let (tensor, [_, height, width]) = (builder.reads(self.place, &self.ty), &self.extents);
         let lanes = lanes(self.ty.dtype);
         let map = maps.map(|maps| {

@@ -1,9 +1,8 @@
 //! The ways to lay a reduction's threads over its rows and columns.
 
-use super::{Direction, Hold, Job, Tiling};
+use super::{Direction, Hold, Job, Tiling, WARP};
 use crate::size::Size;
 
-pub const WARP: u32 = 32;
 pub const THREADS: u32 = 256;
 const MAX_THREADS: u32 = 1024;
 /// The vectors that a thread should have to load, so that enough are in flight and the team's exchange is amortised.

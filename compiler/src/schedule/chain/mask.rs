@@ -4,10 +4,9 @@
 //! four corners. A kernel evaluates such comparisons there, and the formulas made here draw the conclusions: that a tile
 //! can be skipped, or that it needs no masking.
 
-use super::Fills;
 use crate::dtype::DType;
 use crate::scalar::{Body, Expr, Func, ValueId};
-use crate::schedule::{Hole, INNER, ROW, fills};
+use crate::schedule::{Fills, Hole, INNER, ROW, fills};
 
 /// A formula stops growing at this many characters, and concludes nothing instead.
 const MAX_TEXT: usize = 400;

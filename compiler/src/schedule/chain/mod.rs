@@ -4,7 +4,7 @@ mod mask;
 mod plain;
 mod tensor;
 
-use super::{Builder, COLUMN, Fill, Filled, Hole, INNER, Job, LANE, PART, ROW, Skeleton, Task, fills};
+use super::{Builder, COLUMN, Filled, Fills, Hole, INNER, Job, LANE, PART, ROW, Skeleton, Task, fills};
 use crate::dtype::DType;
 use crate::fuse::{Chain, Place, matrix_index};
 use crate::graph::ir::{Blind, Core, Kind, NodeId, Type};
@@ -16,8 +16,6 @@ const MIN_SHARE: f64 = 64.0;
 /// The fewest that are worth a second kernel, to join the blocks' sums.
 const MIN_SHARED: f64 = 512.0;
 const JOINING_THREADS: u32 = 128;
-
-type Fills = Vec<(&'static str, Fill)>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Variant {

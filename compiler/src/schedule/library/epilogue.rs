@@ -28,7 +28,7 @@ pub fn of(mut builder: Builder<'_>, problem: &Problem) -> Option<(NodeId, Epilog
     let (product, column) = (builder.given("product", dtype.computed_as()), Size::index(COLUMN, &n));
     let position = (Size::index(PART, &batch) * &m + Size::index(ROW, &m)) * &n + &column;
     builder.products = vec![product];
-    let [(_, store)] = &builder.members(&position, &Size::ZERO)[..] else { return None };
+    let [store] = &builder.stores_at(&position)[..] else { return None };
     let result = job.group.members.iter().map(|member| member.node).find(|&node| job.fused.is_stored(node))?;
     (store.offset == position && job.fused.core[result].ty.dtype == dtype).then_some(())?;
 

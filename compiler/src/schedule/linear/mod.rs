@@ -8,7 +8,7 @@ mod panels;
 
 use self::matrices::Matrices;
 use super::{
-    Builder, COLUMN, Call, Fill, Filled, Job, PART, ROW, Routine, Skeleton, Strided, Task, fills, library, map,
+    Builder, COLUMN, Call, Filled, Fills, Job, PART, ROW, Routine, Skeleton, Strided, Task, fills, library, map,
 };
 use crate::dtype::DType;
 use crate::fault::Claim;
@@ -48,8 +48,8 @@ struct Problem<'a> {
 
 /// The node of `job`, and the argument that its result is written over.
 fn subject(job: Job<'_>) -> (NodeId, NodeId) {
-    let node = job.group.members[0].node;
-    (node, job.fused.core[node].args[job.fused.core[node].args.len() - 1])
+    let (id, node) = job.head();
+    (id, node.args[node.args.len() - 1])
 }
 
 fn extents(shape: &Shape) -> (Shape, [Size; 2]) {
@@ -169,14 +169,7 @@ impl<'a> Problem<'a> {
         self.tasks.push(self.task(call, reads.into_iter().collect(), writes));
     }
 
-    fn launch(
-        &mut self,
-        builder: Builder<'a>,
-        template: &'static str,
-        mut fills: Vec<(&'static str, Fill)>,
-        blocks: Size,
-        threads: u32,
-    ) {
+    fn launch(&mut self, builder: Builder<'a>, template: &'static str, mut fills: Fills, blocks: Size, threads: u32) {
         fills.extend(fills! { element: self.ty.dtype });
         self.tasks.push(builder.finish(Skeleton::Filled(Filled::new(template, fills)), blocks, threads, &Size::ZERO));
     }

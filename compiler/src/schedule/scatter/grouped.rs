@@ -7,8 +7,8 @@ use super::Problem;
 use crate::cost::Work;
 use crate::dtype::DType;
 use crate::scalar::Reducer;
-use crate::schedule::lines::{Lanes, Lines, Steps, Stored, THREADS, combining, given, parameter};
-use crate::schedule::{Builder, Fill, Filled, Job, PART, fills, sort};
+use crate::schedule::lines::{Lanes, Lines, Steps, Stored, THREADS, combining};
+use crate::schedule::{Builder, Filled, Fills, Job, PART, fills, sort};
 use crate::size::{Shape, Size};
 
 /// The rows in a block, and the blocks in a block of the next level.
@@ -90,13 +90,13 @@ impl Variant {
             let name = builder.writes(totals.0, &totals.1);
             let mut fills = match level {
                 1 => read_rows(&mut builder),
-                _ => fills! { blocks: &*name, below: parameter(&mut builder, "below", blocks_below(level - 1)) },
+                _ => fills! { blocks: &*name, below: builder.parameter("below", blocks_below(level - 1)) },
             };
             fills.extend(fills! {
                 totals: name,
                 keys: reads(&mut builder, &keys),
-                span: parameter(&mut builder, "span", span(level)),
-                level_start: parameter(&mut builder, "start", blocks_below(level)),
+                span: builder.parameter("span", span(level)),
+                level_start: builder.parameter("start", blocks_below(level)),
             });
             self.launch(steps, builder, (problem, reducer), fills, rows.floor_div(&span(level)));
         }
@@ -104,7 +104,7 @@ impl Variant {
         let mut builder = self.lanes.assumed(steps.builder());
         let index =
             [problem.bins.unflatten(&Size::index(PART, &bins)), problem.columns(&builder, &self.lanes).1].concat();
-        let total = given(&mut builder, if self.lanes.count > 1 { "total[lane]" } else { "total[0]" }, dtype);
+        let total = builder.given(if self.lanes.count > 1 { "total[lane]" } else { "total[0]" }, dtype);
         let mut fills = read_rows(&mut builder);
         fills.extend(fills! {
             starts: reads(&mut builder, &starts),
@@ -122,7 +122,7 @@ impl Variant {
         steps: &mut Steps<'_>,
         mut builder: Builder<'_>,
         (problem, reducer): (&Problem<'_>, Reducer),
-        mut fills: Vec<(&'static str, Fill)>,
+        mut fills: Fills,
         parts: Size,
     ) {
         let (dtype, (columns, _)) = (problem.ty.dtype.computed_as(), problem.columns(&builder, &self.lanes));

@@ -4,8 +4,8 @@ use super::Problem;
 use crate::dtype::DType;
 use crate::fuse::Place;
 use crate::scalar::Reducer;
-use crate::schedule::lines::{Lanes, Steps, THREADS, WARP, combining, given};
-use crate::schedule::{Builder, Call, Fill, Filled, Hole, Job, ROW, Task, fills, map};
+use crate::schedule::lines::{Lanes, Steps, THREADS, combining};
+use crate::schedule::{Builder, Call, Filled, Fills, Hole, Job, ROW, Task, WARP, fills, map};
 use crate::size::Size;
 
 /// The rows that a thread has in flight on their way to memory, and on their way to bins on chip.
@@ -45,7 +45,7 @@ impl Tiling {
     }
 
     /// Starts a kernel whose template extends `scatter/walk`.
-    fn kernel<'a>(&self, steps: &Steps<'a>, problem: &Problem<'_>) -> (Builder<'a>, Vec<(&'static str, Fill)>) {
+    fn kernel<'a>(&self, steps: &Steps<'a>, problem: &Problem<'_>) -> (Builder<'a>, Fills) {
         let (mut builder, rows) = (self.lanes.assumed(steps.builder()), problem.rows.elements());
         let bin = problem.bin(&mut builder, &Size::index(ROW, &rows), false);
         let mut fills = fills! {
@@ -84,7 +84,7 @@ pub fn build_direct(steps: &mut Steps<'_>, problem: &Problem<'_>, tiling: &Tilin
 }
 
 /// The atomic function for `reducer` and the type that it takes. Without one, the bits are compared and swapped.
-fn atomic(reducer: Reducer, dtype: DType) -> Vec<(&'static str, Fill)> {
+fn atomic(reducer: Reducer, dtype: DType) -> Fills {
     let bits = if dtype.bytes() == 8 { DType::U64 } else { DType::U32 };
     let (instruction, word) = match (reducer, dtype.is_float()) {
         (Reducer::Sum, true) => ("atomicAdd", dtype),
@@ -130,7 +130,7 @@ impl Private {
 
         let mut builder = steps.builder();
         let index = builder.lowering.shape(problem.id).unflatten(&Size::index(ROW, &cells));
-        let total = given(&mut builder, "total", dtype);
+        let total = builder.given("total", dtype);
         let mut fills = fills! {
             parts,
             value: dtype,

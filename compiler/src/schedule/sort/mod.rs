@@ -7,8 +7,8 @@ mod network;
 mod radix;
 mod select;
 
-use super::lines::{Lines, Steps, Stored, given, parameter};
-use super::{Builder, COLUMN, Fill, Hole, Job, NARROW_LIMIT, Task, fills};
+use super::lines::{Lines, Steps, Stored};
+use super::{Builder, COLUMN, Fills, Hole, Job, NARROW_LIMIT, Task, fills};
 use crate::dtype::DType;
 use crate::fuse::Place;
 use crate::graph::ir::{Kind, Sort};
@@ -63,8 +63,6 @@ struct Sorter<'s, 'a> {
     /// The rows so far, unless they are still the elements themselves.
     pairs: Option<Pairs>,
 }
-
-type Fills = Vec<(&'static str, Fill)>;
 
 impl Problem {
     fn of(job: Job<'_>) -> Problem {
@@ -147,7 +145,7 @@ impl<'a> Sorter<'_, 'a> {
                 if with_positions {
                     from.extend(fills! { positions: builder.reads(positions.0, &positions.1) });
                 }
-                fills.extend(fills! { from, columns: parameter(&mut builder, "columns", columns) });
+                fills.extend(fills! { from, columns: builder.parameter("columns", columns) });
             }
             None => fills.extend(fills! { element_at: self.element_at(&mut builder), columns: self.columns() }),
         }
@@ -167,7 +165,7 @@ impl<'a> Sorter<'_, 'a> {
         let to = fills! {
             keys: builder.writes(keys.0, &keys.1),
             positions: builder.writes(positions.0, &positions.1),
-            columns: parameter(builder, "kept", &columns),
+            columns: builder.parameter("kept", &columns),
         };
         self.pairs = Some(Pairs { keys, positions, columns });
         fills! { to }
@@ -182,7 +180,7 @@ impl<'a> Sorter<'_, 'a> {
         let (index, mut work) = (lines.index(Size::index(COLUMN, keep)), Hole::new(1));
         for (result, name) in self.results.iter().zip(["element", "position"]) {
             if let Some((place, ty)) = result {
-                let value = given(builder, name, ty.dtype);
+                let value = builder.given(name, ty.dtype);
                 work = work.store([builder.store(*place, ty, ty.shape.flatten(&index), value)]);
             }
         }

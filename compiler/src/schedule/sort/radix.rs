@@ -5,7 +5,7 @@ use super::{Problem, Sorter};
 use crate::dtype::DType;
 use crate::graph::ir::Type;
 use crate::scalar::Reducer;
-use crate::schedule::lines::{Lines, THREADS, parameter};
+use crate::schedule::lines::{Lines, THREADS};
 use crate::schedule::{Builder, Filled, Job, cumulate, fills};
 use crate::size::{Shape, Size};
 
@@ -57,7 +57,7 @@ impl Sorter<'_, '_> {
         let [counts, ends] = [(); 2].map(|()| self.steps.scratch(dtype, shape.elements()).0);
         let ty = Type { dtype, shape };
         let tiling =
-            |builder: &mut Builder<'_>| fills! { items, parts: &parts, shift: parameter(builder, "shift", shift) };
+            |builder: &mut Builder<'_>| fills! { items, parts: &parts, shift: builder.parameter("shift", shift) };
 
         let (mut builder, mut fills) = self.kernel(false);
         fills.extend(tiling(&mut builder));

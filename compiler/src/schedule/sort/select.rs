@@ -1,8 +1,8 @@
 //! Shortens rows of which few elements are wanted: each part of a row passes on only as many as that.
 
 use super::{Problem, Sorter};
-use crate::schedule::lines::{THREADS, WARP, parameter};
-use crate::schedule::{Filled, Job, fills};
+use crate::schedule::lines::THREADS;
+use crate::schedule::{Filled, Job, WARP, fills};
 use crate::size::Size;
 
 /// Rows up to this length are sorted as quickly as they are selected from.
@@ -53,7 +53,7 @@ impl Sorter<'_, '_> {
         let parts = variant.parts(problem, &self.columns());
         fills.extend(self.pass_on(&mut builder, &parts * &problem.keep));
         fills.extend(fills! {
-            parts: parameter(&mut builder, "parts", &parts),
+            parts: builder.parameter("parts", &parts),
             keep: &problem.keep,
             items: items(problem),
             held: variant.tiles == 1,

@@ -3,7 +3,7 @@
 use crate::scalar::ValueId;
 use crate::schedule::dots::{Dots, Operand};
 use crate::schedule::tiles::{CHUNK, Stack, lanes, plain_load};
-use crate::schedule::{Builder, COLUMN, Fill, Hole, LANE, TensorMap, fills};
+use crate::schedule::{Builder, COLUMN, Fills, Hole, LANE, TensorMap, fills};
 use crate::size::Size;
 
 /// The ways, from the quickest.
@@ -88,7 +88,7 @@ impl Feed {
         dots: &Dots,
         (side, share): (u32, u32),
         maps: &mut Vec<TensorMap<Size>>,
-    ) -> Vec<(&'static str, Fill)> {
+    ) -> Fills {
         let (lines, chunks) = if self.turned { (CHUNK, side / CHUNK) } else { (side, 1) };
         let stack: Option<Stack> = dots.stack(builder, self.operand, self.turned).filter(|_| self.way == Way::Copied);
         let source = match stack {

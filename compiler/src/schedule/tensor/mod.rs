@@ -130,7 +130,7 @@ fn epilogue(builder: &mut Builder<'_>, dots: &Dots, spans: u32, partials: Option
                 hole.stores.push(partials.store(builder, dot, &position, sum));
             }
         } else {
-            hole.stores.extend(builder.members(&position, &Size::ZERO).into_iter().map(|(_, store)| store));
+            hole.stores.extend(builder.stores_at(&position));
         }
         let last = if is_whole { String::new() } else { format!(" && vectors[{span}] * {LANES} + lane < n") };
         hole.conditions.resize(hole.stores.len(), format!("has_row[{side}] && has_vector[{span}]{last}"));
