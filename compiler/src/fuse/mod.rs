@@ -4,7 +4,7 @@
 //! *roots*, each computed once. `merge` then gathers the roots into groups, one to a kernel. A root reaches memory
 //! only if something outside its group reads it.
 //!
-//! Before that, [`prepare`] and [`with_aligned_operands`] put the graph in the form that the skeletons want.
+//! Before that, [`prepare()`] and [`with_aligned_operands`] put the graph in the form that the skeletons want.
 
 mod acyclic;
 mod align;

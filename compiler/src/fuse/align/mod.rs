@@ -21,7 +21,7 @@ const LINE_VECTORS: i64 = 8;
 /// A row grows by at most one part in this many for a longer unit than a vector.
 const SPARE_PARTS: i64 = 32;
 
-/// The [prepared](super::prepare) `core` and its loops with aligned operands, unless nothing gains. `folds` says whether
+/// The [prepared](super::prepare()) `core` and its loops with aligned operands, unless nothing gains. `folds` says whether
 /// the copies of weights will be made once, ahead of the runs.
 pub fn with_aligned_operands(core: &Core, costs: Costs<'_>, folds: bool) -> Result<Option<Core>> {
     if costs.target.arch < 80 {
