@@ -1,8 +1,7 @@
-//! The user's kernels, which only something that runs CUDA can give a meaning, and textures, which have one here.
+//! The user's kernels, which only something that runs CUDA can give a meaning.
 
 use super::strided::Strided;
 use crate::array::Array;
-use crate::dtype::DType;
 use crate::error::Result;
 use crate::graph::ir::{Core, Custom, Kind, Origin, OriginId};
 use crate::size::Sizes;
@@ -17,27 +16,4 @@ pub fn launch(it: &Custom, args: &[Strided], sizes: &Sizes, origin: &Origin) -> 
     let parts = alone.add_custom(it.map_sizes(&|size| size.bind(sizes)), &args, origin)?;
     alone.outputs = parts.into_iter().map(|part| (part.to_string(), part)).collect();
     (it.host.0)(alone)
-}
-
-/// A [`Kind::Sample`] of `table` at `positions`.
-pub fn sample(table: &Strided, positions: &[Strided], shape: &[usize]) -> Result<Array> {
-    let floats = |arg: &Strided| arg.to_array()?.cast(DType::F64)?.to_vec::<f64>();
-    let (values, positions) = (floats(table)?, positions.iter().map(floats).collect::<Result<Vec<_>>>()?);
-    let blend = |at: usize| {
-        let corner = |corner: usize| {
-            let axes = table.shape.iter().zip(&positions).enumerate();
-            let (offset, weight) = axes.fold((0, 1.0), |(offset, weight), (axis, (&points, positions))| {
-                let (whole, mut fraction) = (positions[at].floor(), positions[at].fract());
-                if table.dtype() == DType::F32 {
-                    fraction = (fraction * 256.0).round() / 256.0;
-                }
-                let above = corner >> axis & 1;
-                let share = if above == 1 { fraction } else { 1.0 - fraction };
-                (offset * points + (whole as usize + above).min(points - 1), weight * share)
-            });
-            if weight == 0.0 { 0.0 } else { weight * values[offset] }
-        };
-        (0..1 << positions.len()).map(corner).sum::<f64>()
-    };
-    Array::from_numbers(table.dtype(), shape, (0..positions[0].len()).map(blend))
 }

@@ -13,6 +13,7 @@ mod linear;
 mod map;
 mod reduce;
 mod repeat;
+mod sample;
 mod scatter;
 mod sort;
 mod strided;
@@ -144,7 +145,7 @@ fn compute(
         Kind::Reduce(reducer, axes) => reduce::reduce(*reducer, axes, &args[0], shape)?,
         Kind::Dot => dot::dot(&args[0], &args[1], shape)?,
         Kind::Solve(triangle) => linear::solve(*triangle, &args[0], &args[1])?,
-        Kind::Sample => custom::sample(&args[0], &args[1..], shape)?,
+        Kind::Sample => sample::sample(&args[0], &args[1..], shape)?,
         Kind::Gather(picks) => gather::gather(picks, &args[0], &args[1..])?,
         Kind::Concat(axis) => concat::concat(*axis, &args, shape)?,
         Kind::Cumulate(reducer, axis) => cumulate::cumulate(*reducer, *axis, &args[0])?,

@@ -1,0 +1,177 @@
+//! The graph as the wide rules see it: plain nodes with known users, beside which they build other forms.
+
+mod build;
+mod elements;
+
+use std::collections::HashSet;
+use std::ops::Index;
+
+pub use elements::{At, Casts};
+
+use super::nature::{Nature, Survey, price};
+use super::rule::Rule;
+use super::{Rewrites, note};
+use crate::cost::Costs;
+use crate::error::Result;
+use crate::graph::ir::{Core, Node, NodeId, OriginId};
+
+/// The rules may add this many nodes, and as many again as the graph had.
+const EXTRA_NODES: usize = 20_000;
+/// How many nodes apart two proposals can be and still be likely to overlap.
+const NEAR: usize = 8;
+
+/// A rule's claim that `new` equals `old`.
+pub struct Proposal {
+    pub rule: &'static str,
+    pub old: NodeId,
+    pub new: NodeId,
+}
+
+/// A graph, and the nodes of the forms that have been proposed for parts of it.
+pub struct Draft<'a> {
+    pub core: Core,
+    pub costs: Costs<'a>,
+    pub survey: Survey,
+    /// The nodes that the results depend on, in order.
+    pub written: Vec<NodeId>,
+    pub proposals: Vec<Proposal>,
+    /// Whether the graph has yet to be differentiated, after which it is rewritten again.
+    pub awaits_derivatives: bool,
+    /// The nodes that proposals are for.
+    contested: HashSet<NodeId>,
+    natures: Vec<Nature>,
+    /// For each written node, those that use it, once for each use.
+    users: Vec<Vec<NodeId>>,
+    is_result: Vec<bool>,
+    limit: usize,
+    /// The rule at work, and the operation that it is rewriting.
+    author: (&'static str, OriginId),
+}
+
+impl<'a> Draft<'a> {
+    /// Copies `core`, making the replacements that `rules` call for on the way, and gathers their proposals.
+    pub fn new(core: &Core, costs: Costs<'a>, rules: &[&Rule], rewrites: &mut Rewrites) -> Result<Draft<'a>> {
+        let mut draft = Draft {
+            core: core.emptied(),
+            costs,
+            survey: Survey::new(&core.interface, costs),
+            written: Vec::new(),
+            proposals: Vec::new(),
+            awaits_derivatives: core.has_derivatives(),
+            contested: HashSet::new(),
+            natures: Vec::new(),
+            users: Vec::new(),
+            is_result: Vec::new(),
+            limit: 0,
+            author: ("", OriginId::new(0)),
+        };
+        draft.copy(core, rules, rewrites)?;
+        draft.count_users();
+        draft.limit = 2 * draft.core.nodes().len() + EXTRA_NODES;
+        let proposers: Vec<_> = rules.iter().filter_map(|rule| Some((rule.name, rule.proposer()?))).collect();
+        for node in draft.written.clone().into_iter().rev() {
+            for &(name, propose) in &proposers {
+                if draft.has_room() {
+                    draft.author = (name, draft[node].origin);
+                    propose(&mut draft, node);
+                }
+            }
+        }
+        Ok(draft)
+    }
+
+    fn copy(&mut self, core: &Core, rules: &[&Rule], rewrites: &mut Rewrites) -> Result<()> {
+        let replacers: Vec<_> = rules.iter().filter_map(|rule| Some((rule.name, rule.replacer()?))).collect();
+        let mut moved = vec![NodeId::new(0); core.nodes().len()];
+        for id in core.live() {
+            let Node { kind, args, origin, .. } = &core[id];
+            let args: Vec<_> = args.iter().map(|arg| moved[arg.index()]).collect();
+            let mut node = self.core.add(kind.clone(), &args, *origin)?;
+            self.survey_new_nodes();
+            for &(name, replace) in &replacers {
+                self.author = (name, *origin);
+                if let Some(new) = replace(self, node).filter(|&new| new != node && self[new].ty == self[node].ty) {
+                    note(rewrites, name, if self[new].args.is_empty() { self.price(node) } else { 0.0 });
+                    node = new;
+                }
+            }
+            moved[id.index()] = node;
+        }
+        self.core.adopt_results(core, |node| moved[node.index()]);
+        Ok(())
+    }
+
+    fn count_users(&mut self) {
+        let count = self.core.nodes().len();
+        self.written = self.core.live().collect();
+        (self.users, self.is_result) = (vec![Vec::new(); count], vec![false; count]);
+        for &node in &self.written {
+            self.core[node].args.iter().for_each(|arg| self.users[arg.index()].push(node));
+        }
+        self.core.results().for_each(|node| self.is_result[node.index()] = true);
+    }
+
+    fn survey_new_nodes(&mut self) {
+        for node in &self.core.nodes()[self.natures.len()..] {
+            let args: Vec<_> = node.args.iter().map(|arg| self.natures[arg.index()]).collect();
+            self.natures.push(self.survey.nature(&node.kind, &node.ty, &args));
+        }
+    }
+
+    /// Whether the budget allows more nodes.
+    pub fn has_room(&self) -> bool {
+        self.core.nodes().len() < self.limit
+    }
+
+    /// Offers `new` in the place of `old`.
+    pub fn propose(&mut self, old: NodeId, new: NodeId) -> Option<()> {
+        (old != new && self[old].ty == self[new].ty).then_some(())?;
+        self.contested.insert(old);
+        self.proposals.push(Proposal { rule: self.author.0, old, new });
+        Some(())
+    }
+
+    /// Whether there is a proposal for `node`, or for something near that it alone leads to. The rules see a node's users
+    /// before the node itself.
+    pub fn is_contested(&self, node: NodeId) -> bool {
+        let onward = std::iter::successors(Some(node), |&node| self.successor(node));
+        onward.take(NEAR).any(|node| self.contested.contains(&node))
+    }
+
+    /// The one user of `node`.
+    pub fn successor(&self, node: NodeId) -> Option<NodeId> {
+        self.users(node).first().copied().filter(|_| !self.is_shared(node))
+    }
+
+    pub fn nature(&self, node: NodeId) -> Nature {
+        self.natures[node.index()]
+    }
+
+    /// The seconds that `node` adds to a run.
+    pub fn price(&self, node: NodeId) -> f64 {
+        let args: Vec<_> = self[node].args.iter().map(|&arg| self.nature(arg)).collect();
+        price(&self[node].kind, &self.nature(node), &args, self.costs)
+    }
+
+    /// The written nodes that use `node`.
+    pub fn users(&self, node: NodeId) -> &[NodeId] {
+        self.users.get(node.index()).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn is_result(&self, node: NodeId) -> bool {
+        self.is_result.get(node.index()) == Some(&true)
+    }
+
+    /// Whether the graph has more than one use for `node`.
+    pub fn is_shared(&self, node: NodeId) -> bool {
+        self.users(node).len() + usize::from(self.is_result(node)) > 1
+    }
+}
+
+impl Index<NodeId> for Draft<'_> {
+    type Output = Node;
+
+    fn index(&self, id: NodeId) -> &Node {
+        &self.core[id]
+    }
+}
