@@ -62,13 +62,13 @@ pub fn compile(core: &Core, options: &Options, target: &Target) -> Result<Compil
         core.map_sizes(&|size| if options.pinned.is_empty() { size.clone() } else { size.bind(&options.pinned) })?;
     let mut rewrites = Rewrites::new();
     // Before gradients, which then get one tall product too.
-    let pinned = if options.rewrite { hoist_products(&written, costs, &mut rewrites)? } else { written.clone() };
+    let core = if options.rewrite { hoist_products(&written, costs, &mut rewrites)? } else { written.clone() };
     let mut simplify = |core: &Core| {
         let _span = tracing::debug_span!("rewriting", nodes = core.nodes().len()).entered();
         if options.rewrite { rewrite(core, costs, options.strict, &mut rewrites) } else { core.pruned() }
     };
     // A gradient is taken of the good form of the forward pass, and is then rewritten with it.
-    let core = if pinned.asks_for_derivatives() { simplify(&pinned)? } else { pinned };
+    let core = if core.asks_for_derivatives() { simplify(&core)? } else { core };
     let core = simplify(&if core.has_derivatives() { differentiate(&core)? } else { core })?;
     let Split { run, ahead } = lay_out(core, costs, options)?;
     let folding = ahead.map(|ahead| Box::new(Compiled::new(ahead, costs, options)));

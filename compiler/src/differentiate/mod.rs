@@ -45,10 +45,9 @@ fn copy<'b>(
     sources: Option<&[Value<'b>]>,
     mut add: impl FnMut(NodeId, &Kind, &[Value<'b>]) -> Value<'b>,
 ) -> Result<Vec<Option<Value<'b>>>> {
-    let live = core.reachable(core.results());
-    let mut moved: Vec<Option<Value<'b>>> = vec![None; live.len()];
+    let mut moved: Vec<Option<Value<'b>>> = vec![None; core.nodes().len()];
     let mut parts: HashMap<NodeId, Vec<Value<'b>>> = HashMap::new();
-    for id in core.ids().filter(|id| live[id.index()]) {
+    for id in core.live() {
         let node = &core[id];
         let args: Vec<_> = node.args.iter().filter_map(|arg| moved[arg.index()]).collect();
         b.blame(node.origin);

@@ -25,18 +25,20 @@ fn trim(core: &Core, changed: &mut bool) -> Result<Core> {
             used.entry(node.args[0]).or_default().insert(at);
         }
     }
-    let mut ids = core.ids();
-    core.transform(|new, node, args| match (&node.kind, ids.next().and_then(|id| used.get_mut(&id))) {
-        (Kind::Loop(it), Some(parts)) => {
-            let (smaller, kept) = narrowed(it, parts)?;
-            *changed |= parts.len() < it.body.outputs.len() || kept.len() < args.len();
-            let smaller = Loop { body: trim(&smaller.body, changed)?, ..smaller };
-            new.add(Kind::Loop(smaller.into()), &Vec::from_iter(kept.into_iter().map(|at| args[at])), node.origin)
+    core.transform_by_id(|new, id, args| {
+        let node = &core[id];
+        match (&node.kind, used.get_mut(&id)) {
+            (Kind::Loop(it), Some(parts)) => {
+                let (smaller, kept) = narrowed(it, parts)?;
+                *changed |= parts.len() < it.body.outputs.len() || kept.len() < args.len();
+                let smaller = Loop { body: trim(&smaller.body, changed)?, ..smaller };
+                new.add(Kind::Loop(smaller.into()), &Vec::from_iter(kept.into_iter().map(|at| args[at])), node.origin)
+            }
+            (Kind::Part(at, ty), _) if matches!(core[node.args[0]].kind, Kind::Loop(_)) => {
+                new.add(Kind::Part(used[&node.args[0]].range(..at).count(), ty.clone()), args, node.origin)
+            }
+            (kind, _) => new.add(kind.clone(), args, node.origin),
         }
-        (Kind::Part(at, ty), _) if matches!(core[node.args[0]].kind, Kind::Loop(_)) => {
-            new.add(Kind::Part(used[&node.args[0]].range(..at).count(), ty.clone()), args, node.origin)
-        }
-        (kind, _) => new.add(kind.clone(), args, node.origin),
     })
 }
 

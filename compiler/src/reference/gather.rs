@@ -52,7 +52,7 @@ impl<'a> Picked<'a> {
 }
 
 /// Reports the first of `indices` that is not in `-size..size`.
-pub fn check_range(indices: &Strided, size: usize) -> Result<(), Error<FaultKind>> {
+fn check_range(indices: &Strided, size: usize) -> Result<(), Error<FaultKind>> {
     let once = |(&extent, &stride): (&usize, &i64)| if stride == 0 { extent.min(1) } else { extent };
     let distinct = Strided { shape: indices.shape.iter().zip(&indices.strides).map(once).collect(), ..indices.clone() };
     let size = size as i64;

@@ -146,7 +146,7 @@ impl<'a> Choice<'a> {
         }
     }
 
-    /// Chooses the term at `position` for the live `class`, unless that would close a cycle. Returns the old position.
+    /// Chooses the term at `position` for `class`, unless that would close a cycle. Returns the old position.
     fn switch(&mut self, class: Id, position: usize) -> Option<usize> {
         let (rank, term) = (self.at(class).rank, &self.egraph[class].nodes[position]);
         let (mut above, mut pending) = (BTreeSet::new(), term.args.clone());

@@ -1,11 +1,10 @@
 //! Moves products out of loops. Where one operand comes from the slices alone and the other never changes, as in
 //! `x[t] @ w`, one tall product before the loop does the work of a flat one in every iteration.
 
+use super::{Rewrites, note};
 use crate::cost::{Costs, Work};
 use crate::error::{Error, Result};
 use crate::graph::ir::{Core, Kind, Loop, Node, NodeId, OriginId, View};
-
-use super::{Rewrites, note};
 
 /// The most memory that one product's operand and result may take for all the iterations. A loop over large slices is
 /// often there to save memory.
@@ -48,17 +47,15 @@ pub fn hoist_products(core: &Core, costs: Costs<'_>, rewrites: &mut Rewrites) ->
 }
 
 fn classify(it: &Loop, costs: Costs<'_>) -> Vec<Variance> {
-    // A derivative in the body must still see all that its outputs are computed from.
-    let differentiated = it.body.reachable(it.body.ids().filter(|&id| matches!(it.body[id].kind, Kind::Derivative(_))));
     let mut variance: Vec<Variance> = Vec::new();
-    for (node, stays) in it.body.nodes().iter().zip(differentiated) {
+    for node in it.body.nodes() {
         let most = node.args.iter().map(|arg| variance[arg.index()]).max().unwrap_or(Variance::Fixed);
         variance.push(match node.kind {
             Kind::Source(source, _) if source.index() < it.carried => Variance::Sequential,
             Kind::Source(source, _) if source.index() < it.carried + it.sliced => Variance::Sliced,
             Kind::Source(..) | Kind::Fill(..) | Kind::Iota(..) | Kind::View(_) | Kind::Map(_) => most,
             Kind::Gather(_) | Kind::Concat(_) => most,
-            Kind::Dot if !stays && saving(it, node, &variance, costs) > 0.0 => most,
+            Kind::Dot if saving(it, node, &variance, costs) > 0.0 => most,
             _ => Variance::Sequential,
         });
     }
@@ -160,10 +157,7 @@ fn tall_product(new: &mut Core, rows: NodeId, matrix: NodeId, origin: OriginId) 
 }
 
 fn transpose(new: &mut Core, x: NodeId) -> Result<NodeId> {
-    let shape = new[x].ty.shape.clone();
-    let mut axes = Vec::from_iter(0..shape.len());
-    axes.swap(shape.len() - 2, shape.len() - 1);
-    view(new, x, View::permute(&shape, &axes))
+    new.add_transposed(x, new[x].origin)
 }
 
 fn view(new: &mut Core, x: NodeId, view: View) -> Result<NodeId> {

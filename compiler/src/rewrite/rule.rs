@@ -148,7 +148,7 @@ impl Rule {
         Rule { exact: false, ..self }
     }
 
-    /// The same rule, for a form whose gradient would be less accurate than the written one's.
+    /// Holds the rule back until the graph has been differentiated, as the gradient of its form would be less accurate.
     pub fn late(self) -> Rule {
         Rule { is_late: true, ..self }
     }

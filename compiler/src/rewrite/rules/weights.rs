@@ -14,7 +14,7 @@ pub fn rules() -> Vec<Rule> {
     vec![proposal("scale-weights", scale_weights).inexact()]
 }
 
-/// Whether the element `at` is known before a run.
+/// Whether the elements of `node` are known before a run.
 pub fn is_early(d: &Draft<'_>, node: NodeId) -> bool {
     let bottom = d.layers(node, Casts::All).last().unwrap_or(node);
     matches!(d[bottom].kind, Kind::Fill(..)) || d.nature(bottom).known != Known::Late
