@@ -81,6 +81,7 @@ fn check(source: &Source) -> Result<()> {
             return refuse(format!("drawn from {low}..{high}"), "give two finite numbers, the lower first");
         }
     }
+    let fits = |value: f64| crate::graph::expand::fit(value.into(), source.ty.dtype).map(drop);
     match source.init {
         Some(Init::Normal { mean, std, .. }) if !(mean.is_finite() && std.is_finite() && std >= 0.0) => {
             refuse(format!("normal with mean {mean} and std {std}"), "both must be finite, and std at least 0")
@@ -91,7 +92,11 @@ fn check(source: &Source) -> Result<()> {
         Some(ref init) if init.gain().is_some() && (source.ty.shape.len() < 2 || !source.ty.dtype.is_float()) => {
             refuse(format!("drawn from {init:?}"), "that needs floats of the shape [outputs, inputs, kernel..]")
         }
-        Some(Init::Full(value)) => crate::graph::expand::fit(value.into(), source.ty.dtype).map(drop),
+        Some(Init::Uniform { low, high, .. }) => {
+            let ends = if source.ty.dtype.is_float() { [low, high] } else { [low.floor(), high.ceil() - 1.0] };
+            ends.into_iter().try_for_each(fits)
+        }
+        Some(Init::Full(value)) => fits(value),
         _ => Ok(()),
     }
 }

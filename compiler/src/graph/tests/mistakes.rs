@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::dtype::DType::*;
+use crate::graph::ir::Init;
 
 /// Checks that the mistake is blamed on the line of this call, and that its report has all of `parts`.
 #[track_caller]
@@ -79,6 +80,10 @@ fn dtypes() {
 fn declarations() {
     refused(&["are called \"x\""], |g, _| g.weight("x", F32, ()));
     refused(&["drawn from 1..0"], |_, x| x.range(1, 0));
+    let uniform = |low, high| Init::Uniform { low, high, seed: 0 };
+    refused(&["does not fit f16"], |g, _| g.weight("w", F16, [4]).init(uniform(0.0, 1e6)));
+    refused(&["does not fit u8"], |g, _| g.weight("w", U8, [4]).init(uniform(-5.0, 2.5)));
+    refused(&["does not fit u8"], |g, _| g.weight("w", U8, [4]).init(uniform(0.0, 256.5)));
     refused(&["only an input"], |_, x| x.exp().default(1.0));
     refused(&["only a variable"], |g, x| (g.update(x, x), x).1);
 
