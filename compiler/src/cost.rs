@@ -8,6 +8,8 @@ use crate::target::Target;
 
 /// The seconds that a launch adds to a CUDA graph.
 pub const LAUNCH: f64 = 1e-6;
+/// With no more rows than this a product is skinny: it takes as long as reading its right operand.
+pub const SKINNY_ROWS: f64 = 32.0;
 
 /// What some part of a program asks of the GPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

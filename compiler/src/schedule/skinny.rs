@@ -3,13 +3,13 @@
 use super::dots::Dots;
 use super::tiles::Stack;
 use super::{Builder, COLUMN, Fill, Filled, Fills, Hole, LANE, PART, ROW, Skeleton, Task, fills};
+use crate::cost::SKINNY_ROWS;
 use crate::dtype::DType;
 use crate::fuse::{Place, Prologue};
 use crate::graph::ir::NodeId;
 use crate::scalar::Expr;
 use crate::size::Size;
 
-const MAX_ROWS: f64 = 32.0;
 const WARPS: u32 = 8;
 /// The lines of the right operands that one instruction multiplies. The products share them.
 const LINES: u32 = 16;
@@ -51,7 +51,7 @@ fn columns(dots: &Dots) -> u32 {
 /// The first leaves room for the blocks of the next kernel, which fetch their weights while they wait.
 pub fn candidates(builder: &Builder<'_>, dots: &Dots) -> Vec<Variant> {
     let ([batch, m, n, k], target) = (dots.typical(builder.job.costs), builder.job.costs.target);
-    if m > MAX_ROWS || !suits(builder, dots) {
+    if m > SKINNY_ROWS || !suits(builder, dots) {
         return Vec::new();
     }
     let (eights, steps) = ((m as u32).div_ceil(8).next_power_of_two(), (k / f64::from(DEPTH)).ceil().max(1.0));

@@ -1,7 +1,7 @@
 //! The time of a product on the tensor cores, by how its operands lie, and that of a copy which would change it.
 
 use super::operand::{Lie, Operand};
-use crate::cost::{Costs, Work};
+use crate::cost::{Costs, SKINNY_ROWS, Work};
 use crate::dtype::DType;
 use crate::fuse::half_of;
 use crate::fuse::inline::short_length;
@@ -19,8 +19,6 @@ const ALIGNED_SHARE: f64 = 0.7;
 const UNALIGNED_SHARE: f64 = 0.08;
 /// The share of its time that a copy of weights is charged for. It is made once, but it holds memory for good.
 const KEPT_SHARE: f64 = 0.05;
-/// With no more rows than this a product is skinny, and the copy engine has no part in it.
-const SKINNY_ROWS: f64 = 32.0;
 
 #[derive(Clone)]
 pub struct Product {
