@@ -90,7 +90,7 @@ pub fn arenas(args: &Args) -> Result<()> {
         report(json!({
             "workload": workload.name,
             "arena_mib": mib(plan.arena_bytes),
-            "over_live": rounded(plan.arena_bytes as f64 / plan.live_bytes as f64),
+            "percent_over_live": rounded(100.0 * (plan.arena_bytes as f64 / plan.live_bytes as f64 - 1.0)),
             "folded_mib": mib(plan.folded_bytes),
             "streams": plan.streams,
         }));
