@@ -21,7 +21,7 @@ use indexmap::IndexSet;
 
 use self::arena::{Arena, SLACK, Sharing};
 use self::flow::Flow;
-use self::streams::Timeline;
+use self::streams::{Streams, Timeline};
 use crate::cost::Costs;
 use crate::error::Result;
 use crate::options::Options;
@@ -77,9 +77,10 @@ fn lay_out(flow: &Flow<'_>, costs: Costs<'_>, options: &Options) -> Result<(Time
     let pack = |timeline: &Timeline, sharing| {
         arena::pack(flow, timeline, if options.reuse_memory { sharing } else { Sharing::Never })
     };
-    let in_line = streams::assign(flow, &order, &[], costs, false);
+    let in_line = streams::assign(flow, &order, &[], costs, Streams::First);
     let tight = pack(&in_line, Sharing::Ordered)?;
-    let spread = streams::assign(flow, &order, &[], costs, options.streams && order.len() <= MAX_SPREAD);
+    let allowed = if options.streams && order.len() <= MAX_SPREAD { Streams::Any } else { Streams::First };
+    let spread = streams::assign(flow, &order, &[], costs, allowed);
     if spread.seconds() >= in_line.seconds() / MIN_SPEEDUP {
         return Ok((in_line, tight));
     }
@@ -88,16 +89,17 @@ fn lay_out(flow: &Flow<'_>, costs: Costs<'_>, options: &Options) -> Result<(Time
         return Ok((spread, loose));
     }
     // A smaller arena will do if each job waits for the memory that it takes over.
-    let waiting_in =
-        |arena: Arena| (streams::assign(flow, &order, &arena.handovers(flow, &in_line), costs, true), arena);
-    let (waiting, tight) = waiting_in(tight);
+    let waiting_in = |arena: Arena, streams| {
+        (streams::assign(flow, &order, &arena.handovers(flow, &in_line), costs, streams), arena)
+    };
+    let (waiting, tight) = waiting_in(tight, Streams::Any);
     if spread.seconds() >= waiting.seconds() / MIN_SPEEDUP_FOR_MEMORY {
         return Ok((waiting, tight));
     }
     if loose.bytes as f64 <= loose.live_bytes as f64 * SLACK {
         return Ok((spread, loose));
     }
-    let (waiting, snug) = waiting_in(pack(&spread, Sharing::Expected)?);
+    let (waiting, snug) = waiting_in(pack(&spread, Sharing::Expected)?, Streams::AsIn(&spread));
     let is_better = snug.bytes < loose.bytes && spread.seconds() >= waiting.seconds() / MIN_SPEEDUP;
     Ok(if is_better { (waiting, snug) } else { (spread, loose) })
 }

@@ -58,6 +58,15 @@ impl Timeline {
     }
 }
 
+/// Which streams a job may be given.
+#[derive(Clone, Copy)]
+pub enum Streams<'a> {
+    First,
+    Any,
+    /// The one that it has in another timeline of the same order.
+    AsIn(&'a Timeline),
+}
+
 /// Gives each job the stream on which it can start soonest, by the cost model's clock. The second job of each of
 /// `handovers` waits for the first, besides those that it reads from.
 pub fn assign(
@@ -65,7 +74,7 @@ pub fn assign(
     order: &[JobId],
     handovers: &[(JobId, JobId)],
     costs: Costs<'_>,
-    enabled: bool,
+    streams: Streams<'_>,
 ) -> Timeline {
     let mut timeline = Timeline { slots: Vec::new(), streams: 1, steps: vec![0; order.len()] };
     let mut last: [Option<usize>; MAX_STREAMS] = [None; MAX_STREAMS];
@@ -89,9 +98,13 @@ pub fn assign(
             ready.fold(if stream == 0 { 0.0 } else { CROSSING }, f64::max)
         };
         let (seconds, fills) = appraisals[step];
-        let choices = if enabled && !fills { (timeline.streams + 1).min(MAX_STREAMS) } else { 1 };
         let gives_way = asides[step] && last[0].is_some_and(|first| seconds + after[step] < after[first]);
-        let stream = (usize::from(gives_way)..choices).min_by(|&a, &b| start(a).total_cmp(&start(b))).unwrap_or(0);
+        let choices = usize::from(gives_way)..(timeline.streams + 1).min(MAX_STREAMS);
+        let stream = match streams {
+            Streams::Any if !fills => choices.min_by(|&a, &b| start(a).total_cmp(&start(b))).unwrap_or(0),
+            Streams::AsIn(other) => other.slots[step].stream.index(),
+            Streams::First | Streams::Any => 0,
+        };
         let span = (start(stream), start(stream) + seconds);
 
         let mut clock = last[stream].map_or([0; MAX_STREAMS], |previous| timeline.slots[previous].clock);

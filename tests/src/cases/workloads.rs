@@ -40,12 +40,14 @@ fn small(runner: &Runner, function: &str, pin: bool) -> Result<()> {
     answers.judge(&program, &outputs.into_iter().collect())
 }
 
-/// Assembles the kernels that `bench` will time.
+/// Assembles the kernels that `bench` will time, whose arena must be within 10% of what is live.
 fn full(function: &str) -> Result<()> {
     for workload in peers::suite("full")?.iter().filter(|workload| workload.function == function) {
         let graph = workloads::build(function, &workload.settings)?;
         let options = pinned(&graph)?;
         expect_launches(function, &graph, &options)?;
+        let plan = symfuse::explain(&graph, &options, &Target::typical(90)?, &options.pinned)?;
+        ensure!(plan.arena_bytes <= plan.live_bytes * 11 / 10, "{} bytes are live:\n{plan}", plan.live_bytes);
         assemble(&graph, &options, &options.pinned)?;
     }
     Ok(())
