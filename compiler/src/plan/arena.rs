@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::flow::{Flow, JobId};
-use super::streams::Timeline;
+use super::streams::{CROSSING, Timeline};
 use super::{Buffer, ValueId};
 use crate::error::{Error, Result};
 
@@ -31,7 +31,7 @@ pub enum Sharing {
     Never,
     /// If the timeline makes sure that the other is finished with.
     Ordered,
-    /// If it should be by the clock. The [handovers](Arena::handovers) must then be made to wait.
+    /// Or if, by the clock, waiting for that should cost nothing. The [handovers](Arena::handovers) must then be made to wait.
     Expected,
 }
 
@@ -88,12 +88,11 @@ impl Arena {
     fn place(&mut self, queue: &[&Tenancy], timeline: &Timeline, sharing: Sharing, is_in_order: bool) -> Result<()> {
         let reuse = sharing != Sharing::Never;
         let ends_before = |a: &Tenancy, b: &Tenancy| {
-            a.steps.1 < b.steps.0
-                && match sharing {
-                    _ if timeline.streams == 1 => true,
-                    Sharing::Expected => a.span.1 <= b.span.0,
-                    _ => a.last_users.iter().all(|&user| timeline.precedes(user, b.first_writer)),
-                }
+            let is_done = |&user: &JobId| {
+                let is_long_over = timeline.slots[timeline.step(user)].span.1 + CROSSING <= b.span.0;
+                timeline.precedes(user, b.first_writer) || sharing == Sharing::Expected && is_long_over
+            };
+            a.steps.1 < b.steps.0 && (timeline.streams == 1 || a.last_users.iter().all(is_done))
         };
         let mut placed: Vec<(u64, &Tenancy)> = Vec::new();
         for &tenancy in queue {

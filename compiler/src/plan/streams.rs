@@ -13,7 +13,7 @@ const FULL: f64 = 0.95;
 /// About how many rows a factorisation or a substitution gets through in the time of a launch.
 const ROWS_PER_LAUNCH: f64 = 8.0;
 /// What a kernel loses by waiting for another stream: it cannot start early, and nor can those after it.
-const CROSSING: f64 = 3.0 * LAUNCH;
+pub const CROSSING: f64 = 3.0 * LAUNCH;
 /// The most bytes that a kernel is likely to move for each of its threads, and for each multiply-add of its loops.
 const BYTES_PER_THREAD: f64 = 64.0;
 const BYTES_PER_MULTIPLY_ADD: f64 = 8.0;
