@@ -11,7 +11,7 @@ use crate::size::{Shape, Size};
 
 /// Samples of the four ranges of symbolic rows, each of which ends at its greatest. The first of each is typical.
 const RANGES: [&[f64]; 4] =
-    [&[SKINNY_ROWS], &[128.0, 64.0, 256.0], &[640.0, 384.0, 1024.0, 1280.0], &[8192.0, 2048.0, 3072.0, 5120.0]];
+    [&[SKINNY_ROWS], &[128.0, 64.0, 256.0], &[640.0, 384.0, 1024.0, 1536.0], &[8192.0, 2048.0, 3072.0, 5120.0]];
 
 /// The products of a group, which share their left operand, if the tensor cores can compute them.
 pub struct Dots {

@@ -19,12 +19,14 @@ const STAGE_BYTES: u32 = LINES * DEPTH * 2;
 /// The shared memory in which the warps add up eight rows, and the rest that a block needs.
 const PARTIAL_BYTES: u32 = WARPS * 8 * 20 * 4;
 const SPARE_BYTES: u32 = 3 << 10;
+/// The eights of rows, over all stages, for which a thread holds its part of the left operand.
+const HELD_EIGHTS: u32 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Variant {
     /// The rows, in eights.
     eights: u32,
-    /// The stages for which the left operand is loaded at once.
+    /// The most stages for which the left operand is loaded at once.
     unroll: u32,
     /// The stages that are in shared memory or on their way.
     stages: u32,
@@ -55,7 +57,7 @@ pub fn candidates(builder: &Builder<'_>, dots: &Dots) -> Vec<Variant> {
         return Vec::new();
     }
     let (eights, steps) = ((m as u32).div_ceil(8).next_power_of_two(), (k / f64::from(DEPTH)).ceil().max(1.0));
-    let unroll = (4 / eights).min(steps as u32);
+    let unroll = HELD_EIGHTS.min(steps as u32);
     let rounds = (batch * (n / f64::from(columns(dots))).ceil() / f64::from(target.multiprocessors)).ceil().max(1.0);
     let kept = prologue(builder, dots).map_or(0, |_| (m * (2.0 * k + 64.0)) as u32);
     let fixed = kept + eights * PARTIAL_BYTES + SPARE_BYTES;
@@ -102,8 +104,12 @@ pub fn build(mut builder: Builder<'_>, &Variant { eights, unroll, stages, reside
         epilogue.known.push((id, name));
     }
 
+    // If the rows are symbolic, the kernel branches on how many there are: fewer can be loaded further ahead.
+    let fewest = if m.as_constant().is_some() { eights } else { 1 };
+    let ways = (fewest..=eights).filter(|it| it.is_power_of_two());
+    let ways: Fill = ways.map(|eights| fills! { eights, unroll: unroll.min(HELD_EIGHTS / eights) }).collect();
     let fills = fills! {
-        batch, m, n, k, eights, unroll, stages, columns, loads, epilogue, left, is_frozen,
+        batch, m, n, k, eights, ways, stages, columns, loads, epilogue, left, is_frozen,
         half: dots.dtype,
         warps: WARPS,
         passes: (8 * eights * columns).div_ceil(32 * WARPS),

@@ -51,6 +51,13 @@ pub fn cases(s: &mut Suite) {
             t.is_right(t.random(BF16, [3, m, k]).matmul(t.random(BF16, [3, 19, k]).t()));
         });
     }
+    s.twins("of_symbolic_rows_by_weights", |t| {
+        for k in [72, 2600] {
+            let w = t.weight(format!("w{k}"), BF16, [40, k]).init(Init::Normal { mean: 0.0, std: 0.1, seed: 0 });
+            t.is_right(t.random(BF16, (t.size("rows"), k)).linear(w, t.random(BF16, [40])));
+        }
+        [1, 8, 9, 16, 17, 32].into_iter().for_each(|rows| t.at([("rows", rows)]));
+    });
     for (rows, width) in [(1, 2056), (2, 64), (11, 264)] {
         s.twins(format!("a_norm_of_{rows}_rows_is_a_prologue"), move |t| {
             let ([gain, bias], x) = ([(); 2].map(|()| t.random(BF16, [width])), t.random(BF16, [rows, 1, width]));

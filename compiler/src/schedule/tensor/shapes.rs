@@ -102,7 +102,7 @@ impl Variant {
     }
 }
 
-/// The best few variants, by how far each is likely to fall behind the quickest at the worst of `likely_rows`.
+/// The best few variants, by how far each is likely to fall behind the quickest, on average over `likely_rows`.
 pub fn candidates(facts: &Facts, likely_rows: &[f64], target: &Target) -> Vec<Variant> {
     let mut tiles = vec![(1, false, 128, 128), (1, false, 128, 64), (1, false, 64, 128), (1, false, 64, 64)];
     tiles.extend([(1, false, 64, 32), (1, false, 64, 192), (1, false, 64, 256)]);
@@ -139,7 +139,7 @@ pub fn candidates(facts: &Facts, likely_rows: &[f64], target: &Target) -> Vec<Va
         let facts = Facts { extents: [batch, m, n, k], ..*facts };
         let seconds = Vec::from_iter(all.iter().map(|it| it.seconds(&facts, target)));
         let least = seconds.iter().copied().fold(f64::INFINITY, f64::min);
-        lags.iter_mut().zip(seconds).for_each(|(lag, seconds)| *lag = f64::max(*lag, seconds / least));
+        lags.iter_mut().zip(seconds).for_each(|(lag, seconds)| *lag += seconds / least);
     }
     let mut ranked = Vec::from_iter(lags.into_iter().zip(all));
     ranked.sort_by(|a, b| a.0.total_cmp(&b.0));

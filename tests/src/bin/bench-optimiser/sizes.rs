@@ -39,7 +39,7 @@ pub fn measure(args: &Args, device: &Device) -> Result<()> {
     let most = variants.values().map(BTreeSet::len).max();
     report(json!({"prepare_all_s": rounded(preparing), "most_variants_of_a_kernel": most}));
 
-    let sizes = [(1, 8), (1, 128), (3, 77), (8, 32), (21, 50), (64, 127), (64, 128)];
+    let sizes = [(1, 8), (1, 128), (3, 77), (8, 32), (11, 64), (21, 50), (24, 128), (64, 127), (64, 128)];
     let pinned = in_parallel(&sizes, |size| {
         let program = compile(at(size))?;
         program.prepare(&Sizes::new())?;
