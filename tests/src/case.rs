@@ -72,6 +72,12 @@ impl<'g> Case<'g> {
         self.graph.input(self.name(), dtype, shape)
     }
 
+    /// A `bf16` weight of small random values, which the length of its name seeds.
+    #[track_caller]
+    pub fn random_weight(&self, name: &str, shape: impl Into<Shape>) -> Tensor<'g> {
+        self.graph.weight(name, BF16, shape).init(Init::Normal { mean: 0.0, std: 0.1, seed: name.len() as u64 })
+    }
+
     /// Expects exactly these elements, converted to the tensor's dtype.
     #[track_caller]
     pub fn equals<T: Into<Number>>(&self, tensor: Tensor<'g>, values: impl IntoIterator<Item = T>) {

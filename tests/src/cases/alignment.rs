@@ -1,16 +1,11 @@
 //! Products of halves whose rows are not whole vectors, large enough for those rows to be padded.
 
-use symfuse::Shape;
 use symfuse::prelude::*;
 
 use super::{INF, NAN};
 use crate::case::Case;
 use crate::compare::Closeness::Exact;
 use crate::suite::Suite;
-
-fn weight<'g>(t: &'g Case<'g>, name: &str, shape: impl Into<Shape>) -> Tensor<'g> {
-    t.weight(name, BF16, shape).init(Init::Normal { mean: 0.0, std: 0.1, seed: name.len() as u64 })
-}
 
 /// Adds a case at a scale of 1, at which padding pays on `emulated`, and at one at which it does on a large GPU.
 fn at_both_scales(s: &mut Suite, name: &str, build: fn(&Case<'_>, usize)) {
@@ -26,9 +21,9 @@ pub fn cases(s: &mut Suite) {
     });
     at_both_scales(s, "weights_are_copied", |t, scale| {
         let (x, y) = (t.random(BF16, [130 * scale, 72]), t.random(BF16, [3, 1001 * scale]));
-        t.is_right(x.matmul(weight(t, "w", [72, 203 * scale])));
-        t.is_right(x.matmul(weight(t, "scaled", [72, 40]) * 3.0));
-        t.is_right(y.linear(weight(t, "folded", [200, 1001 * scale]).abs(), None));
+        t.is_right(x.matmul(t.random_weight("w", [72, 203 * scale])));
+        t.is_right(x.matmul(t.random_weight("scaled", [72, 40]) * 3.0));
+        t.is_right(y.linear(t.random_weight("folded", [200, 1001 * scale]).abs(), None));
     });
     at_both_scales(s, "logits_and_their_gradient_are_longer", |t, scale| {
         let (rows, classes) = (264 * scale, 1001 * scale);
@@ -39,8 +34,8 @@ pub fn cases(s: &mut Suite) {
     });
     at_both_scales(s, "a_hidden_layer_is_longer", |t, scale| {
         let (x, width) = (t.random(BF16, (t.size("rows"), 40)), 1003 * scale);
-        let hidden = x.linear(weight(t, "gate", [width, 40]), None).sigmoid() * x.matmul(weight(t, "up", [40, width])).exp();
-        t.is_right(hidden.layer_norm(weight(t, "g", [width]), weight(t, "bias_", [width]), 1e-5).matmul(weight(t, "downward", [width, 24])));
+        let hidden = x.linear(t.random_weight("gate", [width, 40]), None).sigmoid() * x.matmul(t.random_weight("up", [40, width])).exp();
+        t.is_right(hidden.layer_norm(t.random_weight("g", [width]), t.random_weight("bias_", [width]), 1e-5).matmul(t.random_weight("downward", [width, 24])));
         t.options(|options| _ = options.pinned.insert("rows".into(), 300 * scale as u64));
         t.at([("rows", 300 * scale as u64)]);
     });
@@ -61,9 +56,9 @@ pub fn cases(s: &mut Suite) {
     });
     at_both_scales(s, "windows_are_copied_in_runs", |t, scale| {
         let image = |channels: usize, side: usize| t.random(BF16, [2 * scale * scale, channels, side, side + 1]);
-        t.is_right(image(3, 61).conv(weight(t, "stem", [24, 3, 7, 7]), None, Conv::new().stride(2).padding(3)));
-        t.is_right(image(16, 31).conv(weight(t, "wide_", [16, 16, 3, 3]), None, Conv::new().padding([1, 0])));
-        t.is_right(image(14, 29).conv(weight(t, "groups", [32, 7, 3, 3]), None, Conv::new().groups(2).dilation(2).padding(2)));
+        t.is_right(image(3, 61).conv(t.random_weight("stem", [24, 3, 7, 7]), None, Conv::new().stride(2).padding(3)));
+        t.is_right(image(16, 31).conv(t.random_weight("wide_", [16, 16, 3, 3]), None, Conv::new().padding([1, 0])));
+        t.is_right(image(14, 29).conv(t.random_weight("groups", [32, 7, 3, 3]), None, Conv::new().groups(2).dilation(2).padding(2)));
     });
     s.twins("a_turned_slice_is_fetched_in_vectors", |t| {
         let [a, b] = [[70, 48], [70, 80]].map(|shape| t.random(F16, shape));

@@ -43,7 +43,7 @@ pub fn cases(s: &mut Suite) {
     for (m, n, k) in [(1, 5003, 2600), (13, 70, 8), (3, 203, 1096), (32, 2200, 1032)] {
         let add = if n > 1000 { Suite::large_twins } else { Suite::twins };
         add(s, format!("of_{m}_rows_by_weights"), move |t: &Case<'_>| {
-            let weight = |name: &str| t.weight(name, BF16, [n, k]).init(Init::Normal { mean: 0.0, std: 0.1, seed: name.len() as u64 });
+            let weight = |name: &str| t.random_weight(name, [n, k]);
             let [x, y] = [(); 2].map(|()| t.random(BF16, [m, k]));
             t.is_right(x.linear(weight("w"), t.random(BF16, [n])) + t.random(BF16, [m, n]));
             let [a, b, c] = ["w1", "ww2", "www3"].map(|name| y.linear(weight(name), None));
@@ -53,7 +53,7 @@ pub fn cases(s: &mut Suite) {
     }
     s.twins("of_symbolic_rows_by_weights", |t| {
         for k in [72, 2600] {
-            let w = t.weight(format!("w{k}"), BF16, [40, k]).init(Init::Normal { mean: 0.0, std: 0.1, seed: 0 });
+            let w = t.random_weight(&format!("w{k}"), [40, k]);
             t.is_right(t.random(BF16, (t.size("rows"), k)).linear(w, t.random(BF16, [40])));
         }
         [1, 8, 9, 16, 17, 32].into_iter().for_each(|rows| t.at([("rows", rows)]));
@@ -110,10 +110,9 @@ pub fn cases(s: &mut Suite) {
         [16, 100].into_iter().for_each(|rows| t.at([("rows", rows)]));
     });
     s.twins("convolutions_keep_their_channels_last", |t| {
-        let weight = |name: &str, shape: [usize; 4]| t.weight(name, BF16, shape).init(Init::Normal { mean: 0.0, std: 0.1, seed: 0 });
-        let h = t.random(BF16, [2, 3, 30, 31]).conv(weight("stem", [16, 3, 5, 5]), None, Conv::new().padding(2)).relu();
+        let h = t.random(BF16, [2, 3, 30, 31]).conv(t.random_weight("stem", [16, 3, 5, 5]), None, Conv::new().padding(2)).relu();
         let h = h.max_pool(Pool::new(3).stride(2).padding(1));
-        t.is_right(h.conv(weight("inner", [16, 16, 3, 3]), t.random(BF16, [16]), Conv::new().padding(1)) + h);
+        t.is_right(h.conv(t.random_weight("inner", [16, 16, 3, 3]), t.random(BF16, [16]), Conv::new().padding(1)) + h);
         t.launches(3);
     });
 }
