@@ -89,8 +89,8 @@ impl Arena {
         let reuse = sharing != Sharing::Never;
         let ends_before = |a: &Tenancy, b: &Tenancy| {
             let is_done = |&user: &JobId| {
-                let is_long_over = timeline.slots[timeline.step(user)].span.1 + CROSSING <= b.span.0;
-                timeline.precedes(user, b.first_writer) || sharing == Sharing::Expected && is_long_over
+                let is_long_over = || timeline.slots[timeline.step(user)].span.1 + CROSSING <= b.span.0;
+                timeline.precedes(user, b.first_writer) || sharing == Sharing::Expected && is_long_over()
             };
             a.steps.1 < b.steps.0 && (timeline.streams == 1 || a.last_users.iter().all(is_done))
         };
