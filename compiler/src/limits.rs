@@ -27,6 +27,12 @@ impl Limit {
     }
 }
 
+/// The refusal of arithmetic on sizes and indices that may leave the range of `i64`.
+pub(crate) fn overflow() -> Error {
+    Error::new("the arithmetic on sizes and positions does not fit in 63 bits")
+        .help("use smaller sizes, offsets or steps")
+}
+
 macro_rules! limits {
     ($($name:ident = $most:expr, $counts:literal, $help:literal;)*) => {
         $(

@@ -4,10 +4,10 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::Graph;
-use super::ir::{Condition, Constraint};
+use super::ir::{Condition, Constraint, Kind, NodeId};
 use crate::error::{Error, Result};
 use crate::limits::{self, Limit};
-use crate::size::{Shape, Size};
+use crate::size::{Shape, Size, Sizes};
 
 /// What a graph remembers of its sizes.
 #[derive(Clone, Default)]
@@ -85,6 +85,21 @@ impl Graph {
             Some(..0) => return Err(too_large(limits::ELEMENTS)),
             Some(_) => {}
             None => self.constrain(Condition::NonNegative(spare), || too_large(limits::ELEMENTS)),
+        }
+        Ok(())
+    }
+
+    /// Demands that the index arithmetic of `node` never overflow.
+    pub(super) fn require_indices(&self, node: NodeId) -> Result<()> {
+        let all: Vec<_> = match &self.state.borrow().core[node].kind {
+            Kind::Iota(value, shape) => shape.iter().chain([value]).cloned().collect(),
+            Kind::View(view) => view.shape.iter().chain(&view.index).chain(&view.mask).cloned().collect(),
+            _ => return Ok(()),
+        };
+        if all.iter().any(|size| !size.symbols().is_empty()) {
+            self.constrain(Condition::Fit(all), limits::overflow);
+        } else if all.iter().any(|size| size.reach(&Sizes::new()).is_none()) {
+            return Err(limits::overflow());
         }
         Ok(())
     }

@@ -26,6 +26,7 @@ impl Graph {
         };
         let tensor = self.tensor_for(node);
         self.require_shape(&tensor.extents())?;
+        self.require_indices(node)?;
         Ok(tensor)
     }
 

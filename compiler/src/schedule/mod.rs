@@ -54,7 +54,8 @@ use crate::fuse::{Fused, Group, Pattern, Place};
 use crate::graph::ir::{Custom, Kind, Loop, Node, NodeId};
 use crate::size::Size;
 
-/// Indices stay in 32 bits while every tensor and size is below this. The margin covers a grid's overshoot.
+/// Indices stay in 32 bits while every tensor, and every step of their arithmetic, is below this. The margin covers a
+/// grid's overshoot.
 const NARROW_LIMIT: f64 = (1 << 30) as f64;
 
 /// All that the sizes decide about a group.
@@ -131,7 +132,7 @@ impl<'a> Job<'a> {
     /// The same, given the shapes found so far for `products` at these sizes. Like layers share them, since they are slow
     /// to find.
     fn candidates_given(self, products: &mut HashMap<u64, Vec<Shape>>) -> Result<Vec<Variant>> {
-        let Profile { lanes, extents, vector_extents, .. } = self.profile;
+        let Profile { lanes, vector_extents, .. } = self.profile;
         let is_multiple = |size: &Size| self.costs.count(size) % f64::from(*lanes) == 0.0;
         let undecided = vector_extents.iter().filter(|extent| extent.exact_div(&(*lanes).into()).is_none());
         let multiples: BTreeSet<_> =
@@ -160,7 +161,8 @@ impl<'a> Job<'a> {
             }
             Pattern::Alone => self.alone()?,
         };
-        let wide = extents.iter().any(|extent| self.costs.count(extent) >= NARROW_LIMIT);
+        let location = &self.fused.core.origin(self.head().0).location;
+        let wide = self.profile.is_wide(self.costs.sizes).map_err(|error| error.at(location))?;
         let variant = |shape: Shape| {
             let multiples = if matches!(
                 shape,

@@ -5,11 +5,13 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::library::Windows;
 use super::transpose::{CACHED_BYTES, Crossing};
-use super::{COLUMN, Direction, ROW};
+use super::{COLUMN, Direction, NARROW_LIMIT, ROW};
 use crate::cost::Costs;
 use crate::dtype::DType;
+use crate::error::Result;
 use crate::fuse::{Fused, Group, Level, Pattern};
 use crate::graph::ir::{Kind, NodeId};
+use crate::limits;
 use crate::scalar::Expr;
 use crate::size::{Atom, Size, Sizes, Var};
 
@@ -28,6 +30,10 @@ pub struct Profile {
     pub vector_extents: BTreeSet<Size>,
     /// The sizes that bound every index.
     pub extents: BTreeSet<Size>,
+    /// The polynomials that are computed in the type of the indices.
+    indices: BTreeSet<Size>,
+    /// Those that are values of an iota, and always have 64 bits.
+    iotas: BTreeSet<Size>,
     /// The bytes that are read for each row and column.
     pub element_bytes: usize,
     /// The tensors read, as the position read at an arbitrary [`ROW`] and [`COLUMN`], and their sizes in bytes.
@@ -150,6 +156,11 @@ impl Profile {
             .chain(symbols.map(|name| Size::symbol(&name)))
             .collect();
 
+        let polynomials = |of_iotas: bool| {
+            let exprs = lowering.body.iter().map(|(_, value)| &value.expr);
+            exprs.filter(|expr| matches!(expr, Expr::Index(_)) == of_iotas).flat_map(Expr::sizes).cloned().collect()
+        };
+
         let along =
             |var| loads.iter().chain(&stores).filter(move |(offset, ..)| stride(offset, var, costs.sizes) == Some(1));
         let traffic = |var| along(var).map(|(.., bytes)| bytes).sum::<f64>();
@@ -179,6 +190,8 @@ impl Profile {
             },
             vector_extents,
             extents,
+            indices: polynomials(false),
+            iotas: polynomials(true),
             element_bytes,
             row_values: is_outer.then(|| loads.iter().filter(|(at, ..)| at.uses(ROW)).count()),
             crossing: (group.pattern == Pattern::Map).then(|| Crossing::find(fused, group, costs)).flatten(),
@@ -187,6 +200,15 @@ impl Profile {
             loads,
             chained: group.is_chained(core),
         }
+    }
+
+    /// Whether indices need 64 bits at `sizes`. Fails if even those are too few.
+    pub fn is_wide(&self, sizes: &Sizes) -> Result<bool> {
+        let reach = |all: &BTreeSet<Size>| {
+            all.iter().try_fold(0, |most, size| Some(size.reach(sizes)?.max(most))).ok_or_else(limits::overflow)
+        };
+        reach(&self.iotas)?;
+        Ok(reach(&self.indices)?.max(reach(&self.extents)?) as f64 >= NARROW_LIMIT)
     }
 }
 

@@ -34,6 +34,7 @@ impl Size {
             return (Size::ZERO, Size::ZERO);
         }
         let (whole, rest) = match self.long_division(divisor) {
+            (_, rest) if rest.is_overflowed() => (Size::ZERO, self.clone()),
             (whole, rest) if divisor.as_product().is_some() || rest.is_nonnegative() => (whole, rest),
             _ => (Size::ZERO, self.clone()),
         };
@@ -95,7 +96,7 @@ impl Size {
         }
         if leading.factors.is_empty() && !rest.is_overflowed() {
             let next = rest.constant.div_euclid(leading.coefficient);
-            return (quotient + next, rest - divisor * next);
+            return (quotient + next, Size { constant: rest.constant.rem_euclid(leading.coefficient), ..rest });
         }
         (quotient, rest)
     }

@@ -9,6 +9,7 @@ mod bounds;
 mod divide;
 mod parse;
 mod print;
+mod reach;
 mod shape;
 #[cfg(test)]
 mod tests;

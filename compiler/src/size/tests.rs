@@ -38,6 +38,15 @@ fn overflow_is_never_cancelled() {
     assert_eq!((Size::symbol("n") * i64::MAX).eval(&[("n".into(), 2)].into()), None);
 }
 
+#[test]
+fn reach_counts_what_is_divided_or_cancelled() {
+    let (n, sizes) = (Size::symbol("n"), Sizes::from([("n".into(), 100)]));
+    assert_eq!((var(0, 71) * &n).floor_div(&71.into()).reach(&sizes), Some(7000));
+    assert_eq!((&n * &n - var(0, &n) * &n).reach(&sizes), Some(10_000));
+    assert_eq!(n.minimum(&5000.into()).reach(&sizes), Some(5000));
+    assert_eq!((var(0, &n) * (1i64 << 57)).modulo(&7.into()).reach(&sizes), None);
+}
+
 /// Builds random expressions beside their plain values. Every simplification and every proof must agree with them.
 #[test]
 fn simplification_and_proofs_agree_with_arithmetic() {
@@ -70,6 +79,7 @@ fn simplification_and_proofs_agree_with_arithmetic() {
             let size = size.recombined();
             assert_eq!(size.eval_at(&sizes, &index), Some(value), "{size} from {a}, {b}, {d} at {sizes:?} {index:?}");
             assert!(!size.at_most(&b) || value <= y, "{size} <= {b} at {sizes:?} {index:?}");
+            assert!(size.reach(&sizes) >= Some(value.abs()), "{size} at {sizes:?} {index:?}");
             pool.push((size, value));
         }
     }

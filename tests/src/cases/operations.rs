@@ -37,6 +37,7 @@ pub fn cases(s: &mut Suite) {
         let x = t.random(F32, (n, 3));
         let longer = x.pad(0, 1, 0);
         let repeated = [x.roll(0, k - 2), x.tile([k, k]), x.repeat(0, k), x.diagonal_with(k - 2, 0, 1), x.tril(k - 2)];
+        t.is_right(x.trace_with(k - 2, 1, 0));
         let padded = [longer.pad_edge(0, k, 2), longer.pad_reflect(0, k, 2), longer.pad_wrap(0, 2, k)];
         repeated.into_iter().chain(padded).for_each(|view| t.as_on_cpu(view, Exact));
         [(0, 0), (0, 3), (1, 0), (1, 1), (2, 7), (5, 1)].into_iter().for_each(|(n, k)| t.at([("n", n), ("k", k)]));

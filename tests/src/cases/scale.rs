@@ -39,6 +39,36 @@ pub fn cases(s: &mut Suite) {
         t.equals((0..100).fold(t.list(F32, [1]), |x, _| x + x), [2f64.powi(100)]);
     });
     beyond_32_bits(s);
+    large_arithmetic(s);
+}
+
+/// The tensors are small, but the arithmetic that finds a position in them is not.
+fn large_arithmetic(s: &mut Suite) {
+    s.case("a_long_signal_is_pooled_adaptively", |t| {
+        for x in [t.random(F32, [1, 1, 100_003]), t.random(F32, (1, 1, t.size("n")))] {
+            let means = x.adaptive_avg_pool(70_001);
+            [means, x.adaptive_max_pool(70_001), means.square().sum(..).grad(x)].into_iter().for_each(|y| t.is_right(y));
+        }
+        [9, 100_003].into_iter().for_each(|n| t.at([("n", n)]));
+    });
+    s.trap("a_position_is_the_remainder_of_a_large_product", |t| {
+        let (x, k) = (t.list(I32, [0, 1, 2, 3, 4, 5, 6]), t.size("k"));
+        t.equals(x.roll(0, k * k), [3, 4, 5, 6, 0, 1, 2]);
+        t.equals(x.tile([1i64 << 30]).slice_step(0, .., (1 << 31) + 1), [0, 3, 6, 2]);
+        t.at([("k", 100_000)]);
+    });
+    s.trap("steps_and_shifts_may_be_the_greatest_integer", |t| {
+        let x = t.data(I32, &[3, 2], 0..6);
+        t.equals(x.roll(0, i64::MAX), [4, 5, 0, 1, 2, 3]);
+        t.equals(x.slice_step(0, .., i64::MAX), [0, 1]);
+        t.equals(x.slice_step(0, .., i64::MIN), [4, 5]);
+        t.equals(t.arange_step(2, 9, i64::MAX), [2]);
+    });
+    s.case("a_far_end_of_a_slice_is_clamped", |t| {
+        let x = t.random(F32, (t.size("n"), 3));
+        [x.slice_step(0, (1i64 << 32) + 2.., -1), x.slice(0, 1..i64::MAX)].into_iter().for_each(|y| t.is_right(y));
+        t.at([("n", 7)]);
+    });
 }
 
 /// Adds a case that needs gigabytes of a GPU, and so runs beside no other such.

@@ -16,8 +16,8 @@ struct Solution<'a> {
 impl Interface {
     /// The value of every size, from those `given` and the `shapes` of the tensors supplied.
     ///
-    /// Fails if they disagree, leave a size open, or break a constraint. On success no shape in the graph is negative
-    /// or overflows.
+    /// Fails if they disagree, leave a size open, or break a constraint. On success no shape in the graph is negative,
+    /// and no shape or index overflows.
     pub fn bind(&self, given: &Sizes, shapes: &[(SourceId, &[usize])]) -> Result<Sizes> {
         let sizes = self.solve(given, shapes)?;
         if let Some(open) = self.symbols.iter().find(|symbol| !sizes.contains_key(&symbol.name)) {
@@ -29,6 +29,7 @@ impl Interface {
             let (holds, involved) = match &constraint.condition {
                 Condition::AnyZero(all) => (all.iter().any(|size| size.eval(&sizes) == Some(0)), &all[..]),
                 Condition::NonNegative(size) => (size.eval(&sizes) >= Some(0), std::slice::from_ref(size)),
+                Condition::Fit(all) => (all.iter().all(|size| size.reach(&sizes).is_some()), &all[..]),
             };
             if !holds {
                 let names: BTreeSet<_> = involved.iter().flat_map(Size::symbols).collect();

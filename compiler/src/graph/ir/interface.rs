@@ -53,6 +53,8 @@ pub enum Condition {
     AnyZero(Vec<Size>),
     /// This is at least 0.
     NonNegative(Size),
+    /// The arithmetic of these sizes and indices fits in 63 bits.
+    Fit(Vec<Size>),
 }
 
 /// A tensor that the graph reads but does not compute.

@@ -6,6 +6,7 @@ use crate::graph::expand::fit;
 use crate::graph::ir::View;
 use crate::graph::op::operations;
 use crate::graph::{Axes, Axis, Span, Tensor};
+use crate::limits::ELEMENTS;
 use crate::scalar::Number;
 use crate::size::Size;
 
@@ -27,7 +28,12 @@ operations! {
                 0.. => (above(start, Size::ZERO), below(stop, n.clone())),
                 _ => (below(start, n - 1), above(stop, Size::from(-1))),
             };
-            Ok(x.view(View::slice(&shape, axis, &start, steps(&start, &stop, step)?, step)))
+            // A step that is longer than any axis takes no more than the first element.
+            let (length, step) = match step.unsigned_abs() >= ELEMENTS.most as u64 {
+                true => (steps(&start, &stop, step.signum())?.minimum(&Size::ONE), 1),
+                false => (steps(&start, &stop, step)?, step),
+            };
+            Ok(x.view(View::slice(&shape, axis, &start, length, step)))
         }
 
         /// Exactly `length` elements along `axis`, from `start`. It is a mistake if they are not all there.
@@ -121,5 +127,7 @@ pub(super) fn steps(start: &Size, stop: &Size, step: i64) -> Result<Size> {
     if step == 0 {
         return Err(Error::new("a step cannot be 0").help("use 1 for every element, or -1 to run backwards"));
     }
-    Ok(((stop - start) * step.signum()).maximum(&Size::ZERO).ceil_div(&step.unsigned_abs().into()))
+    // `ceil_div` would add the step, which may be the greatest `i64`.
+    let span = ((stop - start) * step.signum()).maximum(&Size::ZERO);
+    Ok((span - 1).floor_div(&step.unsigned_abs().into()) + 1)
 }

@@ -86,6 +86,34 @@ fn a_named_trip_count_is_refused_when_it_is_bound() {
 }
 
 #[test]
+fn an_index_that_would_overflow_is_refused() {
+    let overflows = overflow().message;
+    for (node, fits, too_large) in [
+        (r#"SizeValue(I64, "k * k")"#, 3_037_000_499, 3_037_000_500),
+        (r#"Roll("x", 0, "k * 4")"#, 1 << 60, 1 << 62),
+        (r#"Triu("x", "k")"#, i64::MAX - 2, i64::MAX - 1),
+        (r#"Arange("-k", "-k - 2")"#, i64::MAX - 2, i64::MAX),
+    ] {
+        let text = format!(
+            r#"(format: 1, sizes: {{"k": 1}}, nodes: {{"x": Input(F32, [3, 4]), "y": {node}}}, outputs: ["y"])"#
+        );
+        let core = Graph::from_ron(&text, "g.ron").unwrap().core().unwrap();
+        let bind = |k: i64| core.interface.bind(&[("k".into(), k as u64)].into(), &[]);
+        let error = bind(too_large).unwrap_err().to_string();
+        assert!(bind(fits).is_ok(), "{node}");
+        assert!(
+            error.contains(&format!("{overflows} (with k = {too_large})")) && error.contains("g.ron:1:"),
+            "{error}"
+        );
+    }
+    assert_refused(
+        r#""z": Input(F32, [1, 1, 1099511627776]), "y": AdaptiveAvgPool("z", 1099511627775)"#,
+        "3:",
+        &overflows,
+    );
+}
+
+#[test]
 fn no_output_is_taken_for_a_check() {
     let g = Graph::new();
     g.output("symfuse.check", g.input("x", F32, ()));
