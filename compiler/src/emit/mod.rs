@@ -7,6 +7,7 @@ mod abreast;
 mod reduce;
 mod section;
 pub(crate) mod syntax;
+mod tile;
 mod writer;
 
 use std::collections::BTreeMap;

@@ -1,11 +1,13 @@
 //! Fills the templates of row and column reductions: divides the arithmetic into passes over the columns.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use serde::Serialize;
 use tera::Context;
 
 use super::section::{Section, accumulator, lane_loop};
+use super::tile::Tile;
 use super::writer::Writer;
 use super::{render, syntax};
 use crate::dtype::DType;
@@ -43,6 +45,12 @@ struct Passes<'a> {
 pub fn fill<'a>(writer: Writer<'a>, reduction: &'a Reduction, context: &mut Context) -> Result<&'static str> {
     let (tiling, mut passes) = (reduction.tiling, Passes::new(writer, reduction));
     let mut walks = passes.hold();
+    let tile = if let Hold::Tiles(columns) = tiling.hold {
+        Tile::hold(&mut passes.vector, columns, tiling.lanes)
+    } else {
+        None
+    };
+    context.insert("tile", &tile);
     walks.extend((0..passes.count).map(|pass| passes.pass(pass)));
     if !reduction.across.is_empty() {
         let totals = passes.walk(|section| {
@@ -161,7 +169,7 @@ impl<'a> Passes<'a> {
         let items = tiling.items.unwrap_or(0);
         let mut loads: Vec<_> = writer.body.iter().collect();
         // In shared memory the widest go first, so that all are aligned.
-        loads.sort_by_key(|(id, value)| std::cmp::Reverse((writer.varies(*id).lane, value.dtype.bytes())));
+        loads.sort_by_key(|(id, value)| Reverse((writer.varies(*id).lane, value.dtype.bytes())));
         for (id, value) in loads {
             let (Expr::Load(load), Some((start, count))) = (&value.expr, writer.whole_load(id, tiling.lanes)) else {
                 continue;
@@ -225,8 +233,7 @@ impl<'a> Passes<'a> {
         // row are identities, and an empty row may have any index.
         let may_be_empty = !Size::ONE.at_most(&self.reduction.columns);
         let is_hasty = |&id: &ValueId| {
-            let is_check = matches!(self.body()[id].expr, Expr::Checked { .. } | Expr::Asserted { .. });
-            is_check && !writer.varies(id).column && (may_be_empty || self.depth[id.index()] > 0)
+            self.body()[id].expr.is_check() && !writer.varies(id).column && (may_be_empty || self.depth[id.index()] > 0)
         };
         let has_columns = if self.edge.is_some() { "length > 0" } else { "columns > 0" };
         let condition = if self.needs(pass).iter().any(is_hasty) { has_columns } else { "" };

@@ -119,6 +119,11 @@ impl Expr {
         }
     }
 
+    /// Whether it can fail the run.
+    pub fn is_check(&self) -> bool {
+        matches!(self, Expr::Checked { .. } | Expr::Asserted { .. })
+    }
+
     /// The values that the expression uses, in its polynomials too.
     pub fn operands(&self) -> Vec<ValueId> {
         let mut operands = match self {

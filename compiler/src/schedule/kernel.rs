@@ -128,6 +128,8 @@ pub enum Hold {
     Registers,
     /// In this many bytes of shared memory for each block.
     Shared(u32),
+    /// Nowhere, but what all the rows read passes through shared memory, this many columns at a time.
+    Tiles(u32),
 }
 
 /// Passes over the columns of each row. A reduction's result can be used from the next pass on.

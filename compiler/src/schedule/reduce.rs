@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::tiling::{self, THREADS};
-use super::{Builder, COLUMN, Direction, Job, LANE, PART, ROW, Reduction, Skeleton, Task, Tiling, WARP};
+use super::{Builder, COLUMN, Direction, Hold, Job, LANE, PART, ROW, Reduction, Skeleton, Task, Tiling, WARP};
 use crate::fuse::{Domain, Level, Member, Place};
 use crate::graph::ir::{Kind, NodeId, Type};
 use crate::scalar::{Expr, Reducer, Store};
@@ -26,7 +26,8 @@ pub fn candidates(job: Job<'_>, multiples: &BTreeSet<Arc<str>>) -> Vec<Variant> 
     let variant = |tiling: Tiling| {
         let (rows, columns) = tiling.extents(&rows, &columns);
         let can_split = !job.profile.chained && tiling.items.is_none();
-        Variant { tiling, split: can_split && job.costs.count(&parts(&tiling, &rows, &columns, job)) >= 4.0 }
+        let split = can_split && job.costs.count(&parts(&tiling, &rows, &columns, job)) >= 4.0;
+        Variant { tiling: if split { Tiling { hold: Hold::Nowhere, ..tiling } } else { tiling }, split }
     };
     tiling::candidates(job, &rows, &columns).into_iter().map(variant).collect()
 }

@@ -1,6 +1,6 @@
 //! The ways to lay a reduction's threads over its rows and columns.
 
-use super::{Direction, Hold, Job, Tiling, WARP};
+use super::{COLUMN, Direction, Hold, Job, Tiling, WARP};
 use crate::size::Size;
 
 pub const THREADS: u32 = 256;
@@ -18,6 +18,9 @@ const KEPT_VALUES: u32 = 64;
 
 /// About the most instructions in the loop of a reduction over a broadcast.
 const UNROLLED_INSTRUCTIONS: f64 = 1500.0;
+/// The most of its columns that a block shares at a time.
+const TILE_BYTES: u32 = 16 << 10;
+const TILE_COLUMNS: u32 = 1024;
 
 impl Tiling {
     /// Teams of `team` threads, `rows` of them to a block, and nothing else.
@@ -97,10 +100,21 @@ fn over_broadcast(job: Job<'_>, row_values: u32, rows: &Size, columns: &Size) ->
             ..Tiling::plain(Direction::Column, lanes, THREADS / team, team)
         }
     };
-    [most, most.div_ceil(2)]
+    let direct = [most, most.div_ceil(2)]
         .into_iter()
-        .flat_map(|lanes| [(1.0, 4), (1.0, 8), (2.0, 4), (2.0, 1)].map(|it| tiling(lanes, it)))
-        .collect()
+        .flat_map(|lanes| [(1.0, 4), (1.0, 8), (2.0, 4), (2.0, 1)].map(|it| tiling(lanes, it)));
+    tiled(job, tiling(most, (1.0, 8)), columns).into_iter().chain(direct).collect()
+}
+
+/// `tiling` with the columns in shared memory, if a block has rows enough to gain by that. One wide read then stands for
+/// several loads, and never waits for the cache.
+fn tiled(job: Job<'_>, tiling: Tiling, columns: &Size) -> Option<Tiling> {
+    let of_columns = job.profile.loads.iter().filter(|(at, ..)| at.uses(COLUMN));
+    let bytes = of_columns.map(|(_, dtype, _)| dtype.bytes() as u32).sum::<u32>().next_power_of_two();
+    let tile = (TILE_BYTES / bytes).min(TILE_COLUMNS).min(rounded(columns, job).next_power_of_two());
+    // Columns of more than one vector make short tiles, whose reads meet in the same banks.
+    let least_rows = if bytes <= 16 { 8 } else { 64 };
+    (tile >= THREADS && tiling.rows >= least_rows).then_some(Tiling { hold: Hold::Tiles(tile), ..tiling })
 }
 
 /// What the tilings of one group have in common.

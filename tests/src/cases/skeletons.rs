@@ -48,6 +48,17 @@ pub fn cases(s: &mut Suite) {
         t.launches(2);
         [3, 256, 1001].into_iter().for_each(|points| t.at([("points", points)]));
     });
+    s.case("a_block_shares_the_columns_of_a_broadcast", |t| {
+        let (x, columns) = (t.random(F32, [17_001, 1]), t.size("columns").hint(1000));
+        let [z, w, counts] = [F32, F16, U8].map(|dtype| t.random(dtype, [columns]).cast(F32));
+        let near = (w - (x - z).abs()) * counts;
+        t.is_right((near - near.max_keepdims(1)).sum(1));
+        [1, 257].into_iter().for_each(|n| t.at([("columns", n)]));
+    });
+    s.case("the_last_tile_of_columns_is_ragged", |t| {
+        let (x, z) = (t.random(F32, [17_001, 1]), t.random(F32, [1100]));
+        t.is_right(((x - z).abs() * t.random(F32, [1100])).sum(1));
+    });
     s.case("steps_of_a_stencil_share_a_pass", |t| {
         let shape = (2, t.size("height"), t.size("width"));
         let (mut u, f, w) = (t.random(I32, shape), t.random(I32, shape), t.random(I32, [t.size("width")]));
