@@ -5,6 +5,7 @@ use std::sync::{Mutex, PoisonError};
 use symfuse::prelude::*;
 
 use crate::case::{Case, Data};
+use crate::compare::Closeness::Exact;
 use crate::suite::Suite;
 
 /// More elements than an `i32` can count.
@@ -63,6 +64,18 @@ fn large_arithmetic(s: &mut Suite) {
         t.equals(x.slice_step(0, .., i64::MAX), [0, 1]);
         t.equals(x.slice_step(0, .., i64::MIN), [4, 5]);
         t.equals(t.arange_step(2, 9, i64::MAX), [2]);
+    });
+    s.twins("small_tensors_have_kernels_with_wide_indices", |t| {
+        let k = t.size("k");
+        let far = |dtype, shape: [usize; 2]| t.random(dtype, shape).roll(1, k * k);
+        let (long, short, halves) = (far(I32, [2, 40_001]), far(I32, [5001, 8]), far(F16, [136, 72]));
+        let bins = t.zeros(I32, [3]).scatter_add([(long % 3).cast(I64)], long);
+        let [greatest, places] = long.top_k(3, 1);
+        for y in [long.cumsum(1), long.flatten().cumsum(0), long.sort(1), short.sort(1), greatest, places, bins] {
+            t.as_on_cpu(y, Exact);
+        }
+        [halves.softmax(1), halves.t().exp(), halves.matmul(halves.t())].into_iter().for_each(|y| t.is_right(y));
+        t.at([("k", 100_003)]);
     });
     s.case("a_far_end_of_a_slice_is_clamped", |t| {
         let x = t.random(F32, (t.size("n"), 3));

@@ -70,7 +70,14 @@ impl<'g> Maker<'g> {
         for _ in 0..m.pick([2, 2, 2, 2, 1, 1, 3, 3, 3, 4, 0]) {
             shape.insert(m.below(shape.len() + 1), m.extent(m.budget / m.count(&shape).max(1)));
         }
-        m.keep(m.source(m.pick([m.float, m.float, m.float, m.float, m.integer, m.integer, m.integer, Bool]), &shape));
+        let mut first =
+            m.source(m.pick([m.float, m.float, m.float, m.float, m.integer, m.integer, m.integer, Bool]), &shape);
+        if m.one_in(16) && first.rank() > 0 {
+            // Whatever reads this needs indices of 64 bits.
+            m.sizes.insert("far".into(), 100_003);
+            first = first.roll(m.axis(first), g.size("far") * g.size("far"));
+        }
+        m.keep(first);
         m
     }
 
