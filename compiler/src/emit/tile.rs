@@ -12,7 +12,7 @@ use crate::schedule::COLUMN;
 #[derive(Serialize)]
 pub struct Tile {
     columns: u32,
-    /// The structure that has one column's values.
+    /// The structure that has one column's values, each in at least a word.
     alignment: usize,
     fields: String,
     /// The statements that put those of `column` in `tile[at]`.
@@ -36,7 +36,8 @@ impl Tile {
         }
         shared.sort_by_key(|(.., dtype)| Reverse(dtype.bytes()));
         let fields = Vec::from_iter(shared.iter().map(|(id, _, dtype)| format!("Vector<{dtype}, 1> v{id};"))).join(" ");
-        let alignment = shared.iter().map(|(.., dtype)| dtype.bytes()).sum::<usize>().next_power_of_two().min(16);
+        let alignment =
+            shared.iter().map(|(.., dtype)| dtype.bytes().max(4)).sum::<usize>().next_power_of_two().min(16);
         let mut fetch = writer.section(1);
         let calls = Vec::from_iter(shared.iter().map(|(_, load, dtype)| fetch.load(load, *dtype, &load.offset, 1)));
         fetch.push(format!("tile[at] = {{{}}};", calls.join(", ")));

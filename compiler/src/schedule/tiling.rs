@@ -110,7 +110,7 @@ fn over_broadcast(job: Job<'_>, row_values: u32, rows: &Size, columns: &Size) ->
 /// several loads, and never waits for the cache.
 fn tiled(job: Job<'_>, tiling: Tiling, columns: &Size) -> Option<Tiling> {
     let of_columns = job.profile.loads.iter().filter(|(at, ..)| at.uses(COLUMN));
-    let bytes = of_columns.map(|(_, dtype, _)| dtype.bytes() as u32).sum::<u32>().next_power_of_two();
+    let bytes = of_columns.map(|(_, dtype, _)| dtype.bytes().max(4) as u32).sum::<u32>().next_power_of_two();
     let tile = (TILE_BYTES / bytes).min(TILE_COLUMNS).min(rounded(columns, job).next_power_of_two());
     // Columns of more than one vector make short tiles, whose reads meet in the same banks.
     let least_rows = if bytes <= 16 { 8 } else { 64 };

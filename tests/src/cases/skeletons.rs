@@ -55,6 +55,13 @@ pub fn cases(s: &mut Suite) {
         t.is_right((near - near.max_keepdims(1)).sum(1));
         [1, 257].into_iter().for_each(|n| t.at([("columns", n)]));
     });
+    s.case("narrow_values_take_a_word_of_a_tile_each", |t| {
+        t.is_right((t.random(BF16, [4, 1]) + t.random(BF16, [256])).cast(F32).sum(1));
+        let (x, z) = (t.random(I32, [9001, 1]), t.random(U8, [600, 16]));
+        let matches = (0..16).map(|at| (z.at(1, at).cast(I32) ^ x) & 1).reduce(|a, b| a + b);
+        matches.into_iter().for_each(|all| t.as_on_cpu(all.sum(1), Exact));
+    })
+    .too_large_for(&["cpu"]);
     s.case("the_last_tile_of_columns_is_ragged", |t| {
         let (x, z) = (t.random(F32, [17_001, 1]), t.random(F32, [1100]));
         t.is_right(((x - z).abs() * t.random(F32, [1100])).sum(1));
