@@ -193,6 +193,12 @@ template <class T> HELPER T shuffle_xor(T value, int stride) {
   else return __shfl_xor_sync(~0u, value, stride);
 }
 
+// All of a kernel's reductions take turns with this, so that their number does not count against its shared memory.
+template <class T, int N> HELPER T* exchange() {
+  __shared__ T values[N];
+  return values;
+}
+
 // Combines the values of a team, and gives the same bits to all of it. The team's threads are STRIDE apart, and there
 // are SIZE of them. If they span several warps they must span the block. Every thread of the block makes the call.
 template <int STRIDE, int SIZE, class T, class Combine> HELPER T reduce_team(T value, Combine combine) {
@@ -201,7 +207,7 @@ template <int STRIDE, int SIZE, class T, class Combine> HELPER T reduce_team(T v
   for (int stride = STRIDE; stride < SPAN && stride < 32; stride *= 2) value = combine(value, shuffle_xor(value, stride));
   if constexpr (SIZE > 1 && SPAN > 32) {
     constexpr int STEP = STRIDE > 32 ? STRIDE : 32;
-    __shared__ T partial[SPAN];
+    T* partial = exchange<T, SPAN>();
     partial[threadIdx.x] = value;
     __syncthreads();
     value = partial[threadIdx.x % STEP];

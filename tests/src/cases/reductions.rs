@@ -71,6 +71,10 @@ pub fn cases(s: &mut Suite) {
         [x.sum(1), x.max(1), x.square().sum(1)].into_iter().for_each(|y| t.is_right(y));
         t.launches(1);
     });
+    s.case("many_siblings_fit_in_shared_memory", |t| {
+        let x = t.random(F64, [300, 40]);
+        (0..30).for_each(|k| t.is_right((x + k).abs().sum(0)));
+    });
     s.case("rows_and_columns_of_a_square", |t| {
         let x = t.random(F32, [48, 48]);
         t.is_right(x - x.mean(0) - x.mean_keepdims(1));
