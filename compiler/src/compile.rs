@@ -10,7 +10,7 @@ use crate::dtype::DType;
 use crate::emit::{KernelSource, emit};
 use crate::error::{Error, Result};
 use crate::fuse::{Fused, fuse, prepare, with_aligned_operands};
-use crate::graph::ir::{Core, Kind, NodeId};
+use crate::ir::{Core, Kind, NodeId};
 use crate::options::Options;
 use crate::plan::{Action, KernelId, Plan, plan};
 use crate::rewrite::{Rewrites, Split, hoist_products, rewrite, split};

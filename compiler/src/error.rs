@@ -98,3 +98,13 @@ impl fmt::Debug for Error {
 }
 
 impl std::error::Error for Error {}
+
+/// Advice for someone who wrote `unknown`: the nearest of the `known` names, if any is near.
+pub fn suggest<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> Option<String> {
+    // Nobody types longer names, and comparing them takes quadratic time.
+    let typed = known.into_iter().filter(|name| name.len().max(unknown.len()) <= 256);
+    let lower = unknown.to_lowercase();
+    let scored = typed.map(|name| (strsim::osa_distance(&lower, &name.to_lowercase()), name));
+    let (distance, nearest) = scored.min()?;
+    (distance <= unknown.chars().count().div_ceil(3)).then(|| format!("did you mean {nearest:?}?"))
+}

@@ -11,6 +11,7 @@ pub mod dtype;
 pub mod error;
 pub mod fault;
 mod id;
+pub mod ir;
 pub mod limits;
 pub mod options;
 pub mod origin;

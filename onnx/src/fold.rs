@@ -2,7 +2,7 @@
 //! core nodes are then evaluated. So no operator has a second implementation for folding.
 
 use symfuse_compiler::dtype::DType;
-use symfuse_compiler::graph::ir::{Core, Kind, Node, Pick};
+use symfuse_compiler::ir::{Core, Kind, Node, Pick};
 use symfuse_compiler::reference;
 use symfuse_compiler::scalar::Scalar;
 use symfuse_compiler::size::{Size, Sizes};

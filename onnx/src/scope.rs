@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use symfuse_compiler::array::Array;
 use symfuse_compiler::dtype::DType;
-use symfuse_compiler::error::{Error, Location, Result};
-use symfuse_compiler::graph::{Graph, suggest};
+use symfuse_compiler::error::suggest;
+use symfuse_compiler::graph::Graph;
 use symfuse_compiler::limits;
 
 use crate::import::Importer;

@@ -6,7 +6,7 @@ use symfuse_compiler::array::Array;
 use symfuse_compiler::dtype::DType;
 use symfuse_compiler::error::{Error, Result};
 use symfuse_compiler::graph::Graph;
-use symfuse_compiler::graph::ir::{Kind, SourceId};
+use symfuse_compiler::ir::{Kind, SourceId};
 use symfuse_compiler::reference;
 
 use crate::proto::{self, Attribute, Holds};

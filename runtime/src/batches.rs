@@ -1,6 +1,6 @@
 //! Successive slices of a graph's inputs.
 
-use symfuse_compiler::graph::ir::{Init, Role};
+use symfuse_compiler::ir::{Init, Role};
 use symfuse_compiler::size::Size;
 
 use crate::{Array, DType, Error, Feed, Result};

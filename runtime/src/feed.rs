@@ -1,7 +1,7 @@
 //! The data for one run, gathered by name: from the user, from initialisers, or at random.
 
 use symfuse_compiler::error::Error as Refusal;
-use symfuse_compiler::graph::ir::{Core, Init, Kind, Pick, Role, Source, SourceId};
+use symfuse_compiler::ir::{Core, Init, Kind, Pick, Role, Source, SourceId};
 use symfuse_compiler::scalar::Func;
 
 use crate::{Array, DType, Error, Graph, Outputs, Program, Result, Sizes, host};

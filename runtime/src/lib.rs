@@ -62,11 +62,11 @@ pub use symfuse_compiler::array::{Array, Element};
 pub use symfuse_compiler::dtype::DType;
 pub use symfuse_compiler::error::{Error as Refusal, Location};
 pub use symfuse_compiler::fault::{Fault, FaultKind};
-pub use symfuse_compiler::graph::ir::{Init, Origin, Role};
 pub use symfuse_compiler::graph::{
     Attention, Axes, Axis, Between, Called, Callee, ClassLoss, Combine, Conv, Dim, Graph, Loop, Operand, Optimizer,
     Outside, PerAxis, Pool, Reduction, Span, Step, Tensor,
 };
+pub use symfuse_compiler::ir::{Init, Origin, Role};
 pub use symfuse_compiler::options::Options;
 pub use symfuse_compiler::scalar::Number;
 pub use symfuse_compiler::size::{Shape, Size, Sizes};

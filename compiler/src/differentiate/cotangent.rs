@@ -1,7 +1,7 @@
 //! Cotangents, and how the shares that a node gets from its users are added up.
 
 use super::value::Value;
-use crate::graph::ir::{Kind, Pick, Type, View};
+use crate::ir::{Kind, Pick, Type, View};
 use crate::scalar::Reducer;
 use crate::size::Size;
 

@@ -7,7 +7,7 @@ use super::reverse::{self, Sweep};
 use super::value::{Builder, Value};
 use super::{loops, rules, scalar};
 use crate::error::{Error, Result};
-use crate::graph::ir::{Kind, Mark, NodeId, Type};
+use crate::ir::{Kind, Mark, NodeId, Type};
 use crate::scalar::Reducer;
 
 /// The tangent of each of `outputs`, given those of some inputs.
@@ -15,7 +15,7 @@ pub fn push<'b>(b: &'b Builder, seeds: Vec<(Value<'b>, Value<'b>)>, outputs: &[V
     let active = reverse::active(b, &Vec::from_iter(seeds.iter().map(|(input, _)| *input)), outputs);
     let mut parts: HashMap<NodeId, BTreeMap<usize, Value<'b>>> = HashMap::new();
     for node in active.iter().map(|&id| b.value(id)) {
-        if let Kind::Part(at, _) = node.kind() {
+        if let Kind::TupleElement(at, _) = node.kind() {
             parts.entry(node.args()[0].id).or_default().insert(at, node);
         }
     }
@@ -29,7 +29,7 @@ pub fn push<'b>(b: &'b Builder, seeds: Vec<(Value<'b>, Value<'b>)>, outputs: &[V
         let given: Vec<_> = y.args().iter().map(|arg| tangents.get(&arg.id).copied()).collect();
         if given.iter().any(Option::is_some) {
             b.blame(y.origin());
-            let results = if y.kind().has_parts() { parts.remove(&y.id).unwrap_or_default() } else { [(0, y)].into() };
+            let results = if y.kind().is_tuple() { parts.remove(&y.id).unwrap_or_default() } else { [(0, y)].into() };
             for (result, tangent) in results.values().zip(rule(y, &results, &given)?) {
                 add(&mut tangents, *result, tangent);
             }
@@ -53,7 +53,7 @@ fn rule<'b>(y: Value<'b>, results: &BTreeMap<usize, Value<'b>>, given: &[Option<
         | Kind::Gather(_)
         | Kind::Concat(_)
         | Kind::Scatter(None | Some(Reducer::Sum), _)
-        | Kind::Cumulate(Reducer::Sum, _)) => {
+        | Kind::Scan(Reducer::Sum, _)) => {
             let absent = |arg: Value<'b>| if arg.dtype().is_float() { arg.full(0.0) } else { arg };
             let args = args.iter().zip(given).map(|(&arg, tangent)| tangent.unwrap_or_else(|| absent(arg)));
             Ok(vec![b.node(kind, &args.collect::<Vec<_>>())])

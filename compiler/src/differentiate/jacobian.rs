@@ -6,7 +6,7 @@ use super::cotangent::Cotangent;
 use super::value::Value;
 use super::{forward, loops, reverse};
 use crate::error::Result;
-use crate::graph::ir::{Kind, Loop, Node, NodeId, Type, View};
+use crate::ir::{Kind, Loop, Node, NodeId, Type, View};
 use crate::size::Size;
 
 /// The derivative of `y` by `x`: by rows in reverse mode, or by columns in forward mode if those are fewer.
@@ -42,10 +42,10 @@ fn for_each<'b>(leaf: Value<'b>, values: Value<'b>, result: Value<'b>) -> Result
         let is_stacked = |arg: &Value<'_>| stacks.contains_key(&arg.id);
         b.blame(node.origin());
         let stack = match node.kind() {
-            Kind::Part(..) if args[0].args().iter().any(is_stacked) => in_turn(node, &stacks, count)?,
-            kind if kind.has_parts() || !args.iter().any(is_stacked) => continue,
+            Kind::TupleElement(..) if args[0].args().iter().any(is_stacked) => in_turn(node, &stacks, count)?,
+            kind if kind.is_tuple() || !args.iter().any(is_stacked) => continue,
             // The seeds are just more rows.
-            Kind::Dot if node.shape().len() == 2 && !is_stacked(&args[1]) => {
+            Kind::Matmul if node.shape().len() == 2 && !is_stacked(&args[1]) => {
                 let rows = [count * &node.shape()[0], args[0].shape()[1].clone()].into_iter().collect();
                 stacks[&args[0].id].reshape(rows).dot(args[1]).reshape(node.shape().stacked(count))
             }
@@ -65,7 +65,7 @@ fn for_each<'b>(leaf: Value<'b>, values: Value<'b>, result: Value<'b>) -> Result
 /// The stack for `node`, from a loop over the seeds. The parts of one node get the same loop.
 fn in_turn<'b>(node: Value<'b>, stacks: &HashMap<NodeId, Value<'b>>, count: &Size) -> Result<Value<'b>> {
     let (b, inner) = (node.b, node.b.body());
-    let whole = if let Kind::Part(..) = node.kind() { node.args()[0] } else { node };
+    let whole = if let Kind::TupleElement(..) = node.kind() { node.args()[0] } else { node };
     let args = whole.args();
     let mut order = Vec::from_iter(0..args.len());
     order.sort_by_key(|&at| !stacks.contains_key(&args[at].id));
@@ -74,11 +74,11 @@ fn in_turn<'b>(node: Value<'b>, stacks: &HashMap<NodeId, Value<'b>>, count: &Siz
     let copy = inner.node(whole.kind(), &Vec::from_iter(sources.into_iter().map(|(_, source)| source)));
 
     let part = |other: &Node| match &other.kind {
-        Kind::Part(at, ty) if other.args[0] == whole.id => Some((*at, ty.clone())),
+        Kind::TupleElement(at, ty) if other.args[0] == whole.id => Some((*at, ty.clone())),
         _ => None,
     };
     let parts: Vec<(usize, Type)> = b.core().nodes().iter().filter_map(part).collect();
-    let position = parts.iter().position(|(at, ty)| node.kind() == Kind::Part(*at, ty.clone()));
+    let position = parts.iter().position(|(at, ty)| node.kind() == Kind::TupleElement(*at, ty.clone()));
     let outputs: Vec<_> = parts.into_iter().map(|(at, ty)| copy.part(at, ty)).collect();
     let body = inner.region(if outputs.is_empty() { std::slice::from_ref(&copy) } else { &outputs })?;
 

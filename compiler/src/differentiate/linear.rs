@@ -3,7 +3,7 @@
 use super::cotangent::Cotangent;
 use super::reverse::{Cotangents, Sweep};
 use super::value::{Value, spreading};
-use crate::graph::ir::{Factor, Kind, Pick, Triangle};
+use crate::ir::{Factor, Kind, Pick, Triangle};
 
 /// `x` solves `a @ x = right`.
 pub fn solve<'b>(sweep: &mut Sweep<'b>, triangle: Triangle, [a, right, x]: [Value<'b>; 3], g: Value<'b>) {
@@ -15,7 +15,7 @@ pub fn solve<'b>(sweep: &mut Sweep<'b>, triangle: Triangle, [a, right, x]: [Valu
 /// `whole` factors `a`. Pivots are constant wherever there is a derivative, so only the factors pass anything back.
 pub fn factor<'b>(sweep: &mut Sweep<'b>, kind: Factor, [a, whole]: [Value<'b>; 2], given: &Cotangents<'b>) {
     let Some(g) = given.get(&0).map(|g| g.value.transposed()) else { return };
-    let part = |at: usize| whole.part(at, kind.part_types(&a.ty()).swap_remove(at));
+    let part = |at: usize| whole.part(at, kind.element_types(&a.ty()).swap_remove(at));
     let factors = part(0).transposed();
     sweep.send(a, || match kind {
         Factor::Cholesky => Cotangent::holey(cholesky(factors, g).transposed()),

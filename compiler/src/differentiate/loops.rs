@@ -8,7 +8,7 @@ use super::reverse::{self, Cotangents, Sweep};
 use super::value::{Builder, Value};
 use super::{forward, inline};
 use crate::error::Result;
-use crate::graph::ir::{Kind, Loop, SourceId, Type, View};
+use crate::ir::{Kind, Loop, SourceId, Type, View};
 use crate::size::{Shape, Size};
 
 /// Adds a loop that is ready for a derivative, and returns its parts.
@@ -29,7 +29,7 @@ fn with_states<'b>(b: &'b Builder, mut it: Loop, args: &[Value<'b>]) -> Result<(
             it.body.outputs.len() - 1
         }));
     }
-    let types: Vec<_> = it.part_types().collect();
+    let types: Vec<_> = it.element_types().collect();
     let whole = b.node(Kind::Loop(it.into()), args);
     let part = |at: usize| whole.part(at, types[at].clone());
     Ok(((0..count).map(part).collect(), positions.into_iter().map(part).collect()))

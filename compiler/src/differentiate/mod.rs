@@ -20,7 +20,7 @@ use std::collections::HashMap;
 use self::cotangent::Cotangent;
 use self::value::{Builder, Value};
 use crate::error::{Error, Result};
-use crate::graph::ir::{Core, Derivative, Kind, Loop, Mode, NodeId};
+use crate::ir::{Core, Derivative, Kind, Loop, Mode, NodeId};
 
 /// `core` with no derivative and no mark in it or in its loops.
 pub fn differentiate(core: &Core) -> Result<Core> {
@@ -57,7 +57,7 @@ fn copy<'b>(
                 let it = Loop { body: expanded(&it.body)?, ..(**it).clone() };
                 parts.insert(id, loops::add(b, it, &args)?);
             }
-            (Kind::Part(at, _), _) if args.is_empty() => moved[id.index()] = Some(parts[&node.args[0]][*at]),
+            (Kind::TupleElement(at, _), _) if args.is_empty() => moved[id.index()] = Some(parts[&node.args[0]][*at]),
             (Kind::Source(source, _), Some(sources)) => moved[id.index()] = Some(sources[source.index()]),
             (kind, _) => moved[id.index()] = Some(add(id, kind, &args)),
         }

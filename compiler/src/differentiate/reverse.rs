@@ -6,7 +6,7 @@ use super::cotangent::{Cotangent, Share, total};
 use super::rules;
 use super::value::{Builder, Value};
 use crate::error::Result;
-use crate::graph::ir::{Kind, Mark, NodeId, View};
+use crate::ir::{Kind, Mark, NodeId, View};
 use crate::size::{Shape, Size};
 
 /// The cotangents of a node's parts, or of the node alone if it has none.
@@ -86,7 +86,7 @@ pub fn pull<'b>(
             *sum = Some(sum.map_or(cotangent.value, |sum| sum + cotangent.value));
         }
         match (node.kind(), &node.args()[..]) {
-            (Kind::Part(at, _), [whole]) => {
+            (Kind::TupleElement(at, _), [whole]) => {
                 parts.entry(whole.id).or_default().insert(at, cotangent);
                 sweep.pending.entry(whole.id).or_default();
             }
@@ -120,7 +120,7 @@ pub fn active(b: &Builder, inputs: &[Value<'_>], outputs: &[Value<'_>]) -> BTree
             Kind::Mark(Mark::Given(pullback)) => &node.args[1..=pullback.0.outputs.len()],
             _ => &node.args[..],
         };
-        if (node.ty.dtype.is_float() || node.kind.has_parts()) && varying.iter().any(|arg| active.contains(arg)) {
+        if (node.ty.dtype.is_float() || node.kind.is_tuple()) && varying.iter().any(|arg| active.contains(arg)) {
             active.insert(id);
         }
     }

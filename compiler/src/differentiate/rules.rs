@@ -6,7 +6,7 @@ use super::value::{Value, spreading};
 use super::{copy, linear, loops, scalar, view};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::graph::ir::{Blind, Kind, Mark, Pick, Pullback, Type, View};
+use crate::ir::{Kind, Mark, MaskedRow, Pick, Pullback, Type, View};
 use crate::scalar::{Func, Reducer};
 use crate::size::{Shape, Size, Var};
 
@@ -29,7 +29,7 @@ pub fn pull<'b>(sweep: &mut Sweep<'b>, y: Value<'b>, cotangents: &Cotangents<'b>
         }
         Kind::View(view) => sweep.send(x, || view::transpose(&view, &x.shape(), g)),
         Kind::Reduce(reducer, axes) => sweep.send(x, || reduce(reducer, &axes, x, y, g)),
-        Kind::Dot => dot(sweep, [x, args[1]], g),
+        Kind::Matmul => dot(sweep, [x, args[1]], g),
         Kind::Gather(picks) => sweep.send(x, || gather(picks, x, args[1..].to_vec(), g.value)),
         Kind::Concat(axis) => {
             let mut start = Size::ZERO;
@@ -39,9 +39,9 @@ pub fn pull<'b>(sweep: &mut Sweep<'b>, y: Value<'b>, cotangents: &Cotangents<'b>
             }
         }
         Kind::Scatter(reducer, picks) => scatter(sweep, reducer, picks, y, g),
-        Kind::Cumulate(reducer, axis) => sweep.send(x, || cumulate(reducer, axis, x, y, g)),
+        Kind::Scan(reducer, axis) => sweep.send(x, || cumulate(reducer, axis, x, y, g)),
         Kind::Sort(sort) => {
-            let [_, positions] = sort.part_types(&x.ty());
+            let [_, positions] = sort.element_types(&x.ty());
             sweep.send(x, || gather(along(sort.axis, x), x, vec![y.part(1, positions)], g.value));
         }
         Kind::Attention(_) => attention(sweep, y, [x, args[1]], cotangents),
@@ -138,7 +138,7 @@ fn widened_from(mut x: Value<'_>) -> Option<DType> {
 }
 
 fn attention<'b>(sweep: &mut Sweep<'b>, whole: Value<'b>, [logits, values]: [Value<'b>; 2], given: &Cotangents<'b>) {
-    let [mixed, log_sum] = Blind::part_types(&logits.ty(), &values.ty());
+    let [mixed, log_sum] = MaskedRow::element_types(&logits.ty(), &values.ty());
     let (mixed, log_sum) = (whole.part(0, mixed), whole.part(1, log_sum));
     let last = [log_sum.shape().len()];
     let spread = |row: Value<'b>| row.spread(&logits.shape(), &last);

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use crate::error::Result;
-use crate::graph::ir::{Core, Kind, Loop, NodeId, SourceId};
+use crate::ir::{Core, Kind, Loop, NodeId, SourceId};
 
 /// `core` without dead nodes, in which every loop computes only what is used.
 pub fn trimmed(mut core: Core) -> Result<Core> {
@@ -21,7 +21,7 @@ pub fn trimmed(mut core: Core) -> Result<Core> {
 fn trim(core: &Core, changed: &mut bool) -> Result<Core> {
     let mut used: HashMap<NodeId, BTreeSet<usize>> = HashMap::new();
     for node in core.nodes() {
-        if let Kind::Part(at, _) = node.kind {
+        if let Kind::TupleElement(at, _) = node.kind {
             used.entry(node.args[0]).or_default().insert(at);
         }
     }
@@ -34,8 +34,8 @@ fn trim(core: &Core, changed: &mut bool) -> Result<Core> {
                 let smaller = Loop { body: trim(&smaller.body, changed)?, ..smaller };
                 new.add(Kind::Loop(smaller.into()), &Vec::from_iter(kept.into_iter().map(|at| args[at])), node.origin)
             }
-            (Kind::Part(at, ty), _) if matches!(core[node.args[0]].kind, Kind::Loop(_)) => {
-                new.add(Kind::Part(used[&node.args[0]].range(..at).count(), ty.clone()), args, node.origin)
+            (Kind::TupleElement(at, ty), _) if matches!(core[node.args[0]].kind, Kind::Loop(_)) => {
+                new.add(Kind::TupleElement(used[&node.args[0]].range(..at).count(), ty.clone()), args, node.origin)
             }
             (kind, _) => new.add(kind.clone(), args, node.origin),
         }

@@ -5,7 +5,7 @@ use std::ops::{Add, BitAnd, BitOr, Div, Mul, Neg, Sub};
 
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::graph::ir::{Core, Interface, Kind, Mark, NodeId, OriginId, Role, Source, SourceId, Type, View};
+use crate::ir::{Core, Interface, Kind, Mark, NodeId, OriginId, Role, Source, SourceId, Type, View};
 use crate::scalar::{Func, Reducer, Scalar};
 use crate::size::{Shape, Size, Sizes};
 
@@ -153,7 +153,7 @@ impl<'b> Value<'b> {
     }
 
     pub fn part(self, at: usize, ty: Type) -> Value<'b> {
-        self.b.node(Kind::Part(at, ty), &[self])
+        self.b.node(Kind::TupleElement(at, ty), &[self])
     }
 
     pub fn map(self, func: Func) -> Value<'b> {
@@ -232,11 +232,11 @@ impl<'b> Value<'b> {
     }
 
     pub fn cumulate(self, reducer: Reducer, axis: usize) -> Value<'b> {
-        self.b.node(Kind::Cumulate(reducer, axis), &[self])
+        self.b.node(Kind::Scan(reducer, axis), &[self])
     }
 
     pub fn dot(self, other: Value<'b>) -> Value<'b> {
-        self.b.node(Kind::Dot, &[self, other])
+        self.b.node(Kind::Matmul, &[self, other])
     }
 }
 

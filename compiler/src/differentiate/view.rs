@@ -6,7 +6,7 @@
 
 use super::cotangent::{Cotangent, Holes, Share};
 use super::value::Value;
-use crate::graph::ir::{Kind, Pick, Type, View};
+use crate::ir::{Kind, Pick, Type, View};
 use crate::scalar::Reducer;
 use crate::size::{Atom, Shape, Size, Var};
 

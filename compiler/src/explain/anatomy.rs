@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::work::Groups;
 use crate::compile::Compiled;
 use crate::fuse::{Pattern, Place};
-use crate::graph::ir::{Core, Kind, NodeId, Origin, OriginId, Role};
+use crate::ir::{Core, Kind, NodeId, Origin, OriginId, Role};
 use crate::plan::{Action, Arg, Buffer, Plan, Provenance, Range, Step};
 
 /// What a picture of a plan shows beyond its [`Explanation`](super::Explanation)'s own fields.
@@ -189,7 +189,7 @@ fn append(vertices: &mut Vec<Vertex>, core: &Core, is_body: bool, origins: &mut 
         Vertex {
             label,
             class,
-            tensor: if node.kind.has_parts() { String::new() } else { node.ty.to_string() },
+            tensor: if node.kind.is_tuple() { String::new() } else { node.ty.to_string() },
             args: node.args.iter().map(|arg| first + arg.index()).collect(),
             operation: origins.insert_full(node.origin).0,
             results: Vec::new(),

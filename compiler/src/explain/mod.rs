@@ -18,7 +18,7 @@ use crate::compile::{Compiled, Executable};
 use crate::cost::Costs;
 use crate::emit::KernelSource;
 use crate::error::Result;
-use crate::graph::ir::{Factor, Origin};
+use crate::ir::{Factor, Origin};
 use crate::plan::Action;
 use crate::schedule::Routine;
 use crate::size::{Size, Sizes};

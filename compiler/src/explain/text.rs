@@ -6,7 +6,7 @@ use indexmap::{IndexMap, IndexSet};
 
 use super::{BoundaryReport, Explanation, RuleUse, StepReport};
 use crate::error::Location;
-use crate::graph::ir::Origin;
+use crate::ir::Origin;
 
 impl Explanation {
     /// The counts, in one line.

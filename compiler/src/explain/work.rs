@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::cost::Costs;
 use crate::dtype::DType;
 use crate::fuse::{Fused, Group, Pattern, Place, half_of};
-use crate::graph::ir::{Core, Kind, NodeId, OriginId};
+use crate::ir::{Core, Kind, NodeId, OriginId};
 use crate::plan::{Action, Provenance, Step};
 use crate::scalar::Func;
 
@@ -120,9 +120,9 @@ impl<'a> Groups<'a> {
         let roots = Vec::from_iter(products.flat_map(|it| &it.members).map(|member| member.node));
         let is_of_halves = |&node: &NodeId| {
             self.fused.chains.get(&node).is_some_and(|chain| chain.half.is_some())
-                || core[node].kind == Kind::Dot && core[node].args.iter().all(|&arg| half_of(core, arg).is_some())
+                || core[node].kind == Kind::Matmul && core[node].args.iter().all(|&arg| half_of(core, arg).is_some())
         };
-        let is_of_singles = |&node: &NodeId| core[node].kind == Kind::Dot && core[node].ty.dtype == DType::F32;
+        let is_of_singles = |&node: &NodeId| core[node].kind == Kind::Matmul && core[node].ty.dtype == DType::F32;
         let multiplies_halves = match &step.action {
             Action::Gemm(gemm) => gemm.dtype.is_half(),
             Action::Convolution(it) => it.dtype.is_half(),
@@ -186,7 +186,7 @@ fn ranks(core: &Core, nodes: &BTreeSet<NodeId>) -> HashMap<OriginId, u8> {
     let mut ranks = HashMap::new();
     for node in nodes.iter().map(|&id| &core[id]) {
         let rank = match node.kind {
-            Kind::Dot | Kind::Attention(_) => 0,
+            Kind::Matmul | Kind::Attention(_) => 0,
             Kind::View(_) | Kind::Fill(..) | Kind::Iota(..) | Kind::Map(Func::Cast(_)) => 3,
             Kind::Map(_) => 2,
             _ => 1,

@@ -10,7 +10,7 @@ use super::{INNER, PART, ROW};
 use crate::cost::Costs;
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::graph::ir::{Core, Kind, NodeId, Type};
+use crate::ir::{Core, Kind, NodeId, Type};
 use crate::scalar::Func;
 use crate::size::{Shape, Size};
 
@@ -46,7 +46,7 @@ pub fn are_twins(core: &Core, [a, b]: [(NodeId, &Chain); 2]) -> bool {
     more.scores.len() == 2
         && less.scores.iter().all(|score| more.scores.contains(score))
         && (more.half.is_some() && less.half == more.half)
-        && (a.kind == Kind::Dot && b.kind == Kind::Dot && a.ty.shape == b.ty.shape)
+        && (a.kind == Kind::Matmul && b.kind == Kind::Matmul && a.ty.shape == b.ty.shape)
         && core[a.args[0]].ty.shape == core[b.args[0]].ty.shape
         && a.ty.shape.last().and_then(Size::as_constant).is_some_and(|width| width <= MAX_TWIN_WIDTH)
 }
@@ -97,7 +97,7 @@ fn derived(core: &Core, is_source: impl Fn(NodeId) -> bool) -> Vec<bool> {
 /// For each node, whether it is a function of an attention's logarithms of sums, as the weights in its gradient are.
 fn reweighted(core: &Core) -> Vec<bool> {
     derived(core, |id| {
-        matches!(core[id].kind, Kind::Part(1, _)) && matches!(core[core[id].args[0]].kind, Kind::Attention(_))
+        matches!(core[id].kind, Kind::TupleElement(1, _)) && matches!(core[core[id].args[0]].kind, Kind::Attention(_))
     })
 }
 
@@ -105,11 +105,11 @@ fn reweighted(core: &Core) -> Vec<bool> {
 pub fn with_weights_on_the_left(core: &Core) -> Result<Core> {
     let reweighted = reweighted(core);
     let flipped = core.transform(|new, node, args| {
-        if node.kind != Kind::Dot || reweighted[node.args[0].index()] || !reweighted[node.args[1].index()] {
+        if node.kind != Kind::Matmul || reweighted[node.args[0].index()] || !reweighted[node.args[1].index()] {
             return new.add(node.kind.clone(), args, node.origin);
         }
         let operands = [new.add_transposed(args[1], node.origin)?, new.add_transposed(args[0], node.origin)?];
-        let product = new.add(Kind::Dot, &operands, node.origin)?;
+        let product = new.add(Kind::Matmul, &operands, node.origin)?;
         new.add_transposed(product, node.origin)
     })?;
     flipped.pruned()
@@ -120,11 +120,11 @@ pub fn chains(core: &Core, costs: Costs<'_>) -> BTreeMap<NodeId, Chain> {
     if !core.nodes().iter().any(|node| matches!(node.kind, Kind::Attention(_))) {
         return BTreeMap::new();
     }
-    let (reweighted, scored) = (reweighted(core), derived(core, |id| core[id].kind == Kind::Dot));
+    let (reweighted, scored) = (reweighted(core), derived(core, |id| core[id].kind == Kind::Matmul));
     let chain = |id: NodeId| {
         let (most, &[left, values]) = match (&core[id].kind, &core[id].args[..]) {
             (Kind::Attention(_), args) => (1, args.first_chunk()?),
-            (Kind::Dot, args) if reweighted[args[0].index()] => (2, args.first_chunk()?),
+            (Kind::Matmul, args) if reweighted[args[0].index()] => (2, args.first_chunk()?),
             _ => return None,
         };
         let half = half_of(core, values).filter(|_| costs.target.arch >= 80);
@@ -151,7 +151,7 @@ pub fn chains(core: &Core, costs: Costs<'_>) -> BTreeMap<NodeId, Chain> {
         let between: BTreeSet<_> = chains.values().flat_map(|chain| &chain.between).copied().collect();
         let mut wanted: BTreeSet<_> = core.results().collect();
         for id in core.ids() {
-            let is_link = between.contains(&id) && core[id].kind != Kind::Dot;
+            let is_link = between.contains(&id) && core[id].kind != Kind::Matmul;
             let spared = if is_link { usize::MAX } else { chains.contains_key(&id).into() };
             wanted.extend(core[id].args.iter().skip(spared).filter(|arg| between.contains(arg)));
         }
@@ -189,7 +189,7 @@ impl Tracer<'_> {
             Kind::Map(_) => {
                 node.args.iter().try_fold(false, |any, &arg| Some(self.trace(arg, index.clone(), chain)? || any))?
             }
-            Kind::Dot => {
+            Kind::Matmul => {
                 let (batch, matrix) = index.split_at(index.len() - 2);
                 let is_in_step = (matrix == self.point || matrix.iter().eq(self.point.iter().rev()))
                     && batch.iter().all(|at| !at.uses(ROW) && !at.uses(INNER));

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::error::Result;
-use crate::graph::ir::{Core, Kind, NodeId, View};
+use crate::ir::{Core, Kind, NodeId, View};
 
 /// The most products in one kernel.
 pub const MAX_GATES: usize = 4;
@@ -22,7 +22,7 @@ pub fn with_separate_gates(core: &Core) -> Result<Core> {
     let mut paths = BTreeMap::new();
     for dot in core
         .ids()
-        .filter(|&id| core[id].kind == Kind::Dot && core[id].ty.dtype.is_half() && core[id].ty.shape.len() == 2)
+        .filter(|&id| core[id].kind == Kind::Matmul && core[id].ty.dtype.is_half() && core[id].ty.shape.len() == 2)
     {
         let mut path = vec![dot];
         while let [user] = users[path[path.len() - 1].index()][..]
@@ -48,7 +48,7 @@ pub fn with_separate_gates(core: &Core) -> Result<Core> {
             let shape = new[right].ty.shape.with(1, gate.shape[1].clone());
             let columns = View::new(shape, |index| vec![index[0].clone(), gate.index[1].at(&index)]);
             let right = new.add(Kind::View(columns), &[right], node.origin)?;
-            value = new.add(Kind::Dot, &[left, right], core[path[0]].origin)?;
+            value = new.add(Kind::Matmul, &[left, right], core[path[0]].origin)?;
             for pair in path.windows(2) {
                 let cut = |&arg: &NodeId| {
                     if arg == pair[0] {

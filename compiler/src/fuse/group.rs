@@ -8,7 +8,7 @@ use std::fmt;
 use super::inline::{MAX_PIECES, short_length};
 use super::stencil::shift;
 use super::{Lowering, Precision};
-use crate::graph::ir::{Blind, Core, Kind, NodeId};
+use crate::ir::{Core, Kind, MaskedRow, NodeId};
 use crate::size::{Shape, Size, Var};
 
 /// The variable that runs over a domain's rows.
@@ -203,9 +203,10 @@ impl Group {
                 (level, domain.columns) = (Level::Element, shape.select(axes).elements());
                 Pattern::Reduce
             }
-            Kind::Dot => Pattern::Product,
+            Kind::Matmul => Pattern::Product,
             Kind::Attention(_) => {
-                domain.rows = Blind::part_types(&core[node.args[0]].ty, &core[node.args[1]].ty)[0].shape.elements();
+                domain.rows =
+                    MaskedRow::element_types(&core[node.args[0]].ty, &core[node.args[1]].ty)[0].shape.elements();
                 Pattern::Product
             }
             Kind::Concat(_) if node.args.len() > MAX_PIECES => Pattern::Alone,

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{Chain, Prologue};
 use crate::cost::{Costs, Work};
 use crate::dtype::DType;
-use crate::graph::ir::{Core, Kind, Node, NodeId};
+use crate::ir::{Core, Kind, Node, NodeId};
 use crate::scalar::Func;
 use crate::size::Size;
 
@@ -30,7 +30,7 @@ pub fn short_length(core: &Core, id: NodeId) -> Option<i64> {
     let shape = &core[*core[id].args.first()?].ty.shape;
     let length = match &core[id].kind {
         Kind::Reduce(_, axes) => shape.select(axes).elements(),
-        Kind::Dot => shape.last()?.clone(),
+        Kind::Matmul => shape.last()?.clone(),
         _ => return None,
     };
     length.as_constant().filter(|&length| length <= MAX_SHORT || (length <= MAX_TAPS && is_over_windows(core, id)))
@@ -92,7 +92,7 @@ struct Demand {
 impl Demand {
     /// Whether `id` is a product so thin that the reductions which want it had better compute it themselves.
     fn absorbs(&self, core: &Core, id: NodeId, elements: f64) -> bool {
-        let is_thin = core[id].kind == Kind::Dot && short_length(core, id).is_some();
+        let is_thin = core[id].kind == Kind::Matmul && short_length(core, id).is_some();
         is_thin && !self.unreduced && self.reads <= 2.0 * elements
     }
 }
@@ -122,7 +122,7 @@ pub fn choose(
             _ if is_result[id.index()] || expression.is_too_large() => false,
             Kind::Fill(..) | Kind::Iota(..) | Kind::View(_) => true,
             Kind::Concat(_) if node.args.len() > MAX_PIECES => false,
-            Kind::Dot => demand.absorbs(core, id, elements[id.index()]),
+            Kind::Matmul => demand.absorbs(core, id, elements[id.index()]),
             Kind::Map(_) if demand.by_product && widens_a_half(core, id) => true,
             // Its product's kernel can store the narrower type.
             Kind::Map(Func::Cast(to))
@@ -155,8 +155,8 @@ fn is_product(core: &Core, id: NodeId) -> bool {
                 && core[of].ty.shape.elements() == core[id].ty.shape.elements()
                 && is_product(core, of)
         }
-        (Kind::Part(0, _), &[of]) => matches!(core[of].kind, Kind::Attention(_)),
-        (kind, _) => *kind == Kind::Dot && short_length(core, id).is_none(),
+        (Kind::TupleElement(0, _), &[of]) => matches!(core[of].kind, Kind::Attention(_)),
+        (kind, _) => *kind == Kind::Matmul && short_length(core, id).is_none(),
     }
 }
 
@@ -179,7 +179,7 @@ fn expression(core: &Core, id: NodeId, known: &[Expression], elements: &[f64]) -
     match &core[id].kind {
         Kind::Map(func) => total.flops += f64::from(func.cost()),
         // Its operands are read many times over, so they are in the cache.
-        Kind::Dot => (total.bytes, total.flops) = (0.0, short_length(core, id).unwrap_or(0) as f64),
+        Kind::Matmul => (total.bytes, total.flops) = (0.0, short_length(core, id).unwrap_or(0) as f64),
         Kind::Concat(_) => total.bytes /= core[id].args.len() as f64,
         Kind::View(view) => {
             // Substituting one index map into another multiplies their weights, at worst.
@@ -206,7 +206,7 @@ fn demands(
     let mut demands = vec![Demand::default(); elements.len()];
     for id in core.ids().rev() {
         // However thin it is, only a chain's own kernel has its scores.
-        let ends_chain = core[id].kind == Kind::Dot && between.contains(&core[id].args[0]);
+        let ends_chain = core[id].kind == Kind::Matmul && between.contains(&core[id].args[0]);
         demands[id.index()].unreduced |= is_result[id.index()] || !fuse || ends_chain;
         let (node, own, outer) = (&core[id], elements[id.index()], demands[id.index()]);
         for arg in distinct_args(core, id) {
@@ -215,7 +215,7 @@ fn demands(
                 |reads: f64| Demand { reads, distinct: reads.min(available), by_product: false, unreduced: true };
             let added = match node.kind {
                 _ if before.contains(&id) => Demand { by_product: true, ..once(available) },
-                Kind::Dot | Kind::Attention(_) if between.contains(&id) || between.contains(&node.args[0]) => {
+                Kind::Matmul | Kind::Attention(_) if between.contains(&id) || between.contains(&node.args[0]) => {
                     Demand { by_product: !between.contains(&arg), ..once(available) }
                 }
                 Kind::Map(_) if outer.by_product && widens_a_half(core, id) => {
@@ -227,8 +227,8 @@ fn demands(
                 Kind::View(_) | Kind::Gather(_) => once(own),
                 Kind::Map(_) => Demand { unreduced: outer.unreduced, ..once(available) },
                 Kind::Reduce(..) => Demand { unreduced: false, ..once(available) },
-                Kind::Dot if outer.absorbs(core, id, own) => once(own * short_length(core, id).unwrap_or(0) as f64),
-                _ => Demand { by_product: node.kind == Kind::Dot, ..once(available) },
+                Kind::Matmul if outer.absorbs(core, id, own) => once(own * short_length(core, id).unwrap_or(0) as f64),
+                _ => Demand { by_product: node.kind == Kind::Matmul, ..once(available) },
             };
             let demand = &mut demands[arg.index()];
             demand.reads += added.reads;

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use super::gates::MAX_GATES;
 use super::group::Access;
 use super::{Boundary, COLUMN, Group, Level, Member, Pattern, ROW};
-use crate::graph::ir::{Core, Kind, Node, NodeId};
+use crate::ir::{Core, Kind, Node, NodeId};
 use crate::size::Size;
 
 /// The most totals that a block can keep in registers for the reductions across its rows.
@@ -64,9 +64,9 @@ impl Group {
     /// Whether the two groups are products of the same halves with others, which one kernel could compute side by side.
     fn shares_left_operand(&self, other: &Group, core: &Core) -> bool {
         let nodes = self.members.iter().chain(&other.members).map(|member| &core[member.node]);
-        let products: Vec<_> = nodes.filter(|node| matches!(node.kind, Kind::Dot | Kind::Attention(_))).collect();
+        let products: Vec<_> = nodes.filter(|node| matches!(node.kind, Kind::Matmul | Kind::Attention(_))).collect();
         let first = products[0];
-        let is_alike = |node: &&Node| node.kind == Kind::Dot && node.args[0] == first.args[0] && node.ty == first.ty;
+        let is_alike = |node: &&Node| node.kind == Kind::Matmul && node.args[0] == first.args[0] && node.ty == first.ty;
         products.len() <= MAX_GATES && first.ty.dtype.is_half() && products.iter().all(is_alike)
     }
 

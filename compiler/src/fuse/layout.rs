@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::Chain;
 use crate::cost::Costs;
 use crate::error::Result;
-use crate::graph::ir::{Core, Kind, NodeId, Type, View};
+use crate::ir::{Core, Kind, NodeId, Type, View};
 use crate::scalar::Func;
 use crate::size::Var;
 
@@ -30,7 +30,7 @@ pub fn with_channels_last(core: &Core, costs: Costs<'_>) -> Result<Core> {
             _ => {
                 let id = new.add(node.kind.clone(), args, node.origin)?;
                 let follows = matches!(node.kind, Kind::Map(_)) && args.iter().any(|arg| products.contains(arg));
-                products.extend((node.kind == Kind::Dot || follows).then_some(id));
+                products.extend((node.kind == Kind::Matmul || follows).then_some(id));
                 return Ok(id);
             }
         };
@@ -112,9 +112,9 @@ fn is_adjacent(core: &Core, mut id: NodeId, axis: usize) -> bool {
 /// heads are joined again. The copy can be the attention's epilogue.
 pub fn with_joined_heads(core: &Core) -> Result<Core> {
     let mut orders = std::collections::HashMap::new();
-    for operand in core.nodes().iter().filter(|node| node.kind == Kind::Dot).flat_map(|node| &node.args) {
+    for operand in core.nodes().iter().filter(|node| node.kind == Kind::Matmul).flat_map(|node| &node.args) {
         if let (Kind::View(view), &[part]) = (&core[*operand].kind, &core[*operand].args[..])
-            && let Kind::Part(0, _) = core[part].kind
+            && let Kind::TupleElement(0, _) = core[part].kind
             && let Kind::Attention(_) = core[core[part].args[0]].kind
         {
             orders.extend(strided_order(core, part, view).map(|order| (core[part].args[0], order)));
@@ -122,7 +122,8 @@ pub fn with_joined_heads(core: &Core) -> Result<Core> {
     }
     let laid_out = core.transform(|new, node, args| {
         let id = new.add(node.kind.clone(), args, node.origin)?;
-        let (Kind::Part(0, ty), Some(order)) = (&node.kind, node.args.first().and_then(|whole| orders.get(whole)))
+        let (Kind::TupleElement(0, ty), Some(order)) =
+            (&node.kind, node.args.first().and_then(|whole| orders.get(whole)))
         else {
             return Ok(id);
         };

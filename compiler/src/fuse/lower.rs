@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::inline::short_length;
 use super::{Group, Precision};
 use crate::dtype::DType;
-use crate::graph::ir::{Core, Kind, NodeId, OriginId, Pick, Type};
+use crate::ir::{Core, Kind, NodeId, OriginId, Pick, Type};
 use crate::scalar::{Body, Expr, Func, Load, Reducer, Scalar, ValueId};
 use crate::size::{Atom, Shape, Size};
 
@@ -212,7 +212,7 @@ impl<'a> Lowering<'a> {
                 let elements = (0..count).map(element).collect();
                 self.combined(*reducer, elements, node.ty.dtype)
             }
-            Kind::Dot if let Some(count) = short_length(self.core, id) => {
+            Kind::Matmul if let Some(count) = short_length(self.core, id) => {
                 let term = |at: i64| {
                     let factors = [1, 2].into_iter().zip(&node.args).map(|(from_end, &operand)| {
                         let mut index = index.to_vec();
@@ -226,7 +226,7 @@ impl<'a> Lowering<'a> {
                 self.combined(Reducer::Sum, terms, node.ty.dtype)
             }
             // A chain's score or a prologue's sum, which the kernel provides. Here it only shows what it reads.
-            Kind::Dot | Kind::Reduce(..) if self.inlined[id.index()] => {
+            Kind::Matmul | Kind::Reduce(..) if self.inlined[id.index()] => {
                 for &operand in &node.args {
                     self.read(operand, &self.shape(operand).indices());
                 }

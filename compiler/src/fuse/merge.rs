@@ -8,7 +8,7 @@ use super::chain::are_twins;
 use super::inline::is_over_windows;
 use super::{Boundary, Chain, Group, Pattern};
 use crate::cost::{Costs, LAUNCH, Work};
-use crate::graph::ir::{Core, Kind, NodeId};
+use crate::ir::{Core, Kind, NodeId};
 
 /// The most scalar expressions in one kernel.
 const MAX_VALUES: usize = 768;
@@ -70,7 +70,7 @@ impl<'a> Merger<'a> {
         for root in core.ids().filter(|id| !inlined[id.index()]) {
             match core[root].kind {
                 Kind::Source(..) | Kind::Constant(_) => {}
-                Kind::Part(..) => {
+                Kind::TupleElement(..) => {
                     let at = owner[&core[root].args[0]];
                     groups[at].adopt(core, root);
                     owner.insert(root, at);

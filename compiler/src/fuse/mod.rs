@@ -36,7 +36,7 @@ pub use prologue::Prologue;
 pub use stencil::{Pipeline, STENCIL_LANES, Stage};
 
 use crate::cost::Costs;
-use crate::graph::ir::{Core, Kind, Loop, NodeId, Role};
+use crate::ir::{Core, Kind, Loop, NodeId, Role};
 use crate::options::Options;
 
 /// A graph divided into kernels.

@@ -4,7 +4,7 @@
 //! times. `x - max(x)` must be 0 at the maximum, whichever kernels the two uses of `x` land in.
 
 use crate::dtype::DType;
-use crate::graph::ir::{Core, Kind, NodeId};
+use crate::ir::{Core, Kind, NodeId};
 use crate::scalar::{Func, Reducer};
 
 #[derive(Debug, Default)]
@@ -54,8 +54,8 @@ impl Precision {
             let node = &core[id];
             let is_exact = matches!(node.kind, Kind::Map(Func::Cast(_) | Func::Bitcast(_)));
             let computes = match node.kind {
-                Kind::Part(..) => matches!(core[node.args[0]].kind, Kind::Attention(_)),
-                _ => matches!(node.kind, Kind::Map(_) | Kind::Reduce(..) | Kind::Cumulate(..) | Kind::Dot),
+                Kind::TupleElement(..) => matches!(core[node.args[0]].kind, Kind::Attention(_)),
+                _ => matches!(node.kind, Kind::Map(_) | Kind::Reduce(..) | Kind::Scan(..) | Kind::Matmul),
             };
             rounded[id.index()] &= node.ty.dtype.is_half() && computes && !is_exact;
         }

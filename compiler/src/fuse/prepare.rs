@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::{chain, gates, layout, slight, unroll};
 use crate::cost::Costs;
 use crate::error::Result;
-use crate::graph::ir::{Core, Kind};
+use crate::ir::{Core, Kind};
 use crate::options::Options;
 use crate::scalar::Func;
 
@@ -22,7 +22,7 @@ pub fn prepare(core: &Core, costs: Costs<'_>, options: &Options) -> Result<Core>
         loop {
             // A weight that is rounded to 0, or is in a hidden tile, makes something else of an infinite value.
             let chains = if options.fuse && !options.strict { chain::chains(&core, costs) } else { BTreeMap::new() };
-            if chains.keys().filter(|&&id| core[id].kind != Kind::Dot).count() == attentions(&core) {
+            if chains.keys().filter(|&&id| core[id].kind != Kind::Matmul).count() == attentions(&core) {
                 core = layout::with_heads_last(&core, &chains)?;
                 break;
             }

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{INNER, ROW};
 use crate::dtype::DType;
-use crate::graph::ir::{Core, Kind, NodeId};
+use crate::ir::{Core, Kind, NodeId};
 use crate::scalar::Reducer;
 use crate::size::Size;
 use crate::target::Target;
@@ -51,7 +51,7 @@ pub fn prologues(core: &Core, target: &Target, taken: &BTreeSet<NodeId>) -> BTre
 
 /// Whether `id` multiplies a few rows of halves by a source whose elements are adjacent along the inner axis.
 fn is_skinny(core: &Core, id: NodeId) -> bool {
-    let (Kind::Dot, &[left, right]) = (&core[id].kind, &core[id].args[..]) else { return false };
+    let (Kind::Matmul, &[left, right]) = (&core[id].kind, &core[id].args[..]) else { return false };
     let (Kind::View(view), [m, k]) = (&core[right].kind, &core[left].ty.shape[..]) else { return false };
     let (Some(m), Some(k), source) = (m.as_constant(), k.as_constant(), &core[core[right].args[0]]) else {
         return false;

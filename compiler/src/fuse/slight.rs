@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use super::chain::chains;
 use crate::cost::Costs;
 use crate::error::Result;
-use crate::graph::ir::{Core, Kind, Node, NodeId, OriginId, Type, View};
+use crate::ir::{Core, Kind, Node, NodeId, OriginId, Type, View};
 use crate::scalar::{Func, Reducer, Scalar};
 use crate::size::{Shape, Size};
 
@@ -15,7 +15,7 @@ const MAX_RESULTS: i64 = 64;
 /// `core` with sums of elementwise products in the place of its tall stacks of tiny matrix products.
 pub fn without_tiny_products(core: Core, costs: Costs<'_>) -> Result<Core> {
     let is_tiny = |node: &Node| {
-        let (Kind::Dot, [batch @ .., m, n]) = (&node.kind, &node.ty.shape[..]) else { return false };
+        let (Kind::Matmul, [batch @ .., m, n]) = (&node.kind, &node.ty.shape[..]) else { return false };
         let matrices = batch.iter().product::<Size>().as_constant();
         matrices.is_none_or(|count| count > (8 * costs.target.multiprocessors).into())
             && (m * n).as_constant().is_some_and(|results| results <= MAX_RESULTS)
@@ -52,7 +52,8 @@ fn add_sum_of_products(core: &mut Core, [left, right]: [NodeId; 2], ty: &Type, o
 /// be the constant 0, so a kernel would load the element before the loop that never runs.
 pub fn without_empty_terms(core: &Core) -> Result<Cow<'_, Core>> {
     let is_empty = |node: &Node| {
-        matches!(node.kind, Kind::Reduce(..) | Kind::Dot) && core[node.args[0]].ty.shape.iter().any(|size| *size == 0)
+        matches!(node.kind, Kind::Reduce(..) | Kind::Matmul)
+            && core[node.args[0]].ty.shape.iter().any(|size| *size == 0)
     };
     if !core.nodes().iter().any(is_empty) {
         return Ok(Cow::Borrowed(core));

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use super::join::Joined;
 use super::{Boundary, Group, Pattern};
-use crate::graph::ir::{Core, NodeId};
+use crate::ir::{Core, NodeId};
 use crate::size::{Shape, Size};
 
 /// The adjacent elements of a row that one thread owns, and so the farthest that it can look sideways.

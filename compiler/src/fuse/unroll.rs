@@ -3,7 +3,7 @@
 use super::fuse;
 use crate::cost::Costs;
 use crate::error::Result;
-use crate::graph::ir::{Core, Kind, Loop, NodeId, OriginId, SourceId};
+use crate::ir::{Core, Kind, Loop, NodeId, OriginId, SourceId};
 use crate::options::Options;
 
 /// The numbers of iterations that are tried in one.
@@ -14,12 +14,13 @@ pub fn unrolled(core: &Core, costs: Costs<'_>, options: &Options) -> Result<Core
     let kernels = |body: &Core| fuse(body.clone(), costs, options).groups.len();
     let mut parts = std::collections::HashMap::new();
     let new = core.transform(|new, node, args| {
-        if let (Kind::Part(at, _), Some(parts)) = (&node.kind, args.first().and_then(|whole| parts.get(whole))) {
+        if let (Kind::TupleElement(at, _), Some(parts)) = (&node.kind, args.first().and_then(|whole| parts.get(whole)))
+        {
             return Ok(Vec::as_slice(parts)[*at]);
         }
         let id = new.add(node.kind.clone(), args, node.origin)?;
         let Kind::Loop(it) = &node.kind else { return Ok(id) };
-        let is_innermost = || !it.body.nodes().iter().any(|node| node.kind.has_parts());
+        let is_innermost = || !it.body.nodes().iter().any(|node| node.kind.is_tuple());
         if it.sliced == 0 && it.body.outputs.len() == it.carried && is_innermost() {
             let alone = kernels(&it.body);
             for factor in FACTORS.into_iter().filter(|&factor| costs.count(&it.trips) >= factor as f64) {

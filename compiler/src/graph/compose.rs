@@ -4,11 +4,11 @@ use std::collections::HashMap;
 
 use indexmap::IndexMap;
 
-use super::ir::{Kind, Role, Source};
 use super::param::Value;
 use super::tensor::TensorId;
-use super::{Graph, Op, Tensor, suggest};
-use crate::error::{Error, Location, Result};
+use super::{Graph, Op, Tensor};
+use crate::error::{Error, Location, Result, suggest};
+use crate::ir::{Kind, Role, Source};
 use crate::size::{Atom, Shape, Size};
 
 /// A graph to [call](Graph::call), and how. A reference to a graph converts to it.

@@ -4,8 +4,8 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::Graph;
-use super::ir::{Condition, Constraint, Kind, NodeId};
 use crate::error::{Error, Result};
+use crate::ir::{Condition, Constraint, Kind, NodeId};
 use crate::limits::{self, Limit};
 use crate::size::{Shape, Size, Sizes};
 

@@ -1,9 +1,9 @@
 //! What expansions are written in, besides other operations: core nodes, and the checks that many share.
 
-use super::ir::{Kind, View};
 use super::{Graph, Operand, Tensor};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
+use crate::ir::{Kind, View};
 use crate::scalar::{Func, Number, Reducer, Scalar};
 use crate::size::{Shape, Size};
 

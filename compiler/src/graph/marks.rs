@@ -6,10 +6,10 @@
 
 use indexmap::IndexSet;
 
-use super::ir::{Core, Kind, Mark, NodeId, OriginId};
 use super::tensor::TensorId;
 use super::{Graph, State, Tensor};
 use crate::error::{Error, Result};
+use crate::ir::{Core, Kind, Mark, NodeId, OriginId};
 
 /// What a graph knows of its derivatives.
 #[derive(Clone, Default)]

@@ -9,7 +9,6 @@ mod compose;
 mod constrain;
 mod dim;
 mod expand;
-pub mod ir;
 mod marks;
 mod op;
 mod ops;
@@ -36,12 +35,12 @@ pub use ron::read;
 pub use tensor::Tensor;
 
 use self::constrain::Facts;
-use self::ir::{Core, Host, NodeId, OriginId, Symbol, Watch};
 use self::marks::Marks;
 use self::param::Value;
 use self::region::{Region, RegionId};
 use self::tensor::TensorId;
 use crate::error::{Error, Location, Result};
+use crate::ir::{Core, Host, NodeId, OriginId, Symbol, Watch};
 use crate::limits;
 use crate::size::Size;
 
@@ -220,14 +219,4 @@ impl fmt::Debug for Graph {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.to_ron().unwrap_or_else(|mistake| format!("Graph({mistake})")))
     }
-}
-
-/// Advice for someone who wrote `unknown`: the nearest of the `known` names, if any is near.
-pub fn suggest<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> Option<String> {
-    // Nobody types longer names, and comparing them takes quadratic time.
-    let typed = known.into_iter().filter(|name| name.len().max(unknown.len()) <= 256);
-    let lower = unknown.to_lowercase();
-    let scored = typed.map(|name| (strsim::osa_distance(&lower, &name.to_lowercase()), name));
-    let (distance, nearest) = scored.min()?;
-    (distance <= unknown.chars().count().div_ceil(3)).then(|| format!("did you mean {nearest:?}?"))
 }

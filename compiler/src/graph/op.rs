@@ -2,10 +2,10 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-use super::ir::{NodeId, Origin, OriginId};
 use super::param::{Form, Value};
 use super::{Entry, Graph, Tensor, ops};
 use crate::error::{Error, Location, Result};
+use crate::ir::{NodeId, Origin, OriginId};
 use crate::limits;
 
 /// An operation of the public vocabulary, such as `Softmax`.

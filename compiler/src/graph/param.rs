@@ -4,13 +4,13 @@ use indexmap::IndexMap;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::ir::Init;
 use super::region::RegionId;
 use super::tensor::TensorId;
 use super::{Axes, Axis, Graph, Operand, Tensor, ron};
 use crate::array::Array;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
+use crate::ir::Init;
 use crate::scalar::Number;
 use crate::size::{Shape, Size};
 

@@ -1,18 +1,18 @@
 //! Regions of the log: the operations that make up an argument of another, such as the body of a loop.
 //!
 //! A region is opened, filled by ordinary operations, closed, and then given to the operation that owns it. Its nodes
-//! are built in the one core graph, from [`Kind::Parameter`](super::ir::Kind::Parameter) leaves that operations such as
-//! `Each` and `Carry` declare as its [`Port`]s. The owner's expansion [outlines](super::ir::Core::outline) them, which
+//! are built in the one core graph, from [`Kind::Parameter`](crate::ir::Kind::Parameter) leaves that operations such as
+//! `Each` and `Carry` declare as its [`Port`]s. The owner's expansion [outlines](crate::ir::Core::outline) them, which
 //! finds the captures. A region may read any tensor around it, and only its results leave it.
 
 use std::ops::Range;
 
-use super::ir::{NodeId, OriginId, Type};
 use super::param::{Form, Param, Value};
 use super::tensor::TensorId;
 use super::{Entry, Graph, Op, State, Tensor};
 use crate::error::{Error, Result};
 use crate::id::id;
+use crate::ir::{NodeId, OriginId, Type};
 use crate::limits;
 
 id! {

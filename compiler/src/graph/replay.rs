@@ -2,12 +2,12 @@
 
 use std::collections::HashMap;
 
-use super::ir::Origin;
 use super::param::Value;
 use super::region::RegionId;
 use super::tensor::TensorId;
 use super::{Graph, Op, State, Tensor};
 use crate::error::Result;
+use crate::ir::Origin;
 
 /// A replay under way.
 struct Replay<'a> {

@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use super::ir::{NodeId, Type};
 use super::{Axis, Dim, Graph, Slot};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::id::id;
+use crate::ir::{NodeId, Type};
 use crate::size::Shape;
 
 id! {

@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 
 use super::{Action, Arg, Buffer, Plan, Range, ValueId};
 use crate::error::{Error, Result};
-use crate::graph::ir::{Interface, Role};
+use crate::ir::{Interface, Role};
 
 /// What has happened to a run of bytes.
 #[derive(Clone, Default)]

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::dtype::DType;
 use crate::fuse::Place;
-use crate::graph::ir::{NodeId, OriginId, SourceId};
 use crate::id::id;
+use crate::ir::{NodeId, OriginId, SourceId};
 pub use crate::schedule::{Axis, Epilogue, Geometry, Routine, TensorMap};
 
 id! {

@@ -9,7 +9,7 @@ use super::unroll::Unrolling;
 use super::{Buffer, Plan, ValueId};
 use crate::error::{Error, Result};
 use crate::fuse::Place;
-use crate::graph::ir::{Core, Kind, NodeId, SourceId, Type};
+use crate::ir::{Core, Kind, NodeId, SourceId, Type};
 use crate::schedule::{Call, Task};
 use crate::size::{Size, Sizes};
 

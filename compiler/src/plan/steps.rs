@@ -12,7 +12,7 @@ use super::{
     ValueId,
 };
 use crate::error::{Error, Result};
-use crate::graph::ir::Core;
+use crate::ir::Core;
 use crate::schedule::{Call, Kernel, Strided, Task, Unit};
 use crate::size::Sizes;
 

@@ -7,7 +7,7 @@
 use super::arena::ALIGNMENT;
 use super::{Action, Buffer, Plan, Range, Step, StreamId, ValueId};
 use crate::error::{Error, Result};
-use crate::graph::ir::{Kind, Loop};
+use crate::ir::{Kind, Loop};
 use crate::limits::LOOP_STEPS;
 
 /// A loop at one set of sizes.

@@ -3,7 +3,7 @@
 use super::strided::Strided;
 use crate::array::Array;
 use crate::error::Result;
-use crate::graph::ir::{Core, Custom, Kind, Origin, OriginId};
+use crate::ir::{Core, Custom, Kind, Origin, OriginId};
 use crate::size::Sizes;
 
 /// The parts of `it`, from a graph of that one node on constants.

@@ -6,7 +6,7 @@ use super::Error;
 use super::strided::{Strided, coordinates, pick};
 use crate::array::Array;
 use crate::fault::FaultKind;
-use crate::graph::ir::Pick;
+use crate::ir::Pick;
 
 pub fn gather(picks: &[Pick], table: &Strided, indices: &[Strided]) -> Result<Array, Error<FaultKind>> {
     let picked = Picked::new(picks, table, indices)?;

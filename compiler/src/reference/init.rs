@@ -7,7 +7,7 @@ use std::f64::consts::TAU;
 use crate::array::{Array, store_scalars};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::graph::ir::Init;
+use crate::ir::Init;
 use crate::scalar::Scalar;
 
 #[doc(hidden)]

@@ -10,7 +10,7 @@ use super::strided::Strided;
 use crate::array::Array;
 use crate::dtype::DType;
 use crate::fault::FaultKind;
-use crate::graph::ir::{Factor, Triangle};
+use crate::ir::{Factor, Triangle};
 
 /// The right-hand sides that one thread solves for.
 const BAND: usize = 256;

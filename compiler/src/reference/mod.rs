@@ -4,16 +4,16 @@
 //! stages. Each node's result is rounded to its dtype, and no result depends on the number of threads.
 
 mod concat;
-mod cumulate;
 mod custom;
-mod dot;
 mod gather;
 mod init;
 mod linear;
 mod map;
+mod matmul;
 mod reduce;
 mod repeat;
 mod sample;
+mod scan;
 mod scatter;
 mod sort;
 mod strided;
@@ -28,7 +28,7 @@ use strided::Strided;
 use crate::array::Array;
 use crate::error;
 use crate::fault::{Fault, FaultKind};
-use crate::graph::ir::{Blind, Core, Kind, NodeId, Origin, OriginId, SourceId, Type};
+use crate::ir::{Core, Kind, MaskedRow, NodeId, Origin, OriginId, SourceId, Type};
 use crate::size::{Shape, Sizes};
 
 /// Why an evaluation stopped.
@@ -86,9 +86,9 @@ pub fn evaluate_nodes(core: &Core, sizes: &Sizes, sources: &[Array], wanted: &[N
                 let args = args.iter().map(Strided::to_array).collect::<error::Result<Vec<_>>>()?;
                 parts.insert(id, repeat::repeat(it, &args, sizes)?.into_iter().map(Some).collect());
             }
-            Kind::Attention(blind) => {
+            Kind::Attention(masked_row) => {
                 let args = args.iter().map(Strided::to_array).collect::<error::Result<Vec<_>>>()?;
-                parts.insert(id, attention(*blind, args, core.origin(id))?.into_iter().map(Some).collect());
+                parts.insert(id, attention(*masked_row, args, core.origin(id))?.into_iter().map(Some).collect());
             }
             Kind::Sort(it) => {
                 let keep = extents(&[&it.keep].into_iter().collect(), sizes)?[0];
@@ -101,7 +101,7 @@ pub fn evaluate_nodes(core: &Core, sizes: &Sizes, sources: &[Array], wanted: &[N
                 let outputs = custom::launch(it, &args, sizes, core.origin(id)).map_err(|error| blame(error.into()))?;
                 parts.insert(id, outputs.into_iter().map(Some).collect());
             }
-            Kind::Part(at, _) => {
+            Kind::TupleElement(at, _) => {
                 values[id.index()] = parts.get_mut(&node.args[0]).and_then(|all| all[*at].take()).map(Strided::from);
                 continue;
             }
@@ -143,12 +143,12 @@ fn compute(
         Kind::View(view) => return Ok(view::view(view, &args[0], shape, sizes)?),
         Kind::Map(func) => map::map(*func, args, dtype)?,
         Kind::Reduce(reducer, axes) => reduce::reduce(*reducer, axes, &args[0], shape)?,
-        Kind::Dot => dot::dot(&args[0], &args[1], shape)?,
+        Kind::Matmul => matmul::matmul(&args[0], &args[1], shape)?,
         Kind::Solve(triangle) => linear::solve(*triangle, &args[0], &args[1])?,
         Kind::Sample => sample::sample(&args[0], &args[1..], shape)?,
         Kind::Gather(picks) => gather::gather(picks, &args[0], &args[1..])?,
         Kind::Concat(axis) => concat::concat(*axis, &args, shape)?,
-        Kind::Cumulate(reducer, axis) => cumulate::cumulate(*reducer, *axis, &args[0])?,
+        Kind::Scan(reducer, axis) => scan::scan(*reducer, *axis, &args[0])?,
         Kind::Assert(claim) => match args[1].to_array()?.words::<i64>()[0] {
             position @ 0.. => return Err(Error::Fault(claim.failed(position))),
             _ => return Ok(args[0].clone()),
@@ -159,7 +159,7 @@ fn compute(
 }
 
 /// The parts of attention, by the plain nodes that define it.
-fn attention(blind: Blind, args: Vec<Array>, origin: &Origin) -> Result<Vec<Array>, Error> {
+fn attention(masked_row: MaskedRow, args: Vec<Array>, origin: &Origin) -> Result<Vec<Array>, Error> {
     let mut plain = Core::default();
     plain.interface.origins.push(origin.clone());
     let origin = OriginId::new(0);
@@ -167,7 +167,7 @@ fn attention(blind: Blind, args: Vec<Array>, origin: &Origin) -> Result<Vec<Arra
         let ty = Type { dtype: args[at].dtype(), shape: args[at].shape().iter().copied().collect() };
         plain.add(Kind::Source(SourceId::new(at), ty), &[], origin)
     });
-    let parts = plain.add_plain_attention(blind, [logits?, values?], origin)?;
+    let parts = plain.add_plain_attention(masked_row, [logits?, values?], origin)?;
     evaluate_nodes(&plain, &Sizes::new(), &args, &parts)
 }
 

@@ -2,7 +2,7 @@
 
 use super::{Error, evaluate};
 use crate::array::Array;
-use crate::graph::ir::Loop;
+use crate::ir::Loop;
 use crate::size::Sizes;
 
 /// The parts of `it`.
@@ -21,7 +21,7 @@ pub fn repeat(it: &Loop, args: &[Array], sizes: &Sizes) -> Result<Vec<Array>, Er
         sources.splice(..it.carried, outputs);
     }
     sources.truncate(it.carried);
-    for (ty, mut slices) in it.part_types().skip(it.carried).zip(slices) {
+    for (ty, mut slices) in it.element_types().skip(it.carried).zip(slices) {
         if it.reverse {
             slices.reverse();
         }

@@ -5,7 +5,7 @@ use crate::array::Array;
 use crate::dtype::DType;
 use crate::error::Result;
 
-/// A [`Sample`](crate::graph::ir::Kind::Sample) of `table` at `positions`.
+/// A [`Sample`](crate::ir::Kind::Sample) of `table` at `positions`.
 pub fn sample(table: &Strided, positions: &[Strided], shape: &[usize]) -> Result<Array> {
     let floats = |arg: &Strided| arg.to_array()?.cast(DType::F64)?.to_vec::<f64>();
     let (values, positions) = (floats(table)?, positions.iter().map(floats).collect::<Result<Vec<_>>>()?);

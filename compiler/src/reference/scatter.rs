@@ -3,12 +3,12 @@
 use bytemuck::cast_slice_mut;
 
 use super::Error;
-use super::cumulate::running_dtype;
 use super::gather::Picked;
+use super::scan::running_dtype;
 use super::strided::Strided;
 use crate::array::{Array, BLOCK, Widened, with_lane, with_word};
 use crate::fault::FaultKind;
-use crate::graph::ir::Pick;
+use crate::ir::Pick;
 use crate::scalar::{Lane, Reducer};
 
 pub fn scatter(

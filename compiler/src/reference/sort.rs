@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use super::strided::{Strided, pick};
 use crate::array::{Array, Widened, with_lane};
 use crate::error::Result;
-use crate::graph::ir::Sort;
+use crate::ir::Sort;
 
 /// The first `keep` elements in order, and the positions that they came from.
 pub fn sort(sort: &Sort, keep: usize, x: &Strided) -> Result<[Array; 2]> {

@@ -1,6 +1,6 @@
 use super::*;
 use crate::dtype::DType::{self, *};
-use crate::graph::ir::{Init, Pick, View};
+use crate::ir::{Init, Pick, View};
 use crate::scalar::{Func, Reducer, Scalar};
 use crate::size::Size;
 
@@ -73,9 +73,9 @@ fn reductions_take_any_axes() {
 fn products_are_batched_in_every_dtype() {
     for dtype in [I8, U64, F16, F32, F64] {
         let (a, b) = (counting(&[2, 1, 2]).cast(dtype).unwrap(), counting(&[2, 2, 2]).cast(dtype).unwrap());
-        assert_eq!(integers(&node(Kind::Dot, &[&a, &b])), [2, 3, 26, 31]);
+        assert_eq!(integers(&node(Kind::Matmul, &[&a, &b])), [2, 3, 26, 31]);
     }
-    assert_eq!(integers(&node(Kind::Dot, &[&counting(&[2, 0]), &counting(&[0, 1])])), [0, 0]);
+    assert_eq!(integers(&node(Kind::Matmul, &[&counting(&[2, 0]), &counting(&[0, 1])])), [0, 0]);
 }
 
 #[test]

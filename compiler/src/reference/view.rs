@@ -6,7 +6,7 @@ use super::strided::{Strided, coordinates, pick, row_major};
 use crate::array::Array;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::graph::ir::View;
+use crate::ir::View;
 use crate::scalar::Scalar;
 use crate::size::{Atom, Size, Sizes, Var};
 

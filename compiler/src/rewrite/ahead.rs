@@ -3,7 +3,7 @@
 use super::nature::{Known, Nature, Survey};
 use crate::cost::Costs;
 use crate::error::Result;
-use crate::graph::ir::{Core, Kind, NodeId, Role, Source, SourceId, View};
+use crate::ir::{Core, Kind, NodeId, Role, Source, SourceId, View};
 use crate::scalar::Func;
 
 /// A graph in two parts.
@@ -38,7 +38,7 @@ pub fn split(parts: Split, costs: Costs<'_>) -> Result<Split> {
             _ => nature.is_folded,
         };
         for (side, arg) in node.args.iter().enumerate().filter(|_| !is_folded[id.index()]) {
-            needed[arg.index()].get_or_insert_default()[side % 2] |= node.kind == Kind::Dot;
+            needed[arg.index()].get_or_insert_default()[side % 2] |= node.kind == Kind::Matmul;
         }
     }
     if !is_folded.contains(&true) {

@@ -12,7 +12,7 @@ use egg::{Id, Language};
 use super::language::{EGraph, Term};
 use crate::cost::Costs;
 use crate::error::Result;
-use crate::graph::ir::{Core, Kind, NodeId};
+use crate::ir::{Core, Kind, NodeId};
 
 const MAX_SWEEPS: usize = 16;
 /// Costs are whole femtoseconds, so that undoing a move restores the total exactly.

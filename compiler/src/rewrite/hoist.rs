@@ -4,7 +4,7 @@
 use super::{Rewrites, note};
 use crate::cost::{Costs, Work};
 use crate::error::{Error, Result};
-use crate::graph::ir::{Core, Kind, Loop, Node, NodeId, OriginId, View};
+use crate::ir::{Core, Kind, Loop, Node, NodeId, OriginId, View};
 
 /// The most memory that one product's operand and result may take for all the iterations. A loop over large slices is
 /// often there to save memory.
@@ -31,7 +31,8 @@ pub fn hoist_products(core: &Core, costs: Costs<'_>, rewrites: &mut Rewrites) ->
             && !it.body.asks_for_derivatives()
         {
             let variance = classify(it, costs);
-            let is_product = |id: &NodeId| it.body[*id].kind == Kind::Dot && variance[id.index()] == Variance::Sliced;
+            let is_product =
+                |id: &NodeId| it.body[*id].kind == Kind::Matmul && variance[id.index()] == Variance::Sliced;
             let products: Vec<_> = it.body.ids().filter(is_product).collect();
             if !products.is_empty() {
                 for &product in &products {
@@ -55,7 +56,7 @@ fn classify(it: &Loop, costs: Costs<'_>) -> Vec<Variance> {
             Kind::Source(source, _) if source.index() < it.carried + it.sliced => Variance::Sliced,
             Kind::Source(..) | Kind::Fill(..) | Kind::Iota(..) | Kind::View(_) | Kind::Map(_) => most,
             Kind::Gather(_) | Kind::Concat(_) => most,
-            Kind::Dot if saving(it, node, &variance, costs) > 0.0 => most,
+            Kind::Matmul if saving(it, node, &variance, costs) > 0.0 => most,
             _ => Variance::Sequential,
         });
     }
@@ -104,7 +105,7 @@ fn hoist(
             Variance::Fixed => {
                 whole = view(new, single, View::broadcast(&node.ty.shape, node.ty.shape.stacked(&it.trips)))?
             }
-            _ if node.kind == Kind::Dot => {
+            _ if node.kind == Kind::Matmul => {
                 whole = match variance[node.args[1].index()] {
                     Variance::Fixed => tall_product(new, stacked[0], own[1], node.origin)?,
                     _ => {
@@ -148,7 +149,7 @@ fn tall_product(new: &mut Core, rows: NodeId, matrix: NodeId, origin: OriginId) 
         [&[trip], &index[..batch.len()], &[row], &index[batch.len() + 1..]].concat()
     });
     let tall = view(new, rows, tall)?;
-    let product = new.add(Kind::Dot, &[tall, matrix], origin)?;
+    let product = new.add(Kind::Matmul, &[tall, matrix], origin)?;
     let columns = new[product].ty.shape[last - 1].clone();
     let stacked = View::new(shape.with(last, columns), |index| {
         [&index[1..last - 1], &[&index[0] * m + &index[last - 1]], &index[last..]].concat()

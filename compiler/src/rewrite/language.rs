@@ -6,7 +6,7 @@ use egg::{Analysis, DidMerge, FromOp, Id, Language};
 
 use super::nature::{Nature, Survey, price};
 use crate::cost::Costs;
-use crate::graph::ir::{Kind, OriginId, Type};
+use crate::ir::{Kind, OriginId, Type};
 use crate::scalar::{Func, Scalar};
 
 pub type EGraph = egg::EGraph<Term, Typing>;
@@ -65,7 +65,7 @@ impl FromOp for Term {
 
     fn from_op(op: &str, args: Vec<Id>) -> Result<Term, String> {
         let func = Func::PLAIN.iter().find(|func| func.name() == op && func.arity() == args.len());
-        let kind = func.map(|&func| Kind::Map(func)).or((op == "dot").then_some(Kind::Dot));
+        let kind = func.map(|&func| Kind::Map(func)).or((op == "matmul").then_some(Kind::Matmul));
         kind.map(|kind| Term { kind, args }).ok_or_else(|| format!("no node is called `{op}`"))
     }
 }

@@ -26,7 +26,7 @@ use self::language::{EGraph, Term, Typing};
 use self::rule::Rule;
 use crate::cost::Costs;
 use crate::error::Result;
-use crate::graph::ir::{Core, NodeId};
+use crate::ir::{Core, NodeId};
 
 const MAX_PASSES: usize = 6;
 const MAX_ROUNDS: usize = 8;

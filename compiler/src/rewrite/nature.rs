@@ -4,7 +4,7 @@
 //! reads whatever lies behind its argument, and a product needs its operands in memory.
 
 use crate::cost::{Costs, Work};
-use crate::graph::ir::{Interface, Kind, Role, Type};
+use crate::ir::{Interface, Kind, Role, Type};
 use crate::scalar::Func;
 use crate::size::{Size, Sizes};
 
@@ -123,12 +123,12 @@ impl Survey {
                 Nature { supply, is_heavy: args.iter().any(|arg| arg.is_heavy), ..lazy }
             }
             (Kind::Gather(_) | Kind::Concat(_), _) => lazy,
-            (Kind::Dot, _) => Nature { supply: Supply::Produced, is_heavy: true, ..stored },
+            (Kind::Matmul, _) => Nature { supply: Supply::Produced, is_heavy: true, ..stored },
             (Kind::Reduce(..), _) => Nature { is_heavy: true, ..stored },
             _ => stored,
         };
-        let is_modest = bytes <= read.max(SMALL_BYTES) || matches!(kind, Kind::Part(..));
-        let is_folded = stored.known == Known::Ahead && !kind.has_parts() && is_modest;
+        let is_modest = bytes <= read.max(SMALL_BYTES) || matches!(kind, Kind::TupleElement(..));
+        let is_folded = stored.known == Known::Ahead && !kind.is_tuple() && is_modest;
         if is_folded { Nature { is_folded, ..stored } } else { nature }
     }
 
@@ -138,8 +138,8 @@ impl Survey {
         let is_pure = || match kind {
             Kind::View(view) => is_fixed(&view.index) && is_fixed(&view.mask),
             Kind::Iota(value, _) => value.symbols().is_empty(),
-            Kind::Constant(_) | Kind::Fill(..) | Kind::Map(_) | Kind::Reduce(..) | Kind::Dot => true,
-            Kind::Concat(_) | Kind::Cumulate(..) | Kind::Factor(_) | Kind::Solve(_) | Kind::Part(..) => true,
+            Kind::Constant(_) | Kind::Fill(..) | Kind::Map(_) | Kind::Reduce(..) | Kind::Matmul => true,
+            Kind::Concat(_) | Kind::Scan(..) | Kind::Factor(_) | Kind::Solve(_) | Kind::TupleElement(..) => true,
             // A gather stays in the run, where it may lie in a branch that is not taken and so raise no fault.
             _ => false,
         };
@@ -173,11 +173,11 @@ pub fn price(kind: &Kind, own: &Nature, args: &[Nature], costs: Costs<'_>) -> f6
     let rate = |is_half: bool| if is_half { costs.half_speedup() } else { 1.0 };
     let seconds = match (kind, args) {
         (Kind::Source(..) | Kind::Fill(..) | Kind::Constant(_) | Kind::Iota(..), _) => 0.0,
-        (Kind::View(_) | Kind::Part(..) | Kind::Mark(_), _) => 0.0,
+        (Kind::View(_) | Kind::TupleElement(..) | Kind::Mark(_), _) => 0.0,
         (Kind::Map(func), _) => traffic(own.behind * UNFUSED) + arithmetic(own.elements * f64::from(func.cost())),
         (Kind::Gather(_) | Kind::Concat(_), _) => traffic(own.bytes * UNFUSED),
         (Kind::Reduce(..), [x]) => costs.seconds(kernel(x.elements) + Work { bytes: x.behind, ..Work::default() }),
-        (Kind::Dot, [a, b]) => {
+        (Kind::Matmul, [a, b]) => {
             let flops = own.elements * a.width / rate(a.is_half && b.is_half);
             costs.seconds(kernel(flops) + a.as_operand() + b.as_operand())
         }

@@ -8,7 +8,7 @@ use egg::{ENodeOrVar, Id, Language, Pattern, PatternAst, Searcher, Subst, Var};
 use super::draft::Draft;
 use super::language::{EGraph, Facts, Term};
 use crate::dtype::DType;
-use crate::graph::ir::{Kind, NodeId, Type};
+use crate::ir::{Kind, NodeId, Type};
 use crate::scalar::{Func, Scalar};
 
 /// A way to compute a class: a tree of new nodes over classes that exist.

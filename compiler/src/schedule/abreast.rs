@@ -11,7 +11,7 @@ use indexmap::{IndexMap, IndexSet};
 use super::map::THREADS;
 use super::{Call, Filled, Guest, Job, Kernel, MAX_PARAMETERS, Skeleton, Task};
 use crate::fuse::{Pattern, Place};
-use crate::graph::ir::{Kind, NodeId, Type};
+use crate::ir::{Kind, NodeId, Type};
 use crate::scalar::Body;
 use crate::size::Size;
 

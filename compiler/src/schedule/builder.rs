@@ -8,7 +8,7 @@ use indexmap::{IndexMap, IndexSet};
 use super::{Call, Job, Kernel, Reduction, Skeleton, Task, Variant};
 use crate::dtype::DType;
 use crate::fuse::{Domain, Level, Lowering, Member, Place};
-use crate::graph::ir::{Core, Kind, NodeId, Type};
+use crate::ir::{Core, Kind, NodeId, Type};
 use crate::scalar::{Body, Expr, Func, Store, ValueId};
 use crate::size::Size;
 
@@ -82,9 +82,9 @@ impl<'a> Builder<'a> {
                 let element = self.lowering.read(node.args[0], &index);
                 self.lowering.body.add(Expr::Reduce(*reducer, element), node.ty.dtype)
             }
-            (Kind::Dot | Kind::Part(..), _) => {
+            (Kind::Matmul | Kind::TupleElement(..), _) => {
                 let members = self.job.group.members.iter().take_while(|other| other.node != id);
-                let earlier = members.filter(|other| self.core()[other.node].kind == Kind::Dot).count();
+                let earlier = members.filter(|other| self.core()[other.node].kind == Kind::Matmul).count();
                 self.products.get(earlier).copied().unwrap_or_else(|| self.given("product", node.ty.dtype))
             }
             _ => self.lowering.compute(id, &index),
@@ -243,7 +243,7 @@ fn flops(core: &Core, node: NodeId, is_inlined: bool, points: &Size) -> Size {
         Kind::Map(Func::Cast(_) | Func::Bitcast(_)) => Size::ZERO,
         Kind::Map(_) => node.ty.shape.elements().minimum(points),
         Kind::Reduce(..) => core[node.args[0]].ty.shape.elements().minimum(points),
-        Kind::Dot if is_inlined => {
+        Kind::Matmul if is_inlined => {
             node.ty.shape.elements() * core[node.args[0]].ty.shape.last().map_or(Size::ZERO, |k| k * 2)
         }
         _ => Size::ZERO,

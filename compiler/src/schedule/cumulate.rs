@@ -4,7 +4,7 @@ use super::lines::{Lanes, Lines, Steps, Stored, THREADS, combining, each_lane};
 use super::{Builder, Filled, Hole, Job, Task, WARP, fills, map};
 use crate::dtype::DType;
 use crate::fuse::Place;
-use crate::graph::ir::Kind;
+use crate::ir::Kind;
 use crate::scalar::{Expr, Reducer, ValueId};
 use crate::size::Size;
 
@@ -92,7 +92,7 @@ impl Variant {
 }
 
 fn head(job: Job<'_>) -> (Reducer, usize) {
-    let Kind::Cumulate(reducer, axis) = job.head().1.kind else { unreachable!("the group is a scan's") };
+    let Kind::Scan(reducer, axis) = job.head().1.kind else { unreachable!("the group is a scan's") };
     (reducer, axis)
 }
 

@@ -2,7 +2,7 @@
 
 use super::{Builder, Fill, Filled, Hole, ROW, Skeleton, Task, Unit, fills, map};
 use crate::fuse::Place;
-use crate::graph::ir::{Custom, Node, Type};
+use crate::ir::{Custom, Node, Type};
 use crate::size::Size;
 
 const THREADS: u32 = 256;

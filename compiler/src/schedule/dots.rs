@@ -6,7 +6,7 @@ use super::{Builder, COLUMN, PART, ROW};
 use crate::cost::{Costs, SKINNY_ROWS};
 use crate::dtype::DType;
 use crate::fuse::half_of;
-use crate::graph::ir::{Kind, NodeId};
+use crate::ir::{Kind, NodeId};
 use crate::size::{Shape, Size};
 
 /// Samples of the four ranges of symbolic rows, each of which ends at its greatest. The first of each is typical.
@@ -33,7 +33,7 @@ impl Dots {
     pub fn of(builder: &Builder<'_>) -> Option<Dots> {
         let (job, core) = (builder.job, builder.core());
         let members = job.group.members.iter().map(|member| member.node);
-        let nodes: Vec<_> = members.filter(|&node| core[node].kind == Kind::Dot).collect();
+        let nodes: Vec<_> = members.filter(|&node| core[node].kind == Kind::Matmul).collect();
         let mut halves = nodes.iter().flat_map(|&dot| &core[dot].args).map(|&operand| half_of(core, operand));
         let half = halves.next()?.filter(|&first| job.costs.target.arch >= 80 && halves.all(|it| it == Some(first)));
         let dtype = half.or(Some(core[nodes[0]].ty.dtype).filter(|&it| it == DType::F32 && job.costs.target.tf32))?;

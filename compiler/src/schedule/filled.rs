@@ -1,7 +1,7 @@
 //! A template with what fills it. A skeleton that is described this way needs no code in the emitter.
 
 use crate::dtype::DType;
-use crate::graph::ir::Grid;
+use crate::ir::Grid;
 use crate::scalar::{Store, ValueId};
 use crate::size::{Shape, Size};
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{Builder, COLUMN, Filled, Fills, Hole, Job, LANE, ROW, Skeleton, Task, fills};
 use crate::dtype::DType;
 use crate::fuse::Place;
-use crate::graph::ir::Type;
+use crate::ir::Type;
 use crate::scalar::{Expr, Reducer, Scalar};
 use crate::size::{Shape, Size};
 

@@ -4,7 +4,7 @@ use super::profile::stride;
 use super::transpose::CACHED_BYTES;
 use super::{Builder, LANE, ROW, Skeleton, Span, Task, WARP};
 use crate::fuse::Place;
-use crate::graph::ir::{Core, Kind, NodeId, Type};
+use crate::ir::{Core, Kind, NodeId, Type};
 use crate::scalar::{Expr, Load, Store};
 use crate::size::{Shape, Size, Var};
 

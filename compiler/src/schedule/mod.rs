@@ -51,7 +51,7 @@ pub use task::{Call, Routine, Strided, Task};
 use crate::cost::Costs;
 use crate::error::{Error, Result};
 use crate::fuse::{Fused, Group, Pattern, Place};
-use crate::graph::ir::{Custom, Kind, Loop, Node, NodeId};
+use crate::ir::{Custom, Kind, Loop, Node, NodeId};
 use crate::size::Size;
 
 /// Indices stay in 32 bits while every tensor, and every step of their arithmetic, is below this. The margin covers a
@@ -120,7 +120,8 @@ impl<'a> Job<'a> {
     /// Where the part at `position` of the group's node is written, whether or not anything reads it.
     fn part(self, position: usize) -> Place {
         let mut members = self.group.members.iter().map(|member| member.node);
-        let part = members.find(|&node| matches!(self.fused.core[node].kind, Kind::Part(at, _) if at == position));
+        let part =
+            members.find(|&node| matches!(self.fused.core[node].kind, Kind::TupleElement(at, _) if at == position));
         part.map_or(Place::Scratch(self.head().0, position), Place::Node)
     }
 
@@ -218,7 +219,7 @@ impl<'a> Job<'a> {
             Kind::Sample => vec![Shape::Sample],
             Kind::Loop(it) => vec![Shape::Loop(it.clone())],
             Kind::Scatter(..) => vec![Shape::Scatter(scatter::choose(self))],
-            Kind::Cumulate(..) => vec![Shape::Cumulate(cumulate::choose(self))],
+            Kind::Scan(..) => vec![Shape::Cumulate(cumulate::choose(self))],
             Kind::Sort(_) => vec![Shape::Sort(sort::choose(self))],
             kind => return Err(Error::internal(format!("no skeleton computes `{kind}`"))),
         })

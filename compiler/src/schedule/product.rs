@@ -4,7 +4,7 @@ use super::profile::runs_along;
 use super::split::Partials;
 use super::{Builder, COLUMN, Fill, Filled, Hole, INNER, Job, PART, ROW, Skeleton, Task, fills};
 use crate::dtype::DType;
-use crate::graph::ir::{Core, Kind, NodeId};
+use crate::ir::{Core, Kind, NodeId};
 use crate::size::{Shape, Size};
 
 /// The steps of the inner axis that are in shared memory at once. Warps that share it have half as many each.
@@ -26,7 +26,7 @@ impl Problem {
     pub fn of(job: Job<'_>) -> Problem {
         let core = &job.fused.core;
         let mut members = job.group.members.iter().map(|member| member.node);
-        let node = members.find(|&node| core[node].kind == Kind::Dot).expect("a product group has a product");
+        let node = members.find(|&node| core[node].kind == Kind::Matmul).expect("a product group has a product");
         let (result, left) = (&core[node].ty.shape, &core[core[node].args[0]].ty.shape);
         let (batch, matrix) = result.split_at(result.len() - 2);
         let batch_shape: Shape = batch.iter().collect();

@@ -10,7 +10,7 @@ use crate::cost::Costs;
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::fuse::{Fused, Group, Level, Pattern};
-use crate::graph::ir::{Kind, NodeId};
+use crate::ir::{Kind, NodeId};
 use crate::limits;
 use crate::scalar::Expr;
 use crate::size::{Atom, Size, Sizes, Var};
@@ -81,8 +81,8 @@ impl Profile {
         for member in &group.members {
             let (node, shape) = (&core[member.node], &core[member.walked(core)].ty.shape);
             let index = member.index(shape, &row, &column, domain);
-            let is_given =
-                group.pattern == Pattern::Alone || matches!(node.kind, Kind::Dot | Kind::Attention(_) | Kind::Part(..));
+            let is_given = group.pattern == Pattern::Alone
+                || matches!(node.kind, Kind::Matmul | Kind::Attention(_) | Kind::TupleElement(..));
             let value = if member.reduces(core) {
                 lowering.read(node.args[0], &index)
             } else if is_given {
@@ -116,7 +116,7 @@ impl Profile {
                 .members
                 .iter()
                 .map(|member| &core[member.node])
-                .filter(|node| !matches!(node.kind, Kind::Map(_) | Kind::Part(..)))
+                .filter(|node| !matches!(node.kind, Kind::Map(_) | Kind::TupleElement(..)))
                 .flat_map(|node| &node.args)
             {
                 lowering.read(arg, &core[arg].ty.shape.indices());

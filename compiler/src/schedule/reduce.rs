@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::tiling::{self, THREADS};
 use super::{Builder, COLUMN, Direction, Hold, Job, LANE, PART, ROW, Reduction, Skeleton, Task, Tiling, WARP};
 use crate::fuse::{Domain, Level, Member, Place};
-use crate::graph::ir::{Kind, NodeId, Type};
+use crate::ir::{Kind, NodeId, Type};
 use crate::scalar::{Expr, Reducer, Store};
 use crate::size::{Shape, Size};
 

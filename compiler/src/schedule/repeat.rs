@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use super::{Builder, Call, Task, map};
 use crate::fuse::Place;
-use crate::graph::ir::Loop;
+use crate::ir::Loop;
 use crate::size::Size;
 
 pub fn build<'a>(builder: impl Fn() -> Builder<'a>, it: &Arc<Loop>) -> Vec<Task> {
     let job = builder().job;
     let (id, node) = job.head();
     let mut tasks = Vec::new();
-    let writes: Vec<_> = it.part_types().enumerate().map(|(at, ty)| (job.part(at), ty)).collect();
+    let writes: Vec<_> = it.element_types().enumerate().map(|(at, ty)| (job.part(at), ty)).collect();
     let args = node.args.iter().enumerate();
     let reads =
         args.map(|(at, &arg)| map::in_memory(builder(), arg, Place::Scratch(id, writes.len() + at), &mut tasks));

@@ -7,7 +7,7 @@ use super::{Job, Profile, Task, Variant, abreast, batch};
 use crate::cost::Costs;
 use crate::error::Result;
 use crate::fuse::Fused;
-use crate::graph::ir::NodeId;
+use crate::ir::NodeId;
 use crate::options::Options;
 
 /// Which candidate to take, where not the first, for the groups with each signature.

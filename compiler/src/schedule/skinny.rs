@@ -6,7 +6,7 @@ use super::{Builder, COLUMN, Fill, Filled, Fills, Hole, LANE, PART, ROW, Skeleto
 use crate::cost::SKINNY_ROWS;
 use crate::dtype::DType;
 use crate::fuse::{Place, Prologue};
-use crate::graph::ir::NodeId;
+use crate::ir::NodeId;
 use crate::scalar::Expr;
 use crate::size::Size;
 

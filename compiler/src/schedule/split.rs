@@ -3,7 +3,7 @@
 use super::{Builder, INNER, Task, map};
 use crate::dtype::DType;
 use crate::fuse::Place;
-use crate::graph::ir::{NodeId, Type};
+use crate::ir::{NodeId, Type};
 use crate::scalar::{Expr, Func, Store, ValueId};
 use crate::size::Size;
 

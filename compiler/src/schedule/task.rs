@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Epilogue, Geometry, Kernel};
 use crate::fuse::Place;
-use crate::graph::ir::{Factor, Loop, NodeId, OriginId, Triangle, Type};
+use crate::ir::{Factor, Loop, NodeId, OriginId, Triangle, Type};
 use crate::size::Size;
 
 /// One launch or library call, at any sizes that suit its variant.

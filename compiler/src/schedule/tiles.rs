@@ -3,7 +3,7 @@
 use super::{Builder, COLUMN, Fills, PART, ROW, Task, TensorMap, fills, map};
 use crate::dtype::DType;
 use crate::fuse::{Lowering, Place};
-use crate::graph::ir::{Core, NodeId, Type};
+use crate::ir::{Core, NodeId, Type};
 use crate::scalar::{Expr, Func, Load, ValueId};
 use crate::size::{Shape, Size};
 

@@ -4,7 +4,7 @@ use super::profile::stride;
 use super::{Builder, COLUMN, Fill, Filled, Hole, Job, LANE, PART, ROW, Skeleton, Task, fills};
 use crate::cost::Costs;
 use crate::fuse::{Fused, Group};
-use crate::graph::ir::NodeId;
+use crate::ir::NodeId;
 use crate::size::{Shape, Size, Var};
 
 const THREADS: u32 = 256;

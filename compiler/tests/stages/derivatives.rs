@@ -3,8 +3,8 @@
 use symfuse_compiler::array::Array;
 use symfuse_compiler::differentiate::differentiate;
 use symfuse_compiler::dtype::DType::*;
-use symfuse_compiler::graph::ir::{Core, Kind, SourceId};
 use symfuse_compiler::graph::{Attention, Combine, Conv, Graph, Loop, Pool, Tensor};
+use symfuse_compiler::ir::{Core, Kind, SourceId};
 use symfuse_compiler::reference::evaluate_nodes;
 use symfuse_compiler::size::Sizes;
 

@@ -59,7 +59,7 @@ fn softmaxes_and_norms_have_short_gradients_without_guards() {
         let x = x.layer_norm(None, None, 1e-5);
         x.attention_with(x, x, Attention::new().causal())
     });
-    assert_counts(&attention, [("attention", 1), ("dot", 5), ("ne ", 0)]);
+    assert_counts(&attention, [("attention", 1), ("matmul", 5), ("ne ", 0)]);
 }
 
 #[test]

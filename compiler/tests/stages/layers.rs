@@ -17,6 +17,7 @@ const ORDER: &[&str] = &[
     "options",
     "target",
     "cost",
+    "ir",
     "graph",
     "reference",
     "rewrite",

@@ -9,7 +9,7 @@ use std::fmt;
 
 pub use judge::Verdict;
 pub use reference::Reference;
-use symfuse_compiler::graph::ir::{Core, NodeId, Origin, Watch};
+use symfuse_compiler::ir::{Core, NodeId, Origin, Watch};
 
 use crate::{Array, Device, Feed, Options, Program, Result};
 
@@ -105,7 +105,7 @@ impl fmt::Display for Checked {
 
 #[cfg(test)]
 mod tests {
-    use symfuse_compiler::graph::ir::Kind;
+    use symfuse_compiler::ir::Kind;
     use symfuse_compiler::scalar::Func;
 
     use super::*;

@@ -1,7 +1,7 @@
 //! What `cpu` makes of a graph, at its own precision and at a higher one.
 
 use symfuse_compiler::differentiate::differentiate;
-use symfuse_compiler::graph::ir::Core;
+use symfuse_compiler::ir::Core;
 use symfuse_compiler::reference::evaluate;
 
 use super::widen::widen;

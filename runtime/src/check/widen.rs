@@ -1,7 +1,7 @@
 //! A graph one precision higher.
 
 use symfuse_compiler::error::Result;
-use symfuse_compiler::graph::ir::{Core, Kind, Loop, Type};
+use symfuse_compiler::ir::{Core, Kind, Loop, Type};
 use symfuse_compiler::scalar::Func;
 
 use crate::DType;
@@ -42,7 +42,7 @@ fn widen_with(core: &Core, given: fn(&Type) -> Type) -> Result<Core> {
                 let originals = originals.collect::<Result<Vec<_>>>()?;
                 new.add(node.kind.clone(), &originals, node.origin)?
             }
-            Kind::Part(..) if matches!(new[args[0]].kind, Kind::Custom(_)) => {
+            Kind::TupleElement(..) if matches!(new[args[0]].kind, Kind::Custom(_)) => {
                 new.add(node.kind.clone(), args, node.origin)?
             }
             // Its logits are wide already, and its sums are as wide as they.
@@ -50,11 +50,11 @@ fn widen_with(core: &Core, given: fn(&Type) -> Type) -> Result<Core> {
                 let values = cast(new, args[1], new[args[0]].ty.dtype)?;
                 new.add(node.kind.clone(), &[args[0], values], node.origin)?
             }
-            Kind::Part(at, ref ty) if let Kind::Attention(_) = new[args[0]].kind => {
+            Kind::TupleElement(at, ref ty) if let Kind::Attention(_) = new[args[0]].kind => {
                 let dtype = new[new[args[0]].args[0]].ty.dtype;
-                new.add(Kind::Part(at, Type { dtype, ..ty.clone() }), args, node.origin)?
+                new.add(Kind::TupleElement(at, Type { dtype, ..ty.clone() }), args, node.origin)?
             }
-            Kind::Part(at, ref ty) => new.add(Kind::Part(at, wider_type(ty)), args, node.origin)?,
+            Kind::TupleElement(at, ref ty) => new.add(Kind::TupleElement(at, wider_type(ty)), args, node.origin)?,
             Kind::Loop(ref it) => {
                 let it = Loop { body: widen_with(&it.body, wider_type)?, ..Loop::clone(it) };
                 new.add(Kind::Loop(it.into()), args, node.origin)?

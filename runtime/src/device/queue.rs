@@ -5,7 +5,7 @@ use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use symfuse_compiler::fault::{Fault, Status};
-use symfuse_compiler::graph::ir::Interface;
+use symfuse_compiler::ir::Interface;
 
 use super::context::Context;
 use super::driver::{Address, RawEvent, RawStream};

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use std::sync::{Arc, Mutex, Weak};
 
 use bytemuck::Pod;
-use symfuse_compiler::graph::ir::MOST_TEXELS;
+use symfuse_compiler::ir::MOST_TEXELS;
 
 use super::copy::{fill, transfer};
 use super::driver::{Address, Launch, Operation, Owner, Space, Texels};

@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Component, Path};
 
 use symfuse_compiler::graph;
-use symfuse_compiler::graph::ir::Host;
+use symfuse_compiler::ir::Host;
 use symfuse_compiler::limits;
 
 use super::{Staged, Tensors, contents, invalid, read, stem};

@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, Cursor, Read, Write};
 
 use bytes::Bytes;
 use serde::Deserialize;
-use symfuse_compiler::graph::ir::{Kind, View};
+use symfuse_compiler::ir::{Kind, View};
 use symfuse_compiler::limits;
 use symfuse_compiler::reference::evaluate_node;
 use zip::write::SimpleFileOptions;

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use symfuse_compiler::graph::ir::Role;
+use symfuse_compiler::ir::Role;
 
 use super::{Program, outputs, state};
 use crate::{Buffer, Error, Result, Value};

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use symfuse_compiler::graph::ir::{Role, SourceId};
+use symfuse_compiler::ir::{Role, SourceId};
 
 use super::Program;
 use crate::files::Checkpoint;

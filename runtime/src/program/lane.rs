@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use symfuse_compiler::graph::ir::{Role, SourceId};
+use symfuse_compiler::ir::{Role, SourceId};
 
 use super::arguments::Arguments;
 use super::prepared::{Addresses, Prepared};

@@ -29,7 +29,7 @@ pub use call::Call;
 pub use outputs::Outputs;
 use runner::Runner;
 use symfuse_compiler::differentiate::differentiate;
-use symfuse_compiler::graph::ir::{Core, Interface, Role, SourceId, Watch};
+use symfuse_compiler::ir::{Core, Interface, Role, SourceId, Watch};
 pub use tune::Trial;
 
 use crate::error::located;

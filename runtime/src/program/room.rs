@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use symfuse_compiler::graph::ir::{Core, Interface, Kind, NodeId, OriginId};
+use symfuse_compiler::ir::{Core, Interface, Kind, NodeId, OriginId};
 use symfuse_compiler::plan::{Action, Arg, Plan};
 
 use crate::device::{Context, ErrorKind};

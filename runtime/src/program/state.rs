@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use symfuse_compiler::error::Error as Refusal;
-use symfuse_compiler::graph::ir::{Role, SourceId};
+use symfuse_compiler::ir::{Role, SourceId};
 
 use super::Program;
 use crate::error::located;

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::sync::Arc;
 
-use symfuse_compiler::graph::ir::Watch;
+use symfuse_compiler::ir::Watch;
 
 use super::{Outputs, Program};
 use crate::{Array, DType, Result};

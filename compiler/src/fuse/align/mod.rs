@@ -14,7 +14,7 @@ use std::collections::BTreeSet;
 use super::chain::chains;
 use crate::cost::Costs;
 use crate::error::Result;
-use crate::graph::ir::{Core, Kind, Loop, NodeId};
+use crate::ir::{Core, Kind, Loop, NodeId};
 
 /// The longest unit that rows are padded to, in vectors. It is a line of the cache.
 const LINE_VECTORS: i64 = 8;

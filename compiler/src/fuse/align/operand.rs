@@ -2,7 +2,7 @@
 
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::graph::ir::{Core, Kind, NodeId, OriginId, Type, View};
+use crate::ir::{Core, Kind, NodeId, OriginId, Type, View};
 use crate::scalar::Func;
 use crate::size::{Shape, Size, Var};
 

@@ -5,7 +5,7 @@ use crate::cost::{Costs, SKINNY_ROWS, Work};
 use crate::dtype::DType;
 use crate::fuse::half_of;
 use crate::fuse::inline::short_length;
-use crate::graph::ir::{Core, Kind, NodeId, Type};
+use crate::ir::{Core, Kind, NodeId, Type};
 
 /// The additions that take as long as moving an element by itself, and as moving it in a vector that has no stride.
 pub const ELEMENT_FLOPS: f64 = 96.0;
@@ -29,7 +29,7 @@ pub struct Product {
 impl Product {
     /// The node `id`, if it is a product for the tensor cores whose rows have known lengths.
     pub fn of(core: &Core, id: NodeId, costs: Costs<'_>) -> Option<Product> {
-        let (Kind::Dot, &[left, right]) = (&core[id].kind, &core[id].args[..]) else { return None };
+        let (Kind::Matmul, &[left, right]) = (&core[id].kind, &core[id].args[..]) else { return None };
         let half = half_of(core, left).filter(|&half| half_of(core, right) == Some(half));
         let dtype = half.or(Some(core[id].ty.dtype).filter(|&it| it == DType::F32 && costs.target.tf32))?;
         let operands = [Operand::of(core, left, dtype, false)?, Operand::of(core, right, dtype, true)?];

@@ -12,7 +12,7 @@ use super::padded;
 use super::product::{Product, copy_seconds};
 use crate::cost::Costs;
 use crate::error::Result;
-use crate::graph::ir::{Core, Kind, NodeId, Type, View};
+use crate::ir::{Core, Kind, NodeId, Type, View};
 use crate::scalar::Func;
 use crate::size::{Atom, Shape, Size, Var};
 

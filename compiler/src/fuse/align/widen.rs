@@ -14,7 +14,7 @@ use super::product::{ELEMENT_FLOPS, Product, copy_seconds};
 use crate::cost::{Costs, LAUNCH, Work};
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::graph::ir::{Core, Kind, NodeId, OriginId, View};
+use crate::ir::{Core, Kind, NodeId, OriginId, View};
 use crate::scalar::{Func, Reducer, Scalar};
 use crate::size::{Size, Var};
 
@@ -72,7 +72,7 @@ impl<'a> Regions<'a> {
                     }
                     args
                 }
-                Kind::Dot if products.contains_key(&id) => &[],
+                Kind::Matmul if products.contains_key(&id) => &[],
                 _ => continue,
             };
             joined.iter().filter(|arg| members.contains(*arg)).for_each(|arg| _ = sets.union(id.index(), arg.index()));
@@ -128,7 +128,7 @@ impl<'a> Regions<'a> {
                         leaving.insert(arg);
                     }
                 }
-                (Kind::View(_) | Kind::Dot | Kind::Gather(_), _) => {}
+                (Kind::View(_) | Kind::Matmul | Kind::Gather(_), _) => {}
                 (Kind::Reduce(..), _) => leaving.extend(args.filter(|arg| !self.of.contains_key(arg)).map(viewed)),
                 _ => leaving.extend(args.map(viewed)),
             }
@@ -159,7 +159,7 @@ impl<'a> Regions<'a> {
                     if let Kind::View(view) = &mut kind {
                         *view = extended(view, view.shape.len() - 1, length);
                     }
-                    if kind != Kind::Dot {
+                    if kind != Kind::Matmul {
                         args = node.args.iter().map(|&arg| it.lengthened(arg, origin)).collect::<Result<_>>()?;
                     }
                     // A cast keeps zeros, and its result is then rounded just once, as it is stored.

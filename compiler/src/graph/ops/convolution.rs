@@ -9,8 +9,8 @@ use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::Tensor;
 use crate::graph::expand::{common_dtype, wrong_dtype};
-use crate::graph::ir::{Kind, View};
 use crate::graph::op::operations;
+use crate::ir::{Kind, View};
 use crate::scalar::Reducer;
 use crate::size::{Shape, Size};
 
@@ -232,7 +232,7 @@ fn correlate<'g>(
         let (group, output) = index[1].div_mod(&outputs);
         matrix(group, rows.flatten(&[&index[..1], &index[2..]].concat()), output)
     });
-    let mut product = x.graph.node(Kind::Dot, &[patches, weights]);
+    let mut product = x.graph.node(Kind::Matmul, &[patches, weights]);
     if gradient == Gradient::Own {
         product = product.own_gradient([x, weights], |dy, _| {
             let dx = spread(dy.view(images.clone()), weight, slides, &from[2..].into(), groups, Gradient::Derived);

@@ -4,10 +4,10 @@ use crate::array::Array;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::expand::{fit, natural_dtype};
-use crate::graph::ir::Kind;
 use crate::graph::op::operations;
 use crate::graph::param::Value;
 use crate::graph::{Graph, Tensor};
+use crate::ir::Kind;
 use crate::scalar::{Number, Scalar};
 use crate::size::{Shape, Size};
 

@@ -2,10 +2,10 @@
 
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::graph::ir::{self, Grid, Host, Kind, Type};
 use crate::graph::op::operations;
 use crate::graph::param::data_params;
 use crate::graph::{Graph, Tensor};
+use crate::ir::{self, Grid, Host, Kind, Type};
 use crate::size::{Shape, Size};
 
 /// The most threads in a block, along x, y and z and in all.
@@ -47,7 +47,7 @@ operations! {
             }
             let it = ir::Custom { source, call, outputs: outputs.clone(), sizes, grid, host };
             let whole = g.node(Kind::Custom(it.into()), &[inputs, starts].concat());
-            Ok(outputs.into_iter().enumerate().map(|(at, (ty, _))| g.node(Kind::Part(at, ty), &[whole])).collect())
+            Ok(outputs.into_iter().enumerate().map(|(at, (ty, _))| g.node(Kind::TupleElement(at, ty), &[whole])).collect())
         }
     }
 }

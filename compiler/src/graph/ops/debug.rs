@@ -2,8 +2,8 @@
 
 use crate::fault::Claim;
 use crate::graph::Tensor;
-use crate::graph::ir::{Kind, Watch};
 use crate::graph::op::operations;
+use crate::ir::{Kind, Watch};
 
 operations! {
     impl Tensor {

@@ -6,11 +6,11 @@
 
 use crate::dtype::DType::{F32, I64};
 use crate::error::{Error, Result};
-use crate::graph::ir::{Init, Role};
 use crate::graph::op::operations;
 use crate::graph::param::Value;
 use crate::graph::tensor::TensorId;
 use crate::graph::{Graph, Operand, State, Tensor};
+use crate::ir::{Init, Role};
 
 type List<'g> = Option<Vec<Tensor<'g>>>;
 

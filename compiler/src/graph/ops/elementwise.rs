@@ -3,9 +3,9 @@
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::expand::map;
-use crate::graph::ir::Kind;
 use crate::graph::op::operations;
 use crate::graph::{Operand, Tensor};
+use crate::ir::Kind;
 use crate::scalar::Func;
 
 operations! {

@@ -3,9 +3,9 @@
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::expand::wrong_dtype;
-use crate::graph::ir::{Derivative, Kind, Mark, Mode, Type};
 use crate::graph::op::operations;
 use crate::graph::{Graph, Tensor};
+use crate::ir::{Derivative, Kind, Mark, Mode, Type};
 
 operations! {
     impl Tensor {
@@ -182,7 +182,7 @@ fn derive<'g>(
     let parts = if mode == Mode::Forward { outputs } else { inputs };
     let leading = if mode == Mode::Jacobian { outputs[0].extents().to_vec() } else { Vec::new() };
     let ty = |like: Tensor<'_>| Type { dtype: like.dtype(), shape: [&leading[..], &like.extents()].concat().into() };
-    Ok(parts.iter().enumerate().map(|(at, &like)| g.node(Kind::Part(at, ty(like)), &[whole])).collect())
+    Ok(parts.iter().enumerate().map(|(at, &like)| g.node(Kind::TupleElement(at, ty(like)), &[whole])).collect())
 }
 
 fn floats(x: Tensor<'_>) -> Result<Tensor<'_>> {

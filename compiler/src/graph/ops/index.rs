@@ -3,9 +3,9 @@
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::expand::wrong_dtype;
-use crate::graph::ir::{Kind, Pick, View};
 use crate::graph::op::operations;
 use crate::graph::{Axis, Tensor};
+use crate::ir::{Kind, Pick, View};
 use crate::size::{Shape, Size};
 
 operations! {

@@ -6,9 +6,9 @@ use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::Tensor;
 use crate::graph::expand::{common_dtype, wrong_dtype};
-use crate::graph::ir::{Kind, MOST_TEXELS, Mark};
 use crate::graph::op::operations;
 use crate::graph::param::data_params;
+use crate::ir::{Kind, MOST_TEXELS, Mark};
 use crate::size::Size;
 
 /// The most axes to interpolate along. Each doubles the points that are read.

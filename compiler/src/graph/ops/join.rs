@@ -2,9 +2,9 @@
 
 use crate::error::{Error, Result};
 use crate::graph::expand::common_dtype;
-use crate::graph::ir::Kind;
 use crate::graph::op::{Results, operations};
 use crate::graph::{Axis, Graph, Tensor};
+use crate::ir::Kind;
 use crate::limits;
 use crate::size::{Shape, Size};
 

@@ -4,8 +4,8 @@ use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::Tensor;
 use crate::graph::expand::{common_dtype, wrong_dtype};
-use crate::graph::ir::{Factor, Kind, Triangle, View};
 use crate::graph::op::{Results, operations};
+use crate::ir::{Factor, Kind, Triangle, View};
 use crate::size::Shape;
 
 operations! {
@@ -118,8 +118,8 @@ fn square<'g>(a: Tensor<'g>, function: &str) -> Result<Tensor<'g>> {
 fn factor<'g, const N: usize>(kind: Factor, a: Tensor<'g>) -> [Tensor<'g>; N] {
     let g = a.graph;
     let whole = g.node(Kind::Factor(kind), &[a.t()]);
-    let types = g.check().map_or(Vec::new(), |()| kind.part_types(&a.ty()));
-    let parts = types.into_iter().enumerate().map(|(at, ty)| g.node(Kind::Part(at, ty), &[whole]));
+    let types = g.check().map_or(Vec::new(), |()| kind.element_types(&a.ty()));
+    let parts = types.into_iter().enumerate().map(|(at, ty)| g.node(Kind::TupleElement(at, ty), &[whole]));
     let mut parts: [Tensor<'g>; N] = Results::from_list(g, parts.collect());
     parts[0] = parts[0].t();
     parts

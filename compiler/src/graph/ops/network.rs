@@ -7,8 +7,8 @@ use crate::error::{Error, Result};
 use crate::graph::Tensor;
 use crate::graph::args::Axis;
 use crate::graph::expand::common_dtype;
-use crate::graph::ir::{Blind, Kind, Type, View};
 use crate::graph::op::operations;
+use crate::ir::{Kind, MaskedRow, Type, View};
 use crate::scalar::Reducer;
 use crate::size::Size;
 
@@ -193,8 +193,8 @@ fn attend<'g>(logits: Tensor<'g>, v: Tensor<'g>) -> Result<Tensor<'g>> {
     let batch = g.broadcast_shapes(&outer.into(), &other.into(), |_, _| error())?;
     let stacked = |rows: &Size, columns: &Size| batch.iter().chain([rows, columns]).collect();
     let v = v.conform(&values.with(other.len(), keys.clone()), error)?.stretch(&stacked(keys, width));
-    let whole = g.node(Kind::Attention(Blind::Zero), &[logits.stretch(&stacked(queries, keys)), v]);
-    Ok(g.node(Kind::Part(0, Type { dtype: v.dtype(), shape: stacked(queries, width) }), &[whole]))
+    let whole = g.node(Kind::Attention(MaskedRow::Zero), &[logits.stretch(&stacked(queries, keys)), v]);
+    Ok(g.node(Kind::TupleElement(0, Type { dtype: v.dtype(), shape: stacked(queries, width) }), &[whole]))
 }
 
 /// `log(sum(exp(shifted)))` along `axis`, where the greatest is 0. The 1 that it contributes is kept out of the sum,

@@ -3,8 +3,8 @@
 use crate::error::{Error, Result};
 use crate::graph::Tensor;
 use crate::graph::expand::{common_dtype, without};
-use crate::graph::ir::View;
 use crate::graph::op::operations;
+use crate::ir::View;
 use crate::size::{Shape, Size};
 
 operations! {

@@ -7,7 +7,7 @@ use crate::graph::{Graph, Operand, Tensor};
 /// the defaults are PyTorch's. The learning rate is a number, or a scalar tensor such as an input.
 ///
 /// ```
-/// # use symfuse_compiler::{dtype::DType::*, graph::{Graph, Optimizer, ir::Init}};
+/// # use symfuse_compiler::{dtype::DType::*, graph::{Graph, Optimizer}, ir::Init};
 /// let g = Graph::new();
 /// let w = g.variable("w", F32, [10, 784]).init(Init::xavier_uniform());
 /// let loss = g.input("x", F32, [32, 784]).linear(w, None).cross_entropy(g.input("labels", I64, [32]));

@@ -2,9 +2,9 @@
 
 use super::reduce::counted;
 use crate::error::{Error, Result};
-use crate::graph::ir::{self, Kind};
 use crate::graph::op::operations;
 use crate::graph::{Axis, Tensor};
+use crate::ir::{self, Kind};
 use crate::scalar::Reducer;
 use crate::size::Size;
 
@@ -124,14 +124,14 @@ fn running(x: Tensor<'_>, reducer: Reducer, axis: Axis, exclusive: bool, reverse
     if exclusive {
         terms = terms.pad_with(axis, 1, 0, reducer.identity(x.dtype()).number()).narrow(axis, 0, x.dim(axis));
     }
-    let totals = x.graph.node(Kind::Cumulate(reducer, axis), &[terms]);
+    let totals = x.graph.node(Kind::Scan(reducer, axis), &[terms]);
     Ok(if reverse { totals.flip(axis) } else { totals })
 }
 
 /// The first `keep` elements in order, and their positions.
 fn sorted(x: Tensor<'_>, axis: usize, descending: bool, keep: Size) -> [Tensor<'_>; 2] {
     let sort = ir::Sort { axis, descending, keep };
-    let [elements, positions] = sort.part_types(&x.ty());
+    let [elements, positions] = sort.element_types(&x.ty());
     let whole = x.graph.node(Kind::Sort(sort), &[x]);
-    [Kind::Part(0, elements), Kind::Part(1, positions)].map(|part| x.graph.node(part, &[whole]))
+    [Kind::TupleElement(0, elements), Kind::TupleElement(1, positions)].map(|part| x.graph.node(part, &[whole]))
 }

@@ -4,8 +4,8 @@ use super::window::{PerAxis, Slide, Spacing, counts, spatial, tapped, taps};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::Tensor;
-use crate::graph::ir::View;
 use crate::graph::op::operations;
+use crate::ir::View;
 use crate::scalar::Reducer;
 use crate::size::{Shape, Size};
 

@@ -9,9 +9,9 @@ use std::f64::consts::TAU;
 use crate::dtype::DType::{self, Bool, F32, F64, I64, U32, U64};
 use crate::error::{Error, Result};
 use crate::graph::expand::{fit, map};
-use crate::graph::ir::{Init, NodeId};
 use crate::graph::op::operations;
 use crate::graph::{Graph, Operand, Tensor};
+use crate::ir::{Init, NodeId};
 use crate::scalar::{Func, Number, philox};
 use crate::size::{Shape, Size};
 

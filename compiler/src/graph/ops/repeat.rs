@@ -3,10 +3,10 @@
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::expand::without;
-use crate::graph::ir::{self, NodeId, Type};
 use crate::graph::op::operations;
 use crate::graph::region::{Link, Port, Region, RegionId};
 use crate::graph::{Axis, Graph, Tensor};
+use crate::ir::{self, NodeId, Type};
 use crate::limits::LOOP_STEPS;
 use crate::size::{Shape, Size};
 

@@ -9,10 +9,10 @@ use super::index::Places;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::expand::{common_dtype, wrong_dtype};
-use crate::graph::ir::Kind;
 use crate::graph::op::operations;
 use crate::graph::param::data_params;
 use crate::graph::{Axis, Operand, Tensor};
+use crate::ir::Kind;
 use crate::scalar::Reducer;
 use crate::size::Shape;
 

@@ -2,9 +2,9 @@
 
 use crate::error::{Error, Result};
 use crate::graph::expand::without;
-use crate::graph::ir::View;
 use crate::graph::op::operations;
 use crate::graph::{Axes, Axis, Tensor};
+use crate::ir::View;
 use crate::size::{Shape, Size};
 
 operations! {

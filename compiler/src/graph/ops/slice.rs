@@ -3,9 +3,9 @@
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::expand::fit;
-use crate::graph::ir::View;
 use crate::graph::op::operations;
 use crate::graph::{Axes, Axis, Span, Tensor};
+use crate::ir::View;
 use crate::limits::ELEMENTS;
 use crate::scalar::Number;
 use crate::size::Size;

@@ -2,10 +2,10 @@
 
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::graph::ir::{Init, Kind, Role, Source, SourceId, Type};
 use crate::graph::op::operations;
 use crate::graph::param::{Name, Param, Value};
 use crate::graph::{Graph, Tensor};
+use crate::ir::{Init, Kind, Role, Source, SourceId, Type};
 use crate::size::Shape;
 
 /// The half-open range of a source's random data.

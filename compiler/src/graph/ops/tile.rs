@@ -1,9 +1,9 @@
 //! Elements that come round again. All of these are views, and copy nothing.
 
 use crate::error::{Error, Result};
-use crate::graph::ir::View;
 use crate::graph::op::operations;
 use crate::graph::{Axis, Tensor};
+use crate::ir::View;
 use crate::size::{Shape, Size};
 
 operations! {

@@ -1,9 +1,9 @@
 //! Windows that slide over the spatial axes of `[batch, channels, spatial..]`: what convolution and pooling share.
 
 use crate::error::{Error, Result};
-use crate::graph::ir::View;
 use crate::graph::param::{Form, Param, Value};
 use crate::graph::{Graph, Tensor};
+use crate::ir::View;
 use crate::limits::SPATIAL_AXES;
 use crate::size::{Shape, Size};
 

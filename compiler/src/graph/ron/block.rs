@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 
 use super::node::{Arg, Body, Callee, Instance, Node};
-use crate::error::{Error, Location, Result};
+use crate::error::{Error, Location, Result, suggest};
 use crate::graph::compose::{bind_sizes, substitute};
 use crate::graph::ops::is_optimiser;
 use crate::graph::param::{Form, Value};
 use crate::graph::region::escaped;
 use crate::graph::tensor::TensorId;
-use crate::graph::{Graph, Op, Tensor, suggest};
+use crate::graph::{Graph, Op, Tensor};
 use crate::size::{Shape, Size};
 
 /// What each name of a size stands for.

@@ -8,9 +8,9 @@ use super::block::{Around, Block};
 use super::node::{Callee, Node};
 use super::syntax::{Pairs, Text, first_letter};
 use crate::error::{Error, Result};
-use crate::graph::ir::Host;
 use crate::graph::param::Form;
 use crate::graph::{Graph, Tensor};
+use crate::ir::Host;
 use crate::size::Size;
 
 impl Graph {

@@ -14,10 +14,10 @@ use serde::de;
 use super::layer::{Frame, Layer};
 use super::node::{Arg, Body, Callee, Node};
 use super::{FORMAT, options};
-use crate::error::{Error, Location, Result};
+use crate::error::{Error, Location, Result, suggest};
+use crate::graph::Op;
 use crate::graph::op::Field;
 use crate::graph::param::{Form, Value};
-use crate::graph::{Op, suggest};
 use crate::limits;
 use crate::scalar::Number;
 

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::dtype::DType::*;
-use crate::graph::ir::Role;
+use crate::ir::Role;
 
 fn sources(g: &Graph) -> Vec<String> {
     g.core().unwrap().interface.sources.iter().map(|it| format!("{:?} {} {}", it.role, it.name, it.ty)).collect()

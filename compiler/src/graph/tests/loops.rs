@@ -3,7 +3,7 @@
 use super::*;
 use crate::dtype::DType::*;
 use crate::graph::Loop;
-use crate::graph::ir::Init;
+use crate::ir::Init;
 
 #[test]
 fn nested_loops_survive_saving_and_loading() {

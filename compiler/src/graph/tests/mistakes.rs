@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::dtype::DType::*;
-use crate::graph::ir::Init;
+use crate::ir::Init;
 
 /// Checks that the mistake is blamed on the line of this call, and that its report has all of `parts`.
 #[track_caller]

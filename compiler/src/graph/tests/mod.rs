@@ -11,10 +11,10 @@ mod misuse;
 mod ron;
 mod values;
 
-use super::ir::SourceId;
 use super::{Graph, Tensor};
 use crate::array::Array;
 use crate::error::Result;
+use crate::ir::SourceId;
 use crate::reference::evaluate;
 use crate::size::Sizes;
 

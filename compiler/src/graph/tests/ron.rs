@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::dtype::DType::{self, *};
-use crate::graph::ir::Init;
+use crate::ir::Init;
 use crate::scalar::Scalar;
 
 fn file(nodes: &str) -> String {

@@ -3,7 +3,7 @@
 use super::{At, Casts, Draft};
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::graph::ir::{Condition, Constraint, Core, Kind, NodeId, OriginId, View};
+use crate::ir::{Condition, Constraint, Core, Kind, NodeId, OriginId, View};
 use crate::scalar::{Func, Scalar};
 use crate::size::{Shape, Size};
 

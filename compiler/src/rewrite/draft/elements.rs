@@ -1,7 +1,7 @@
 //! Following an element of a draft through views and casts.
 
 use super::Draft;
-use crate::graph::ir::{Kind, Node, NodeId};
+use crate::ir::{Kind, Node, NodeId};
 use crate::scalar::Func;
 use crate::size::{Size, Var};
 

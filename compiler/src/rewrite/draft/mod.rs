@@ -13,7 +13,7 @@ use super::rule::Rule;
 use super::{Rewrites, note};
 use crate::cost::Costs;
 use crate::error::Result;
-use crate::graph::ir::{Core, Node, NodeId, OriginId};
+use crate::ir::{Core, Node, NodeId, OriginId};
 
 /// The rules may add this many nodes, and as many again as the graph had.
 const EXTRA_NODES: usize = 20_000;

@@ -3,7 +3,7 @@
 use super::order::{Order, Subset};
 use super::{Factor, Lookup, Network, Vars, each, first, vars};
 use crate::dtype::DType;
-use crate::graph::ir::{Kind, NodeId, Pick};
+use crate::ir::{Kind, NodeId, Pick};
 use crate::rewrite::draft::{At, Draft};
 use crate::scalar::{Func, Reducer};
 use crate::size::{Shape, Size};
@@ -102,7 +102,7 @@ impl Network {
         let matrices = |rows: Vars, columns: Vars| [apart(left & right & step.vars), vec![rows, columns]].concat();
         let operands =
             [self.laid_out(d, &a, &matrices(rows, inner))?, self.laid_out(d, &b, &matrices(inner, columns))?];
-        Some(self.element_of(d.add(Kind::Dot, &operands)?, &matrices(rows, columns)))
+        Some(self.element_of(d.add(Kind::Matmul, &operands)?, &matrices(rows, columns)))
     }
 
     /// `func` of two elements, as a tensor with an axis for each of `over`.

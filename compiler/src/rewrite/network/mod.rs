@@ -11,7 +11,7 @@ mod order;
 pub use open::Reach;
 
 use super::draft::{At, Draft};
-use crate::graph::ir::{NodeId, Type};
+use crate::ir::{NodeId, Type};
 use crate::size::{Atom, Size, Var};
 
 /// Ordering takes time exponential in this.

@@ -2,7 +2,7 @@
 
 use super::{Factor, Lookup, MAX_FACTORS, Network, Vars, each, vars};
 use crate::dtype::DType;
-use crate::graph::ir::{Kind, Node, NodeId, Pick};
+use crate::ir::{Kind, Node, NodeId, Pick};
 use crate::rewrite::draft::{At, Casts, Draft};
 use crate::rewrite::nature::Supply;
 use crate::scalar::{Func, Reducer, Scalar};
@@ -61,13 +61,13 @@ impl Network {
         }
         let Node { kind, args, ty, .. } = d[at.node].clone();
         let is_linear = match kind {
-            Kind::Dot | Kind::Reduce(Reducer::Sum, _) | Kind::Map(Func::Mul | Func::Neg) => true,
+            Kind::Matmul | Kind::Reduce(Reducer::Sum, _) | Kind::Map(Func::Mul | Func::Neg) => true,
             // Only to reach a product, and never to take a softmax apart.
             Kind::Map(Func::Div) => {
                 let dividend = &d.bottom(args[0], Casts::Widening).kind;
                 let is_open = matches!(
                     dividend,
-                    Kind::Dot | Kind::Map(Func::Mul | Func::Div | Func::Neg | Func::Add | Func::Sub)
+                    Kind::Matmul | Kind::Map(Func::Mul | Func::Div | Func::Neg | Func::Add | Func::Sub)
                 );
                 ty.dtype.is_float() && is_open && d.nature(args[0]).supply == Supply::Produced
             }
@@ -84,7 +84,7 @@ impl Network {
 
         let mut work = nature.elements;
         let elements = match &kind {
-            Kind::Dot => {
+            Kind::Matmul => {
                 let (inner, last) = (d[args[0]].ty.shape.last()?, at.index.len() - 1);
                 let (k, mut left, mut right) = (self.sum_over(inner), at.of(args[0]), at.of(args[1]));
                 (left.index[last], right.index[last - 1]) = (k.clone(), k);

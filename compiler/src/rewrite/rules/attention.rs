@@ -1,7 +1,7 @@
 //! Finding attention: a product with a softmax along its inner axis. The logits stay as they are written.
 
 use super::softmax::{Softmax, quotient};
-use crate::graph::ir::{Blind, Kind, Node, NodeId};
+use crate::ir::{Kind, MaskedRow, Node, NodeId};
 use crate::rewrite::draft::{At, Casts, Draft};
 use crate::rewrite::rule::{Rule, proposal};
 use crate::scalar::Func;
@@ -13,20 +13,21 @@ pub fn rules() -> Vec<Rule> {
 
 /// `softmax(logits) @ v`, or its transpose, if nothing else needs the weights.
 fn normalised_before(d: &mut Draft<'_>, node: NodeId) -> Option<()> {
-    (d[node].kind == Kind::Dot).then_some(())?;
+    (d[node].kind == Kind::Matmul).then_some(())?;
     (0..2).find_map(|side| {
         let operand = d[node].args[side];
         let is_likely = matches!(d.bottom(operand, Casts::All).kind, Kind::Map(Func::Div | Func::Mul | Func::Select));
         (is_likely && d.layers(operand, Casts::All).all(|layer| !d.is_shared(layer))).then_some(())?;
         let (weights, frame) = (d.element(operand), d[operand].ty.shape.clone());
-        let (weights, blind) = with_nans(d, &weights).map_or((weights, Blind::Nan), |it| (it, Blind::Zero));
+        let (weights, masked_row) =
+            with_nans(d, &weights).map_or((weights, MaskedRow::Nan), |it| (it, MaskedRow::Zero));
         let softmax = Softmax::of(d, &weights, &frame).filter(|it| it.axes == [frame.len() - 1 - side])?;
-        let new = attend(d, node, side, &softmax.logits, blind)?;
+        let new = attend(d, node, side, &softmax.logits, masked_row)?;
         d.propose(node, new)
     })
 }
 
-/// The `p` of `where(isnan(p), 0, p)`, if nothing else needs it. PyTorch's exporters give zeros to a blind row that way.
+/// The `p` of `where(isnan(p), 0, p)`, if nothing else needs it. PyTorch's exporters give zeros to a fully masked row that way.
 fn with_nans(d: &Draft<'_>, weights: &At) -> Option<At> {
     let [is_nan, zero, p] = d.operands(weights, Func::Select, Casts::All)?;
     let compared = d.operands(&is_nan, Func::Ne, Casts::None)?;
@@ -39,9 +40,9 @@ fn with_nans(d: &Draft<'_>, weights: &At) -> Option<At> {
 /// `(e @ v) / sum(e)`, or its transpose, where `e` is an exponential.
 fn normalised_after(d: &mut Draft<'_>, node: NodeId) -> Option<()> {
     let Node { kind: Kind::Map(Func::Div | Func::Mul), args, ty, .. } = d[node].clone() else { return None };
-    args.iter().find(|&&arg| d.bottom(arg, Casts::All).kind == Kind::Dot)?;
+    args.iter().find(|&&arg| d.bottom(arg, Casts::All).kind == Kind::Matmul)?;
     let [mixed, total] = quotient(d, &d.element(node))?;
-    let mixed = Some(d.peel(mixed, Casts::All)).filter(|mixed| d[mixed.node].kind == Kind::Dot)?;
+    let mixed = Some(d.peel(mixed, Casts::All)).filter(|mixed| d[mixed.node].kind == Kind::Matmul)?;
     (0..2).find_map(|side| {
         let (weights, inner) = (d[mixed.node].args[side], mixed.index.len() - 1 - side);
         let frame: Shape = ty.shape.iter().chain([&d[weights].ty.shape[inner]]).collect();
@@ -52,7 +53,7 @@ fn normalised_after(d: &mut Draft<'_>, node: NodeId) -> Option<()> {
         let [exponent] = d.operands(&d.element(weights), Func::Exp, Casts::All)?;
         let unshifted = d.operands(&exponent, Func::Sub, Casts::Widening);
         let unshifted = unshifted.filter(|[_, shift]| found.is_stable && !d.varies(shift, inner));
-        let new = attend(d, mixed.node, side, &unshifted.map_or(exponent, |[logits, _]| logits), Blind::Nan)?;
+        let new = attend(d, mixed.node, side, &unshifted.map_or(exponent, |[logits, _]| logits), MaskedRow::Nan)?;
         let new = d.cast(new, ty.dtype)?;
         let new = d.tensor(&mixed.of(new), &ty.shape)?;
         d.propose(node, new)
@@ -60,7 +61,7 @@ fn normalised_after(d: &mut Draft<'_>, node: NodeId) -> Option<()> {
 }
 
 /// What `product` would be with the softmax of `logits` for its operand on `side`, in whose frame they are.
-fn attend(d: &mut Draft<'_>, product: NodeId, side: usize, logits: &At, blind: Blind) -> Option<NodeId> {
+fn attend(d: &mut Draft<'_>, product: NodeId, side: usize, logits: &At, masked_row: MaskedRow) -> Option<NodeId> {
     let [weights, values] = [side, 1 - side].map(|side| d[product].args[side]);
     let (frame, dtype) = (d[weights].ty.shape.clone(), d[values].ty.dtype.computed_as());
     let wide = d.cast(logits.node, dtype).filter(|_| d[logits.node].ty.dtype.bytes() <= dtype.bytes())?;
@@ -68,6 +69,6 @@ fn attend(d: &mut Draft<'_>, product: NodeId, side: usize, logits: &At, blind: B
     if side == 1 {
         args = [d.transposed(args[0])?, d.transposed(args[1])?];
     }
-    let [mixed, _] = d.build(|core, origin| core.add_attention(blind, args, origin))?;
+    let [mixed, _] = d.build(|core, origin| core.add_attention(masked_row, args, origin))?;
     if side == 1 { d.transposed(mixed) } else { Some(mixed) }
 }

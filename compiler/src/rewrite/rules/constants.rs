@@ -1,6 +1,6 @@
 //! Constant folding, by the reference evaluator, so that it cannot disagree with `cpu`.
 
-use crate::graph::ir::{Kind, Node, NodeId};
+use crate::ir::{Kind, Node, NodeId};
 use crate::reference::evaluate_node;
 use crate::rewrite::draft::Draft;
 use crate::rewrite::rule::{Rule, replacement};
@@ -45,9 +45,10 @@ fn fold_constant(d: &mut Draft<'_>, node: NodeId) -> Option<NodeId> {
     // A broadcast is free as it is, and would only grow.
     let is_broadcast =
         || matches!(kind, Kind::View(_)) && !ty.shape.elements().at_most(&d[args[0]].ty.shape.elements());
-    let is_foldable =
-        matches!(kind, Kind::View(_) | Kind::Map(_) | Kind::Reduce(..) | Kind::Dot | Kind::Gather(_) | Kind::Concat(_))
-            || matches!(kind, Kind::Scatter(..) | Kind::Cumulate(..));
+    let is_foldable = matches!(
+        kind,
+        Kind::View(_) | Kind::Map(_) | Kind::Reduce(..) | Kind::Matmul | Kind::Gather(_) | Kind::Concat(_)
+    ) || matches!(kind, Kind::Scatter(..) | Kind::Scan(..));
     // Numbers that are written out one by one would each cost a kernel.
     let is_table = matches!(kind, Kind::Concat(_))
         && args.len() >= MIN_TABLE_PIECES

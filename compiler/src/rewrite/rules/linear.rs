@@ -1,6 +1,6 @@
 //! Solving in place of inverting.
 
-use crate::graph::ir::{Factor, Kind, NodeId, Pick};
+use crate::ir::{Factor, Kind, NodeId, Pick};
 use crate::rewrite::draft::{At, Casts, Draft};
 use crate::rewrite::rule::{Rule, proposal};
 use crate::scalar::Func;
@@ -13,7 +13,7 @@ pub fn rules() -> Vec<Rule> {
 /// An inverse is the solution of triangular systems for a permutation. A product with any such solution, on either
 /// side and either way round, solves the same systems for the other operand instead.
 fn solve(d: &mut Draft<'_>, node: NodeId, side: usize) -> Option<()> {
-    let operand = *d[node].args.get(side).filter(|_| d[node].kind == Kind::Dot)?;
+    let operand = *d[node].args.get(side).filter(|_| d[node].kind == Kind::Matmul)?;
     matches!(d.bottom(operand, Casts::None).kind, Kind::Solve(_)).then_some(())?;
     // A chain takes its best order first, which leaves the fewest columns to solve for.
     (!d.is_contested(node)).then_some(())?;
@@ -74,7 +74,7 @@ fn solve(d: &mut Draft<'_>, node: NodeId, side: usize) -> Option<()> {
 fn multiply(d: &mut Draft<'_>, matrices: NodeId, x: NodeId, is_transposed: bool) -> Option<NodeId> {
     let Some(rows) = permutation(d, matrices) else {
         let matrices = if is_transposed { d.transposed(matrices)? } else { matrices };
-        return d.add(Kind::Dot, &[matrices, x]);
+        return d.add(Kind::Matmul, &[matrices, x]);
     };
     let shape = d[x].ty.shape.clone();
     let picks = (0..shape.len()).map(|axis| if axis == shape.len() - 2 { Pick::Index } else { Pick::Axis(axis) });
@@ -92,8 +92,8 @@ fn permutation(d: &Draft<'_>, matrices: NodeId) -> Option<At> {
     let [rows, column] = d.operands(&condition, Func::Eq, Casts::None)?.map(|side| d.peel(side, Casts::None));
     let is_column =
         matches!(&d[column.node].kind, Kind::Iota(value, _) if value.at(&column.index) == whole.index[last]);
-    let is_rows =
-        matches!(d[rows.node].kind, Kind::Part(1, _)) && d[d[rows.node].args[0]].kind == Kind::Factor(Factor::Lu);
+    let is_rows = matches!(d[rows.node].kind, Kind::TupleElement(1, _))
+        && d[d[rows.node].args[0]].kind == Kind::Factor(Factor::Lu);
     let (row, batch) = rows.index.split_last()?;
     let is_whole =
         *row == whole.index[last - 1] && !batch.iter().any(|at| at.vars().last() >= Some(&Var::new(last - 1)));

@@ -2,7 +2,7 @@
 //!
 //! Fusion does that for maps by itself. These rules are for what lies behind them: products and reductions.
 
-use crate::graph::ir::{Kind, Node, NodeId, View};
+use crate::ir::{Kind, Node, NodeId, View};
 use crate::rewrite::draft::{At, Casts, Draft};
 use crate::rewrite::network::{Network, Reach};
 use crate::rewrite::rule::{Rule, proposal};
@@ -55,7 +55,7 @@ fn step(d: &mut Draft<'_>, node: NodeId) -> Option<NodeId> {
     let from = d.peel(d.element(args[0]), Casts::None);
     let Node { kind: inner, args: operands, .. } = d[from.node].clone();
     match (&kind, &inner) {
-        (_, Kind::Dot) => {
+        (_, Kind::Matmul) => {
             let mut network = Network::of(d, node).open(d, Reach::OneProduct)?;
             let order = network.order(d)?;
             network.build(d, &order)

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::graph::ir::{Kind, NodeId};
+use crate::ir::{Kind, NodeId};
 use crate::rewrite::draft::{At, Casts, Draft};
 use crate::rewrite::nature::Supply;
 use crate::rewrite::network::{Network, Reach, vars};
@@ -23,7 +23,7 @@ pub fn rules() -> Vec<Rule> {
 
 /// Whether `node` sums something for which `wanted` holds, beneath its views.
 fn sums(d: &Draft<'_>, node: NodeId, wanted: impl Fn(&Kind) -> bool) -> bool {
-    matches!(d[node].kind, Kind::Dot | Kind::Reduce(Reducer::Sum, _))
+    matches!(d[node].kind, Kind::Matmul | Kind::Reduce(Reducer::Sum, _))
         && d[node].args.iter().any(|&arg| wanted(&d.bottom(arg, Casts::Widening).kind))
 }
 
@@ -31,7 +31,7 @@ fn is_multilinear(kind: &Kind) -> bool {
     use Func::*;
     matches!(
         kind,
-        Kind::Dot | Kind::Reduce(Reducer::Sum, _) | Kind::Gather(_) | Kind::Map(Mul | Div | Neg | Select | Cast(_))
+        Kind::Matmul | Kind::Reduce(Reducer::Sum, _) | Kind::Gather(_) | Kind::Map(Mul | Div | Neg | Select | Cast(_))
     )
 }
 

@@ -1,7 +1,7 @@
 //! Identities of the elementwise functions.
 
 use crate::dtype::DType;
-use crate::graph::ir::Kind;
+use crate::ir::Kind;
 use crate::rewrite::rule::{Form, Rule, Site, function, rule};
 use crate::scalar::{Func, Scalar};
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::weights::is_early;
 use crate::cost::Work;
-use crate::graph::ir::{Kind, NodeId, View};
+use crate::ir::{Kind, NodeId, View};
 use crate::rewrite::draft::{At, Casts, Draft};
 use crate::rewrite::nature::Known;
 use crate::rewrite::rule::{Rule, proposal};
@@ -25,7 +25,7 @@ fn merge(d: &mut Draft<'_>, shared: NodeId, side: usize) -> Option<()> {
     let others: Vec<_> = ends.iter().map(|&product| d[product].args[1 - side]).collect();
     let mut operands = [shared; 2];
     operands[1 - side] = d.add(Kind::Concat(d[shared].ty.shape.len() - 1 - side), &others)?;
-    let mut merged = d.add(Kind::Dot, &operands)?;
+    let mut merged = d.add(Kind::Matmul, &operands)?;
     while side == 0
         && let Some(next) = together(d, &ends, merged)
     {
@@ -53,7 +53,7 @@ fn merge(d: &mut Draft<'_>, shared: NodeId, side: usize) -> Option<()> {
 /// The products of `shared` with weights or, failing that, with other sources. Those whose results meet elementwise
 /// are left out, since one kernel can hold both.
 fn siblings(d: &Draft<'_>, shared: NodeId, side: usize) -> Option<Vec<NodeId>> {
-    let is_product = |&user: &NodeId| d[user].kind == Kind::Dot && d[user].args[1 - side] != shared;
+    let is_product = |&user: &NodeId| d[user].kind == Kind::Matmul && d[user].args[1 - side] != shared;
     let products = d.users(shared).iter().copied().filter(is_product);
     let with = |wanted: &dyn Fn(NodeId) -> bool| {
         let found = products.clone().filter(|&product| wanted(d[product].args[1 - side]));

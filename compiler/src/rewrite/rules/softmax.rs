@@ -1,6 +1,6 @@
 //! Recognising a softmax, however it is spelled, for the rules that stabilise it or turn it into attention.
 
-use crate::graph::ir::{Kind, NodeId};
+use crate::ir::{Kind, NodeId};
 use crate::rewrite::draft::{At, Casts, Draft};
 use crate::scalar::{Func, Reducer};
 use crate::size::{Shape, Size, Var};
@@ -76,7 +76,7 @@ pub fn is_shifted(d: &Draft<'_>, exponent: NodeId, total: NodeId) -> bool {
         matches!(d[node].kind, Kind::Reduce(Reducer::Max, _)) && d.nature(node).elements >= d.nature(total).elements
     };
     let below = |nodes: &Vec<NodeId>| {
-        let open = nodes.iter().filter(|&&node| !matches!(d[node].kind, Kind::Reduce(..) | Kind::Dot));
+        let open = nodes.iter().filter(|&&node| !matches!(d[node].kind, Kind::Reduce(..) | Kind::Matmul));
         Some(open.flat_map(|&node| d[node].args.iter().take(3).copied()).collect())
     };
     let mut levels = std::iter::successors(Some(vec![difference.args[1]]), below).take(SHIFT_DEPTH);

@@ -1,7 +1,7 @@
 //! Forms that keep their accuracy where the textbook's overflow or cancel. They replace those whatever they cost.
 
 use super::softmax::{Softmax, is_shifted};
-use crate::graph::ir::{Kind, Mark, Node, NodeId};
+use crate::ir::{Kind, Mark, Node, NodeId};
 use crate::rewrite::draft::{At, Casts, Draft};
 use crate::rewrite::rule::{Rule, replacement};
 use crate::scalar::Func::{self, *};
@@ -208,7 +208,7 @@ fn log_product(d: &mut Draft<'_>, node: NodeId) -> Option<NodeId> {
     let is_signed = magnitude.is_none();
     let whole = magnitude.map_or(signed, |[at]| at);
     let is_sign = |at: &At| {
-        matches!(d.bottom(at.node, Casts::None), Node { kind: Kind::Part(2, _), args, .. }
+        matches!(d.bottom(at.node, Casts::None), Node { kind: Kind::TupleElement(2, _), args, .. }
         if matches!(d[args[0]].kind, Kind::Factor(_)))
     };
     let (sign, product) = match d.operands(&whole, Mul, Casts::None) {

@@ -1,6 +1,6 @@
 //! Merging views, and moving work to where there are fewer elements.
 
-use crate::graph::ir::{Kind, View};
+use crate::ir::{Kind, View};
 use crate::rewrite::rule::{Form, Rule, Site, function};
 
 pub fn rules() -> Vec<Rule> {

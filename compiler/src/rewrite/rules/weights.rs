@@ -1,6 +1,6 @@
 //! Moving work on a product's results into its weights, where it is done once.
 
-use crate::graph::ir::{Kind, Node, NodeId};
+use crate::ir::{Kind, Node, NodeId};
 use crate::rewrite::draft::{At, Casts, Draft};
 use crate::rewrite::nature::{Known, Supply};
 use crate::rewrite::rule::{Rule, proposal};
@@ -48,7 +48,7 @@ fn scale_weights(d: &mut Draft<'_>, node: NodeId) -> Option<()> {
     let scaled = d.map(Mul, &factors)?;
     operands[side] = d.cast(scaled, weights.dtype)?;
     let origin = d[product.node].origin;
-    let scaled = d.build(|core, _| core.add(Kind::Dot, &operands, origin))?;
+    let scaled = d.build(|core, _| core.add(Kind::Matmul, &operands, origin))?;
     let scaled = d.tensor(&product.of(scaled), &frame)?;
     let mut new = d.cast(scaled, dtype)?;
     if let Some(shift) = shift {
@@ -78,7 +78,7 @@ fn affine_steps(d: &Draft<'_>, node: NodeId) -> Option<(At, Vec<(Func, At)>)> {
         (steps.len() <= MAX_STEPS && d.layers(x, Casts::Widening).all(|layer| !d.is_shared(layer))).then_some(())?;
         at = d.peel(at.of(x), Casts::Widening);
     }
-    (d[at.node].kind == Kind::Dot).then_some((at, steps))
+    (d[at.node].kind == Kind::Matmul).then_some((at, steps))
 }
 
 /// The one scale and the shift, if any, that `steps` come to for each channel.

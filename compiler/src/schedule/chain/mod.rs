@@ -7,7 +7,7 @@ mod tensor;
 use super::{Builder, COLUMN, Filled, Fills, Hole, INNER, Job, LANE, PART, ROW, Skeleton, Task, fills};
 use crate::dtype::DType;
 use crate::fuse::{Chain, Place, matrix_index};
-use crate::graph::ir::{Blind, Core, Kind, NodeId, Type};
+use crate::ir::{Core, Kind, MaskedRow, NodeId, Type};
 use crate::scalar::ValueId;
 use crate::size::Size;
 
@@ -36,7 +36,7 @@ pub struct Problem<'a> {
     /// The length of a row of the values, and of the result.
     width: u32,
     /// What a row without keys gives, if the weights are a softmax.
-    blind: Option<Blind>,
+    blind: Option<MaskedRow>,
 }
 
 /// An operand of a chain's product, with its index at [`PART`], [`ROW`] and [`COLUMN`], which runs along a head.
@@ -132,7 +132,7 @@ impl<'a> Problem<'a> {
             factor: format!("{:?}f", factor as f32),
             unit: format!("{:?}f", (factor * std::f64::consts::LOG2_E) as f32),
             softmax: self.blind.is_some(),
-            blind_is_zero: self.blind == Some(Blind::Zero),
+            blind_is_zero: self.blind == Some(MaskedRow::Zero),
         };
         if splits == 1 {
             return ([shared, self.results(builder, lanes)].concat(), None);
@@ -160,7 +160,7 @@ impl<'a> Problem<'a> {
         for member in &builder.job.group.members {
             match self.core[member.node].kind {
                 Kind::Attention(_) => drop(builder.lowering.computed.insert(member.node)),
-                Kind::Part(1, _) => {
+                Kind::TupleElement(1, _) => {
                     let value = builder.given("log_sum", element);
                     log_sum.stores.extend(builder.define(member.node, value, row.clone()).map(|store| store()));
                 }

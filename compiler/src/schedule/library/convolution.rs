@@ -7,7 +7,7 @@ use super::windows::Windows;
 use super::{MIN_FLOPS, finish, home};
 use crate::dtype::DType;
 use crate::fuse::Place;
-use crate::graph::ir::Type;
+use crate::ir::Type;
 use crate::scalar::{Expr, Func, Load, ValueId};
 use crate::schedule::product::Problem;
 use crate::schedule::{self, Axis, Builder, Call, Geometry, Job, NARROW_LIMIT, Task, map};

@@ -6,7 +6,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use crate::dtype::DType;
 use crate::fuse::Place;
-use crate::graph::ir::{NodeId, Type};
+use crate::ir::{NodeId, Type};
 use crate::scalar::{Body, Expr, Func, Load, ValueId};
 use crate::schedule::product::Problem;
 use crate::schedule::{Builder, COLUMN, Epilogue, PART, ROW};

@@ -15,7 +15,7 @@ use super::{Builder, COLUMN, Call, INNER, Job, PART, ROW, Strided, Task, map};
 use crate::cost::Work;
 use crate::dtype::DType;
 use crate::fuse::Place;
-use crate::graph::ir::{Core, Kind, NodeId, Type, View};
+use crate::ir::{Core, Kind, NodeId, Type, View};
 use crate::scalar::{Expr, Load};
 use crate::size::{Size, Var};
 

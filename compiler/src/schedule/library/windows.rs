@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use crate::cost::Costs;
 use crate::fuse::{Fused, Group};
-use crate::graph::ir::{Kind, NodeId};
+use crate::ir::{Kind, NodeId};
 use crate::schedule::Axis;
 use crate::size::{Atom, Shape, Size, Var};
 
@@ -66,7 +66,7 @@ impl Windows {
     /// no larger than their image, so a copy makes a plain product of them.
     pub fn of(fused: &Fused, group: &Group, costs: Costs<'_>) -> Option<Windows> {
         let core = &fused.core;
-        let dots = group.members.iter().map(|member| &core[member.node]).filter(|node| node.kind == Kind::Dot);
+        let dots = group.members.iter().map(|member| &core[member.node]).filter(|node| node.kind == Kind::Matmul);
         let [dot] = dots.collect::<Vec<_>>()[..] else { return None };
         // The sums of a prologue are computed by no kernel but its own.
         (!fused.prologues.contains_key(&dot.args[0])).then_some(())?;

@@ -1,7 +1,7 @@
 //! A batch of matrices in memory, as a template sees it: a function from a row and a column to an element.
 
 use crate::fuse::Place;
-use crate::graph::ir::Type;
+use crate::ir::Type;
 use crate::schedule::{Builder, COLUMN, Fill, PART, ROW, Strided, fills};
 use crate::size::{Atom, Size};
 

@@ -13,7 +13,7 @@ use super::{
 use crate::dtype::DType;
 use crate::fault::Claim;
 use crate::fuse::Place;
-use crate::graph::ir::{Factor, Kind, NodeId, Triangle, Type};
+use crate::ir::{Factor, Kind, NodeId, Triangle, Type};
 use crate::size::{Shape, Size};
 
 /// The libraries take the matrices of a batch one after another, so they need this many rows for each to be quicker.
@@ -103,7 +103,7 @@ impl<'a> Problem<'a> {
 
         let mut builder = self.builder();
         if let Some((place, ty)) = &swaps {
-            let (job, types) = (builder.job, kind.part_types(&self.ty));
+            let (job, types) = (builder.job, kind.element_types(&self.ty));
             let [rows, sign] = [1, 2].map(|at| builder.writes(job.part(at), &types[at]));
             let count = &self.batch * self.n.maximum(&Size::ONE);
             let fills = fills! { n: &self.n, count: &count, swaps: builder.reads(*place, ty), rows, sign };

@@ -6,7 +6,7 @@
 use super::matrices::Matrices;
 use super::{Problem, THREADS};
 use crate::fuse::Place;
-use crate::graph::ir::{Triangle, Type};
+use crate::ir::{Triangle, Type};
 use crate::schedule::{Builder, fills};
 use crate::size::{Size, Sizes};
 

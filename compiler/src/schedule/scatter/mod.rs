@@ -13,7 +13,7 @@ use super::lines::{Lanes, Steps, each_lane};
 use super::{Builder, Hole, Job, ROW, Task};
 use crate::dtype::DType;
 use crate::fuse::Place;
-use crate::graph::ir::{Kind, NodeId, Pick, Type};
+use crate::ir::{Kind, NodeId, Pick, Type};
 use crate::scalar::{Expr, Func, Reducer, Scalar, ValueId};
 use crate::size::{Shape, Size, Var};
 

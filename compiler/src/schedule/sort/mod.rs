@@ -11,7 +11,7 @@ use super::lines::{Lines, Steps, Stored};
 use super::{Builder, COLUMN, Fills, Hole, Job, NARROW_LIMIT, Task, fills};
 use crate::dtype::DType;
 use crate::fuse::Place;
-use crate::graph::ir::{Kind, Sort};
+use crate::ir::{Kind, Sort};
 use crate::scalar::ValueId;
 use crate::size::Size;
 
@@ -206,7 +206,7 @@ pub fn choose(job: Job<'_>) -> Variant {
 pub fn build(builder: Builder<'_>, variant: &Variant) -> Vec<Task> {
     let (job, mut steps) = (builder.job, Steps::new(builder));
     let x = job.head().1.args[0];
-    let types = head(job).part_types(&job.fused.core[x].ty);
+    let types = head(job).element_types(&job.fused.core[x].ty);
     let results = [0, 1].map(|at| Some((job.part(at), types[at].clone())).filter(|it| matches!(it.0, Place::Node(_))));
     Problem::of(job).build(&mut steps, variant, &|builder, index| builder.lowering.read(x, index), results);
     steps.tasks

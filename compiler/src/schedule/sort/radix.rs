@@ -3,7 +3,7 @@
 
 use super::{Problem, Sorter};
 use crate::dtype::DType;
-use crate::graph::ir::Type;
+use crate::ir::Type;
 use crate::scalar::Reducer;
 use crate::schedule::lines::{Lines, THREADS};
 use crate::schedule::{Builder, Filled, Job, cumulate, fills};

@@ -9,7 +9,7 @@ use symfuse_compiler::cost::Costs;
 use symfuse_compiler::differentiate::differentiate;
 use symfuse_compiler::dtype::DType::{self, *};
 use symfuse_compiler::graph::Graph;
-use symfuse_compiler::graph::ir::{Core, Init, Source};
+use symfuse_compiler::ir::{Core, Init, Source};
 use symfuse_compiler::reference::evaluate;
 use symfuse_compiler::rewrite::{Rewrites, Split, rewrite, rule_names, split};
 use symfuse_compiler::size::{Size, Sizes};

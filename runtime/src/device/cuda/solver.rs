@@ -13,7 +13,7 @@ use cudarc::cublas::sys::cublasOperation_t::{self as Transpose, CUBLAS_OP_N, CUB
 use cudarc::cublas::sys::cublasSideMode_t::{self as Side, CUBLAS_SIDE_RIGHT};
 use cudarc::cublas::sys::{self, cublasHandle_t as Blas, cublasStatus_t as Status};
 use cudarc::driver::sys::CUstream;
-use symfuse_compiler::graph::ir::{Factor, Triangle};
+use symfuse_compiler::ir::{Factor, Triangle};
 use symfuse_compiler::plan::{Matrix, Routine, Solver};
 
 use super::{Handle, pointer};

@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 use symfuse_compiler::error::Error as Refusal;
 use symfuse_compiler::graph::CustomCall;
-use symfuse_compiler::graph::ir::{Core, Host};
+use symfuse_compiler::ir::{Core, Host};
 use symfuse_compiler::kernels::literal;
 use symfuse_compiler::size::Size;
 

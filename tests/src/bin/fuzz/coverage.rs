@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use symfuse::KernelSource;
 use symfuse_compiler::graph::Op;
-use symfuse_compiler::graph::ir::{Core, Kind};
+use symfuse_compiler::ir::{Core, Kind};
 use symfuse_compiler::rewrite::rule_names;
 use symfuse_templates::SKELETONS;
 

@@ -6,7 +6,7 @@
 use anyhow::Result;
 use symfuse::{Array, DType, Reference};
 use symfuse_compiler::error;
-use symfuse_compiler::graph::ir::{Core, Kind, NodeId, OriginId};
+use symfuse_compiler::ir::{Core, Kind, NodeId, OriginId};
 use symfuse_compiler::scalar::{Func, Reducer, Scalar};
 
 use crate::recipe::mix;
@@ -38,16 +38,16 @@ fn with_noise(core: &Core, seed: u64) -> error::Result<Core> {
             // A sum's error is relative to its terms.
             Kind::Map(Func::Add | Func::Sub)
             | Kind::Reduce(Reducer::Sum | Reducer::Prod, _)
-            | Kind::Cumulate(Reducer::Sum | Reducer::Prod, _)
+            | Kind::Scan(Reducer::Sum | Reducer::Prod, _)
             | Kind::Scatter(Some(Reducer::Sum | Reducer::Prod), _)
-            | Kind::Dot
+            | Kind::Matmul
             | Kind::Attention(_)
             | Kind::Factor(_)
             | Kind::Solve(_) => {
                 let args = args.iter().map(|&arg| shake(new, arg)).collect::<error::Result<Vec<_>>>()?;
                 let sum = new.add(node.kind.clone(), &args, node.origin)?;
                 // The errors of many terms cancel, and would seldom move a half to its neighbour.
-                if matches!(node.kind, Kind::Reduce(..) | Kind::Dot) { shake(new, sum) } else { Ok(sum) }
+                if matches!(node.kind, Kind::Reduce(..) | Kind::Matmul) { shake(new, sum) } else { Ok(sum) }
             }
             Kind::Map(func) if rounds(*func) => {
                 new.add(node.kind.clone(), args, node.origin).and_then(|id| shake(new, id))
@@ -67,7 +67,7 @@ fn rounds(func: Func) -> bool {
 fn product_behind(core: &Core, id: NodeId) -> Option<DType> {
     match core[id].kind {
         Kind::View(_) | Kind::Map(Func::Cast(DType::F32)) => product_behind(core, core[id].args[0]),
-        Kind::Dot => Some(core[id].ty.dtype).filter(|dtype| dtype.is_half()),
+        Kind::Matmul => Some(core[id].ty.dtype).filter(|dtype| dtype.is_half()),
         _ => None,
     }
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow};
 use symfuse::{Array, Device, Error, KernelSource, Program, Reference, Target};
 use symfuse_compiler::cost::Costs;
 use symfuse_compiler::differentiate::differentiate;
-use symfuse_compiler::graph::ir::{Core, Kind, Watch};
+use symfuse_compiler::ir::{Core, Kind, Watch};
 use symfuse_compiler::rewrite::{Rewrites, hoist_products, rewrite, rewrite_by};
 use symfuse_compiler::scalar::Func;
 
@@ -100,7 +100,7 @@ fn is_finite(results: &[Array]) -> bool {
 
 /// `core` with its products among its results, since they are what overflows. A mask's infinities are only added.
 fn with_products(core: &Core) -> Core {
-    let products = core.live().filter(|&id| matches!(core[id].kind, Kind::Map(Func::Mul) | Kind::Dot));
+    let products = core.live().filter(|&id| matches!(core[id].kind, Kind::Map(Func::Mul) | Kind::Matmul));
     let mut watched = core.clone();
     watched.outputs.extend(products.map(|id| (id.to_string(), id)));
     watched

@@ -10,9 +10,9 @@ use self::path::Network;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::expand::{common_dtype, wrong_dtype};
-use crate::graph::ir::{Kind, View};
 use crate::graph::op::operations;
 use crate::graph::{Graph, Tensor};
+use crate::ir::{Kind, View};
 use crate::limits;
 use crate::scalar::Reducer;
 use crate::size::{Shape, Size};
@@ -137,7 +137,7 @@ impl<'g> Factor<'g> {
             let arranged = factor.arranged(&[&batch[..], sides[0], sides[1]].concat(), extents);
             arranged.reshape([&shape_of(&batch, extents)[..], &merged].concat())
         });
-        Factor { tensor: self.tensor.graph.node(Kind::Dot, &matrices).reshape(shape_of(&labels, extents)), labels }
+        Factor { tensor: self.tensor.graph.node(Kind::Matmul, &matrices).reshape(shape_of(&labels, extents)), labels }
     }
 }
 

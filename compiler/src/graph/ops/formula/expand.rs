@@ -7,12 +7,12 @@ use super::Names;
 use super::read::ends;
 use super::syntax::{Binder, Expr, Formula, Kind, Mistake, NOT_AN_INDEX, Outcome};
 use crate::dtype::DType::{self, Bool, F32, I64, U64};
-use crate::error::Error;
+use crate::error::{Error, suggest};
 use crate::graph::expand::{common_dtype, without};
-use crate::graph::ir::View;
 use crate::graph::ops::{activation, elementwise};
 use crate::graph::param::{Form, Param};
-use crate::graph::{Graph, Op, Tensor, suggest};
+use crate::graph::{Graph, Op, Tensor};
+use crate::ir::View;
 use crate::scalar::{Number, Reducer};
 use crate::size::{Shape, Size};
 

@@ -4,7 +4,7 @@ use super::expand::{Context, Scope, Term};
 use super::syntax::{Expr, Kind, Mistake, Outcome};
 use crate::dtype::DType;
 use crate::graph::Tensor;
-use crate::graph::ir::{self, Pick, View};
+use crate::ir::{self, Pick, View};
 use crate::size::{Shape, Size};
 
 /// How far beyond the sizes themselves a view's arithmetic may go. Kernels compute it in as few as 32 bits.

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Blind, Custom, Derivative, Factor, Loop, Mark, OriginId, Pullback, SourceId, Triangle, View};
+use super::{Custom, Derivative, Factor, Loop, Mark, MaskedRow, OriginId, Pullback, SourceId, Triangle, View};
 use crate::array::Array;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
@@ -57,7 +57,7 @@ pub enum Kind {
     /// The argument with these axes, in ascending order, reduced away.
     Reduce(Reducer, Vec<usize>),
     /// The product of `[batch.., m, k]` and `[batch.., k, n]`. Halves accumulate in `F32`.
-    Dot,
+    Matmul,
     /// Elements of the first argument, with one [`Pick`] for each of its axes. The other arguments, at least one, are
     /// `I64` indices in the shape of the result.
     Gather(Vec<Pick>),
@@ -70,7 +70,7 @@ pub enum Kind {
     /// replace it, and elements that go to the same place must be equal.
     Scatter(Option<Reducer>, Vec<Pick>),
     /// Each element combined with all those before it along this axis. Halves accumulate in `F32`.
-    Cumulate(Reducer, usize),
+    Scan(Reducer, usize),
     /// The argument in order. Its parts are the sorted elements, and the `I64` positions that they came from.
     Sort(Sort),
     /// The first argument, unless the second, an `I64` scalar, is at least 0. Then it is the position at which the
@@ -78,7 +78,7 @@ pub enum Kind {
     Assert(Claim),
     /// `softmax(logits) @ values`, of `[batch.., m, n]` logits in `F32` or `F64` and `[batch.., n, d]` values. Its
     /// parts are that, in the values' dtype, and the logarithm of each row's sum of exponentials.
-    Attention(Blind),
+    Attention(MaskedRow),
     /// A factorisation of square matrices. Its results are its parts.
     Factor(Factor),
     /// The `x` for which `a @ x = b`, of `[batch.., n, n]` and `[batch.., n, k]`, where only this triangle of `a`
@@ -96,7 +96,7 @@ pub enum Kind {
     /// The first argument, with a word on its derivative.
     Mark(Mark),
     /// One result of a node that has several.
-    Part(usize, Type),
+    TupleElement(usize, Type),
     /// A parameter of a region that is being built. No result of a finished graph depends on one.
     Parameter(usize, Type),
 }
@@ -117,7 +117,7 @@ pub struct Sort {
 
 impl Sort {
     /// The types of the two parts, the elements and their positions, when `x` is sorted.
-    pub fn part_types(&self, x: &Type) -> [Type; 2] {
+    pub fn element_types(&self, x: &Type) -> [Type; 2] {
         [x.dtype, DType::I64].map(|dtype| Type { dtype, shape: x.shape.with(self.axis, self.keep.clone()) })
     }
 }
@@ -145,7 +145,7 @@ impl Kind {
         // The type of a node whose results are its parts.
         let no_value = || (DType::Bool, Shape::from_iter([0]));
         match (self, args) {
-            (Kind::Source(_, ty) | Kind::Parameter(_, ty), []) | (Kind::Part(_, ty), [_]) => {
+            (Kind::Source(_, ty) | Kind::Parameter(_, ty), []) | (Kind::TupleElement(_, ty), [_]) => {
                 Some((ty.dtype, ty.shape.clone()))
             }
             (Kind::Constant(array), []) => Some((array.dtype(), array.shape().iter().copied().collect())),
@@ -161,7 +161,7 @@ impl Kind {
                 let kept = (0..x.shape.len()).filter(|axis| !axes.contains(axis)).map(|axis| &x.shape[axis]);
                 Some((reducer.func().result(&[x.dtype; 2]).filter(|_| legal)?, kept.collect()))
             }
-            (Kind::Dot, [a, b]) => {
+            (Kind::Matmul, [a, b]) => {
                 let ([batch @ .., _, k], [other @ .., inner, n]) = (&*a.shape, &*b.shape) else { return None };
                 let dtype = Func::Mul.result(&[a.dtype, b.dtype])?;
                 (batch == other && k == inner).then(|| (dtype, a.shape.with(batch.len() + 1, n.clone())))
@@ -186,7 +186,7 @@ impl Kind {
                 let legal = gathered == **elements && (reducer.is_none() || base.dtype.bytes() >= 4);
                 legal.then(|| (base.dtype, base.shape.clone()))
             }
-            (Kind::Cumulate(reducer, axis), [x]) => {
+            (Kind::Scan(reducer, axis), [x]) => {
                 x.shape.get(*axis).and(reducer.func().result(&[x.dtype; 2])).map(|dtype| (dtype, x.shape.clone()))
             }
             (Kind::Sort(sort), [x]) => x.shape.get(sort.axis).map(|_| no_value()),
@@ -195,11 +195,11 @@ impl Kind {
             }
             (Kind::Attention(_), [logits, values]) => {
                 let values = Type { dtype: values.dtype.computed_as(), shape: values.shape.clone() };
-                let product = Kind::Dot.result(&[logits, &values]).ok().filter(|ty| ty.dtype.is_float());
+                let product = Kind::Matmul.result(&[logits, &values]).ok().filter(|ty| ty.dtype.is_float());
                 product.map(|_| no_value())
             }
             (Kind::Factor(_), [a]) => a.is_square().then(no_value),
-            (Kind::Solve(_), [a, b]) => Kind::Dot.infer(args).filter(|_| a.is_square() && a.dtype == b.dtype),
+            (Kind::Solve(_), [a, b]) => Kind::Matmul.infer(args).filter(|_| a.is_square() && a.dtype == b.dtype),
             (Kind::Custom(it), _) => it.takes(args).then(no_value),
             (Kind::Sample, [table, positions @ ..]) => {
                 let first = positions.first().filter(|first| first.dtype == table.dtype && table.dtype.is_float())?;
@@ -210,7 +210,7 @@ impl Kind {
             (Kind::Mark(_), [x, ..]) => Some((x.dtype, x.shape.clone())),
             (Kind::Loop(it), _) => {
                 let keeps_state =
-                    it.part_types().zip(args).take(it.carried).filter(|(next, now)| next == **now).count();
+                    it.element_types().zip(args).take(it.carried).filter(|(next, now)| next == **now).count();
                 let legal = it.argument_types().eq(args.iter().copied().cloned()) && keeps_state == it.carried;
                 legal.then(no_value)
             }
@@ -218,8 +218,8 @@ impl Kind {
         }
     }
 
-    /// Whether the node has no value of its own, but several [parts](Kind::Part).
-    pub fn has_parts(&self) -> bool {
+    /// Whether the node has no value of its own, but several [parts](Kind::TupleElement).
+    pub fn is_tuple(&self) -> bool {
         matches!(
             self,
             Kind::Sort(_)
@@ -240,9 +240,10 @@ impl Kind {
             [Pick::Axis(0)].into_iter().chain(later).collect()
         };
         Some(match self {
-            Kind::Map(_) | Kind::Dot | Kind::Solve(_) | Kind::Mark(Mark::Point(_) | Mark::Stop | Mark::Recompute) => {
-                self
-            }
+            Kind::Map(_)
+            | Kind::Matmul
+            | Kind::Solve(_)
+            | Kind::Mark(Mark::Point(_) | Mark::Stop | Mark::Recompute) => self,
             Kind::View(view) => {
                 let shape = view.shape.stacked(count);
                 let at = shape.indices();
@@ -253,7 +254,7 @@ impl Kind {
             Kind::Gather(picks) => Kind::Gather(shifted(picks)),
             Kind::Scatter(reducer, picks) => Kind::Scatter(reducer, shifted(picks)),
             Kind::Concat(axis) => Kind::Concat(axis + 1),
-            Kind::Cumulate(reducer, axis) => Kind::Cumulate(reducer, axis + 1),
+            Kind::Scan(reducer, axis) => Kind::Scan(reducer, axis + 1),
             _ => return None,
         })
     }
@@ -264,7 +265,7 @@ impl Kind {
         let all = |sizes: &[Size]| sizes.iter().map(change).collect();
         Ok(match self {
             Kind::Source(id, ty) => Kind::Source(*id, ty.map_sizes(change)),
-            Kind::Part(at, ty) => Kind::Part(*at, ty.map_sizes(change)),
+            Kind::TupleElement(at, ty) => Kind::TupleElement(*at, ty.map_sizes(change)),
             Kind::Sort(sort) => Kind::Sort(Sort { keep: change(&sort.keep), ..*sort }),
             Kind::Loop(it) => Kind::Loop(it.map_sizes(change)?.into()),
             Kind::Custom(it) => Kind::Custom(it.map_sizes(change).into()),
@@ -300,14 +301,14 @@ impl fmt::Display for Kind {
             Kind::View(view) => write!(f, "view{view}"),
             Kind::Map(func) => write!(f, "{func}"),
             Kind::Reduce(reducer, axes) => write!(f, "{}{axes:?}", reducer.name()),
-            Kind::Dot => write!(f, "dot"),
+            Kind::Matmul => write!(f, "matmul"),
             Kind::Gather(picks) => write!(f, "gather{picks:?}"),
             Kind::Concat(axis) => write!(f, "concat[{axis}]"),
             Kind::Scatter(reducer, picks) => write!(f, "scatter-{}{picks:?}", reducer.map_or("assign", Reducer::name)),
-            Kind::Cumulate(reducer, axis) => write!(f, "cumulate-{}[{axis}]", reducer.name()),
+            Kind::Scan(reducer, axis) => write!(f, "scan-{}[{axis}]", reducer.name()),
             Kind::Sort(sort) => write!(f, "{sort:?}"),
             Kind::Assert(claim) => write!(f, "assert-{claim:?}"),
-            Kind::Attention(blind) => write!(f, "attention-{blind:?}"),
+            Kind::Attention(masked_row) => write!(f, "attention-{masked_row:?}"),
             Kind::Factor(kind) => write!(f, "factor-{kind:?}"),
             Kind::Solve(triangle) => write!(f, "solve-{triangle:?}"),
             Kind::Loop(it) => write!(f, "loop {} times {{\n{}}}", it.trips, it.body),
@@ -316,7 +317,7 @@ impl fmt::Display for Kind {
             Kind::Derivative(it) => write!(f, "derivative-{:?}", it.mode),
             Kind::Mark(Mark::Given(it)) => write!(f, "gradient of {} given", it.0.outputs.len()),
             Kind::Mark(mark) => write!(f, "mark-{mark:?}"),
-            Kind::Part(at, _) => write!(f, "part[{at}]"),
+            Kind::TupleElement(at, _) => write!(f, "tuple-element[{at}]"),
             Kind::Parameter(id, _) => write!(f, "parameter {id}"),
         }
     }

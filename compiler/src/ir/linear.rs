@@ -30,7 +30,7 @@ pub struct Triangle {
 
 impl Factor {
     /// The types of the parts, given that of the argument.
-    pub fn part_types(self, matrices: &Type) -> Vec<Type> {
+    pub fn element_types(self, matrices: &Type) -> Vec<Type> {
         let outer = |axes: usize| matrices.shape[..matrices.shape.len() - axes].iter().collect();
         let pivots = [Type { dtype: DType::I64, shape: outer(1) }, Type { dtype: matrices.dtype, shape: outer(2) }];
         [matrices.clone()].into_iter().chain(pivots.into_iter().filter(|_| self == Factor::Lu)).collect()

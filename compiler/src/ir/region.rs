@@ -16,7 +16,7 @@ use crate::size::Size;
 ///
 /// The node's arguments are the first values of the `carried` state, then the `sliced` tensors, whose first axis is
 /// `trips`, then the captures. The body's sources are the state, one slice of each sliced tensor, and the captures.
-/// Its outputs are the next state and then one slice of each stacked result. The node's [parts](Kind::Part) are the
+/// Its outputs are the next state and then one slice of each stacked result. The node's [parts](Kind::TupleElement) are the
 /// last state and then the stacked results.
 #[derive(Clone, Debug)]
 pub struct Loop {
@@ -43,7 +43,7 @@ impl Loop {
     }
 
     /// The type of each part.
-    pub fn part_types(&self) -> impl Iterator<Item = Type> {
+    pub fn element_types(&self) -> impl Iterator<Item = Type> {
         let outputs = self.body.outputs.iter().map(|(_, node)| &self.body[*node].ty).enumerate();
         outputs.map(|(at, ty)| if at < self.carried { ty.clone() } else { self.stacked(ty) })
     }
@@ -161,8 +161,8 @@ impl Core {
 
     /// Adds a loop over `args`, and returns its parts.
     pub fn add_loop(&mut self, it: Loop, args: &[NodeId], origin: OriginId) -> Result<Vec<NodeId>> {
-        let types: Vec<_> = it.part_types().collect();
+        let types: Vec<_> = it.element_types().collect();
         let node = self.add(Kind::Loop(it.into()), args, origin)?;
-        types.into_iter().enumerate().map(|(at, ty)| self.add(Kind::Part(at, ty), &[node], origin)).collect()
+        types.into_iter().enumerate().map(|(at, ty)| self.add(Kind::TupleElement(at, ty), &[node], origin)).collect()
     }
 }

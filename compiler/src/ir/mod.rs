@@ -15,7 +15,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::ops::Index;
 
-pub use attention::Blind;
+pub use attention::MaskedRow;
 pub use custom::{Custom, Grid, Host};
 pub use derivative::{Derivative, Mark, Mode, Pullback};
 pub use interface::{Condition, Constraint, Init, Interface, Role, Source, SourceId, Symbol};

@@ -80,9 +80,9 @@ impl Pullback {
             match self.0[id].kind {
                 Kind::Map(Func::Add | Func::Sub | Func::Neg | Func::Select) => false,
                 Kind::Map(Func::Cast(to)) => !to.is_float(),
-                Kind::Map(Func::Mul) | Kind::Dot => varies(0) && varies(1),
+                Kind::Map(Func::Mul) | Kind::Matmul => varies(0) && varies(1),
                 Kind::Map(Func::Div) => varies(1),
-                Kind::Reduce(reducer, _) | Kind::Cumulate(reducer, _) => reducer != Reducer::Sum,
+                Kind::Reduce(reducer, _) | Kind::Scan(reducer, _) => reducer != Reducer::Sum,
                 Kind::Map(_) | Kind::Sort(_) => true,
                 _ => false,
             }

@@ -15,7 +15,7 @@ use crate::error::Result;
 /// The rows of a product that one thread takes: enough to pay for packing the right-hand matrix again.
 const BAND: usize = 128;
 
-pub fn dot(a: &Strided, b: &Strided, shape: &[usize]) -> Result<Array> {
+pub fn matmul(a: &Strided, b: &Strided, shape: &[usize]) -> Result<Array> {
     if a.shape.contains(&0) {
         return Array::build(a.dtype(), shape, |_| {});
     }

@@ -13,7 +13,7 @@ pub fn running_dtype(dtype: DType) -> DType {
     if dtype.is_float() { DType::F64 } else { dtype }
 }
 
-pub fn cumulate(reducer: Reducer, axis: usize, x: &Strided) -> Result<Array> {
+pub fn scan(reducer: Reducer, axis: usize, x: &Strided) -> Result<Array> {
     let (running, width) = (running_dtype(x.dtype()), x.shape[axis + 1..].iter().product::<usize>());
     let (elements, slab) = (x.to_array()?.cast(running)?, x.shape[axis] * width);
     let totals = Array::build(running, &x.shape, |out| {

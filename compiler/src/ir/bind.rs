@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Condition, Interface, Source, SourceId};
+use crate::error::suggest;
 use crate::error::{Error, Result};
-use crate::graph::suggest;
 use crate::size::{Atom, Size, Sizes};
 
 /// The sizes found so far, and the tensor that each came from.
