@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use symfuse_compiler::array::Array;
 use symfuse_compiler::dtype::DType;
-use symfuse_compiler::error::suggest;
+use symfuse_compiler::error::{Error, Location, Result, suggest};
 use symfuse_compiler::graph::Graph;
 use symfuse_compiler::limits;
 
