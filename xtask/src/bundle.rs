@@ -13,7 +13,7 @@ use anyhow::{Result, ensure};
 
 use crate::{cargo, run};
 
-const LIMIT: u64 = 18 << 20;
+const LIMIT: u64 = 48 << 20;
 
 pub fn bundle() -> Result<()> {
     let built = cargo::build(&["build", "--release", "--workspace", "--exclude", "xtask", "--bins", "--examples"])?;
@@ -34,7 +34,8 @@ pub fn bundle() -> Result<()> {
     executables.iter().try_for_each(|(name, path)| fs::copy(path, packed.join(name)).map(drop))?;
     let archive = bundle.join("programs.tar.xz");
     let mut tar = Command::new("tar");
-    tar.env("XZ_OPT", "--threads=1 --lzma2=preset=4,dict=64MiB,mf=bt4,nice=48,depth=12");
+    // The fastest preset, with a dictionary that reaches back to the executable before.
+    tar.env("XZ_OPT", "--threads=1 --lzma2=preset=0,dict=64MiB,mf=hc4,depth=2");
     run(tar.args(["--sort=name", "-cJf"]).arg(&archive).arg("-C").arg(&packed).arg("."))?;
 
     let mut version = DefaultHasher::new();
