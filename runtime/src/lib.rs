@@ -73,7 +73,7 @@ pub use symfuse_compiler::size::{Shape, Size, Sizes};
 pub use symfuse_compiler::target::Target;
 pub use symfuse_compiler::{Bound, BoundaryReport, Explanation, KernelSource, RuleUse, StepReport};
 #[doc(hidden)]
-pub use toolchain::assemble;
+pub use toolchain::{assemble, ptx};
 
 /// What most programs need, the names of the dtypes included.
 pub mod prelude {

@@ -6,13 +6,23 @@
 mod case;
 mod cases;
 mod compare;
+pub mod generator;
 pub mod peers;
 mod suite;
 pub mod timing;
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 pub use suite::{Runner, run};
+use symfuse_templates::SKELETONS;
+
+/// The templates that are whole kernels.
+pub fn skeletons() -> Vec<&'static str> {
+    let is_extended = |name: &str| SKELETONS.iter().any(|(_, text)| text.contains(&format!("extends \"{name}\"")));
+    let kernels = SKELETONS.iter().filter(|(_, text)| text.contains("{% extends") || text.contains("{{ name }}"));
+    Vec::from_iter(BTreeSet::from_iter(kernels.map(|(name, _)| *name).filter(|name| !is_extended(name))))
+}
 
 /// A folder of the repository, such as `tests/peers`. In the bundle it is beside the executable, under its last name.
 fn folder(path: &str) -> PathBuf {

@@ -2,6 +2,7 @@
 
 mod bundle;
 mod cargo;
+mod codegen;
 mod conformance;
 mod install;
 mod nvrtc;
@@ -37,6 +38,8 @@ enum Task {
         #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
         arguments: Vec<OsString>,
     },
+    /// Compare the plans and the kernels that two commits generate
+    CodegenDiff(codegen::Arguments),
     /// Write target/bundle, which runs on a GPU machine that has no Rust and no network
     Bundle,
     /// Install the last commit from its packages and from git, use it elsewhere, and follow the tutorial
@@ -49,6 +52,7 @@ fn main() -> ExitCode {
         Task::Test { filter } => test(filter).map(|()| ExitCode::SUCCESS),
         Task::Conformance { arguments } => conformance::run(&arguments).map(|()| ExitCode::SUCCESS),
         Task::Fuzz { arguments } => fuzz(&arguments).map(|()| ExitCode::SUCCESS),
+        Task::CodegenDiff(arguments) => codegen::diff(&arguments).map(|()| ExitCode::SUCCESS),
         Task::CheckInstall => install::check().map(|()| ExitCode::SUCCESS),
         Task::Bundle => bundle::bundle().map(|()| ExitCode::SUCCESS),
     };

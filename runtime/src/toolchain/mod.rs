@@ -77,6 +77,15 @@ pub fn assemble(arch: u32, kernels: &[Arc<KernelSource>]) -> Result<()> {
     cache::images(&nvrtc::Nvrtc::find(arch)?.unoptimised(), &sources).map(drop)
 }
 
+/// The PTX for `arch` of the kernel `name`, which `text` defines after `prelude`. It is cached on disk.
+/// A kernel that `is_users` is compiled with the options of a user's.
+pub fn ptx(arch: u32, prelude: &str, name: &str, text: &str, is_users: bool) -> Result<String> {
+    let names = [name.to_owned()];
+    let source = Source { name, text, users: is_users.then_some(&names) };
+    let images = cache::images(&nvrtc::Nvrtc::ptx_after(arch, prelude)?, &[source])?;
+    Ok(images.iter().flat_map(|image| &image.bytes).take_while(|&&byte| byte != 0).map(|&it| char::from(it)).collect())
+}
+
 /// A hash of a list of byte strings.
 pub(crate) fn digest<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Hash {
     let mut hasher = Hasher::new();

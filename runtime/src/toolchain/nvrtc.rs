@@ -69,6 +69,8 @@ pub(crate) struct Nvrtc {
     architecture: String,
     identity: Hash,
     optimises: bool,
+    /// What stands in place of the usual prelude.
+    prelude: Option<String>,
     lines: Option<Lines>,
 }
 
@@ -86,7 +88,21 @@ impl Nvrtc {
     fn targeting(name: String, lines: Option<Lines>) -> Result<Nvrtc> {
         let (path, architecture) = (NVRTC.find()?, format!("--gpu-architecture={name}"));
         let parts = [fingerprint(&path)?, architecture.clone(), format!("{OPTIONS:?} {lines:?}"), users_prelude()];
-        Ok(Nvrtc { path, architecture, identity: digest(parts.iter().map(String::as_bytes)), optimises: true, lines })
+        Ok(Nvrtc {
+            path,
+            architecture,
+            identity: digest(parts.iter().map(String::as_bytes)),
+            optimises: true,
+            prelude: None,
+            lines,
+        })
+    }
+
+    /// The compiler that stops at the PTX of a cubin for `arch`, and puts kernels after another version's `prelude`.
+    pub fn ptx_after(arch: u32, prelude: &str) -> Result<Nvrtc> {
+        let usual = Nvrtc::targeting(format!("compute_{arch}{}", if arch == 90 { "a" } else { "" }), None)?;
+        let identity = digest([usual.identity.as_bytes(), prelude.as_bytes()]);
+        Ok(Nvrtc { identity, prelude: Some(prelude.into()), ..usual })
     }
 
     /// The same compiler, for kernels that will never run.
@@ -118,7 +134,8 @@ impl Toolchain for Nvrtc {
         let options = options.chain([self.architecture.as_str()]).map(c_string).collect::<Result<Vec<_>>>()?;
         let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
         let names = users.unwrap_or_default().iter().map(|name| c_string(name)).collect::<Result<Vec<_>>>()?;
-        let after = |prelude: String| prelude + &String::from_iter(kernels.iter().map(Source::numbered));
+        let sources = String::from_iter(kernels.iter().map(Source::numbered));
+        let after = |usual: String| self.prelude.clone().unwrap_or(usual) + &sources;
         let unit = c_string(&match (users, &self.lines) {
             (Some(_), _) => after(users_prelude()),
             (None, Some(lines)) => lines.unit(kernels),

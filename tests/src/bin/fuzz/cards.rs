@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use symfuse::{Error, Sizes, Target};
 use symfuse_compiler::plan::Action;
 
-use crate::recipe::{Made, mix};
+use symfuse_tests::generator::{Made, mix};
 
 /// Plans `made` for the card and at the sizes that `seed` chooses, and checks that the card could launch each kernel.
 /// If NVRTC is installed, they must also assemble.

@@ -8,7 +8,7 @@ use symfuse::KernelSource;
 use symfuse_compiler::graph::Op;
 use symfuse_compiler::ir::{Core, Kind};
 use symfuse_compiler::rewrite::rule_names;
-use symfuse_templates::SKELETONS;
+use symfuse_tests::skeletons;
 
 #[derive(Default)]
 pub struct Coverage {
@@ -21,13 +21,6 @@ pub struct Coverage {
 /// A name, spelled alike in RON and in Rust.
 fn plain(name: &str) -> String {
     name.replace('_', "").to_lowercase()
-}
-
-/// The templates that are whole kernels.
-fn skeletons() -> Vec<&'static str> {
-    let is_extended = |name: &str| SKELETONS.iter().any(|(_, text)| text.contains(&format!("extends \"{name}\"")));
-    let kernels = SKELETONS.iter().filter(|(_, text)| text.contains("{% extends") || text.contains("{{ name }}"));
-    Vec::from_iter(BTreeSet::from_iter(kernels.map(|(name, _)| *name).filter(|name| !is_extended(name))))
 }
 
 /// Marks the origin of each node that a result depends on.

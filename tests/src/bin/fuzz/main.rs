@@ -2,11 +2,8 @@
 
 mod cards;
 mod coverage;
-mod maker;
 mod noise;
-mod recipe;
 mod shrink;
-mod steps;
 mod trial;
 
 use std::collections::BTreeMap;
@@ -23,9 +20,9 @@ use clap::Parser;
 use symfuse::Device;
 
 use crate::coverage::Coverage;
-use crate::recipe::Recipe;
 use crate::shrink::{describe, shrink};
 use crate::trial::{Outcome, Subject, guarded};
+use symfuse_tests::generator::Recipe;
 
 /// Compare random graphs on a device with the reference
 #[derive(Parser)]

@@ -9,7 +9,7 @@ use symfuse_compiler::error;
 use symfuse_compiler::ir::{Core, Kind, NodeId, OriginId};
 use symfuse_compiler::scalar::{Func, Reducer, Scalar};
 
-use crate::recipe::mix;
+use symfuse_tests::generator::mix;
 
 const TRIES: u64 = 8;
 

@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 
-use crate::recipe::Recipe;
 use crate::trial::guarded;
+use symfuse_tests::generator::Recipe;
 
 /// The simplest recipe for which `fails` holds that is found from `recipe` with `tries` graphs.
 pub fn shrink(mut recipe: Recipe, mut tries: usize, mut fails: impl FnMut(&mut Recipe) -> bool) -> Recipe {

@@ -14,7 +14,7 @@ use symfuse_compiler::scalar::Func;
 use crate::cards;
 use crate::coverage::Coverage;
 use crate::noise::is_within_noise;
-use crate::recipe::{Made, Recipe, mix};
+use symfuse_tests::generator::{Made, Recipe, mix};
 
 /// What came of a graph.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

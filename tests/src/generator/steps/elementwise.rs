@@ -7,7 +7,7 @@ use symfuse::device::{CustomOp, Source};
 use symfuse::prelude::*;
 
 use super::{Family, along, positive, tame, with};
-use crate::maker::Maker;
+use crate::generator::maker::Maker;
 
 type Unary<'g> = fn(Tensor<'g>) -> Tensor<'g>;
 type Binary<'g> = fn(Tensor<'g>, Operand<'g>) -> Tensor<'g>;

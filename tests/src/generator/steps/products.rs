@@ -4,7 +4,7 @@ use symfuse::prelude::*;
 
 use super::reductions::naive_softmax;
 use super::{Family, positive, tame, with};
-use crate::maker::Maker;
+use crate::generator::maker::Maker;
 
 /// `x` as matrices of numbers.
 fn matrices<'g>(m: &Maker<'g>, x: Tensor<'g>) -> Tensor<'g> {

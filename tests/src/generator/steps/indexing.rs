@@ -4,7 +4,7 @@ use symfuse::prelude::*;
 
 use super::views::part_of;
 use super::{Family, along, with};
-use crate::maker::Maker;
+use crate::generator::maker::Maker;
 
 /// `x` with an axis that is not empty, and that axis.
 fn table<'g>(m: &Maker<'g>, x: Tensor<'g>) -> (Tensor<'g>, usize) {

@@ -12,7 +12,7 @@ pub use elementwise::UNARY;
 use symfuse::Tensor;
 pub use views::SAME_SHAPE;
 
-use crate::maker::Maker;
+use crate::generator::maker::Maker;
 
 pub type Step = for<'g> fn(&Maker<'g>, Tensor<'g>) -> Tensor<'g>;
 

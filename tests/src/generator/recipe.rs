@@ -5,12 +5,13 @@ use std::cell::{Cell, RefCell};
 use anyhow::{Result, bail};
 use symfuse::{Feed, Graph, Options};
 
-use crate::maker::Maker;
+use crate::generator::maker::Maker;
 
 /// A list of choices, which grows from a seed as it is read.
 #[derive(Clone, Debug)]
 pub struct Tape {
     seed: u64,
+    /// The choices that have been read.
     pub choices: RefCell<Vec<usize>>,
     position: Cell<usize>,
 }
@@ -28,7 +29,7 @@ impl Tape {
         Tape { seed, choices: RefCell::default(), position: Cell::new(0) }
     }
 
-    pub fn rewound(&self) -> &Tape {
+    pub(super) fn rewound(&self) -> &Tape {
         self.position.set(0);
         self
     }
@@ -43,8 +44,10 @@ impl Tape {
     }
 }
 
+/// The choices that make one graph.
 #[derive(Clone, Debug)]
 pub struct Recipe {
+    /// What the choices are drawn from.
     pub seed: u64,
     /// About the most elements that a tensor has.
     pub elements: usize,
@@ -54,14 +57,18 @@ pub struct Recipe {
 
 /// A graph with all that a run of it needs.
 pub struct Made {
+    /// The graph.
     pub graph: Graph,
+    /// Its sizes and its data.
     pub feed: Feed,
+    /// What it is compiled with.
     pub options: Options,
     /// What chooses among the candidates for its kernels. With 0 they are the first.
     pub tuning: u64,
 }
 
 impl Recipe {
+    /// The recipe of `seed`, for tensors of up to about so many `elements`.
     pub fn new(seed: u64, elements: usize) -> Recipe {
         let steps = [1, 2, 2, 3, 3, 4, 4, 5, 6, 9][mix(!seed, 0) as usize % 10];
         Recipe { seed, elements, tapes: (0..=steps).map(|at| Tape::new(mix(mix(seed, 0), at))).collect() }

@@ -3,7 +3,7 @@
 use symfuse::prelude::*;
 
 use super::{Family, positive, with};
-use crate::maker::Maker;
+use crate::generator::maker::Maker;
 
 fn optional<'g>(m: &Maker<'g>, x: Tensor<'g>, size: Dim<'g>) -> Option<Tensor<'g>> {
     m.flag().then(|| m.source(x.dtype(), &[size]))

@@ -5,8 +5,8 @@ use std::cell::{Cell, RefCell};
 use symfuse::prelude::*;
 use symfuse::{Operand, Shape, Size};
 
-use crate::recipe::Tape;
-use crate::steps::{self, Family};
+use crate::generator::recipe::Tape;
+use crate::generator::steps::{self, Family};
 
 const SHORT: &[usize] = &[2, 3, 4, 5, 6, 7, 8, 8, 12, 1];
 /// Around the edges of vectors, warps and tiles.

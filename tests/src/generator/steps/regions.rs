@@ -4,7 +4,7 @@ use symfuse::prelude::*;
 
 use super::views::stencil;
 use super::{Family, SAME_SHAPE, along, with};
-use crate::maker::Maker;
+use crate::generator::maker::Maker;
 
 /// Some step on `x` that keeps its dtype and shape, and that can be repeated without overflow.
 fn next<'g>(m: &Maker<'g>, x: Tensor<'g>) -> Tensor<'g> {

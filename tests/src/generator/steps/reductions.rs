@@ -4,7 +4,7 @@ use symfuse::prelude::*;
 
 use super::views::part_of;
 use super::{Family, along, positive, tame, with};
-use crate::maker::Maker;
+use crate::generator::maker::Maker;
 
 /// `x` reduced by `reduce`, which keeps the axes. They are then dropped, or kept, or the result meets `x` again.
 fn reduced<'g>(m: &Maker<'g>, x: Tensor<'g>, reduce: impl Fn(Tensor<'g>, Vec<usize>) -> Tensor<'g>) -> Tensor<'g> {

@@ -3,7 +3,7 @@
 use symfuse::prelude::*;
 
 use super::{Family, along, with};
-use crate::maker::Maker;
+use crate::generator::maker::Maker;
 
 /// A length from 0 to `size`, which may be symbolic.
 pub fn part_of<'g>(m: &Maker<'g>, size: Dim<'g>) -> Dim<'g> {

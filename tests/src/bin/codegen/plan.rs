@@ -1,0 +1,126 @@
+//! A plan as text. All that `codegen` knows of the compiler's back half is here.
+//!
+//! Dumps of different commits are compared, so the words that this writes stay as they are when the types change.
+
+use std::iter;
+
+use anyhow::Result;
+use serde::Serialize;
+use serde_json::Value;
+use symfuse::{KernelSource, Sizes};
+use symfuse_compiler::plan::{Action, Arg, Buffer, Matrix, Range};
+use symfuse_compiler::{Compiled, Executable};
+
+use crate::BEFORE_HASH;
+
+/// Saves a kernel, and gives its hash.
+pub type Save<'a> = &'a dyn Fn(&KernelSource) -> Result<String>;
+
+/// The plans of `compiled` at `sizes`: with each fusion's first candidate, then with each one's second, and so on.
+/// That of the work on the weights alone follows them.
+pub fn plans(compiled: &Compiled, sizes: &Sizes, save: Save<'_>) -> Result<Vec<String>> {
+    let candidates = compiled.candidates(sizes)?;
+    let mut lines = Vec::new();
+    for rank in 0..candidates.values().map(Vec::len).max().unwrap_or(1) {
+        let choices = candidates.iter().map(|(&fusion, all)| (fusion, if rank < all.len() { rank } else { 0 }));
+        lines.push(format!("== candidate {rank} at {sizes:?}"));
+        lines.extend(steps(&compiled.plan_with(sizes, &choices.collect())?, save)?);
+    }
+    if let Some(folding) = compiled.folding() {
+        lines.push("== weights".into());
+        lines.extend(steps(&folding.plan(&Sizes::new())?, save)?);
+    }
+    Ok(lines)
+}
+
+fn steps(executable: &Executable, save: Save<'_>) -> Result<Vec<String>> {
+    let hashes = executable.kernels.iter().map(|kernel| save(kernel)).collect::<Result<Vec<_>>>()?;
+    let plan = &executable.plan;
+    let steps = plan.steps.iter().map(|step| {
+        format!("stream {} after [{}]: {}", step.stream, values(&step.waits), action(&step.action, &hashes))
+    });
+    let summary = format!("arena {}, streams {}, outputs {:?}", plan.arena_bytes, plan.streams, plan.output_shapes);
+    Ok(steps.chain(iter::once(summary)).collect())
+}
+
+fn action(action: &Action, hashes: &[String]) -> String {
+    match action {
+        Action::Launch(it) => format!(
+            "launch <<<{}, {}, {}>>> [{}] ({}) texture [{}] tensor maps [{}] in place [{}]{BEFORE_HASH}{}",
+            it.blocks,
+            it.threads,
+            it.shared_bytes,
+            values(&it.extents),
+            list(&it.args, argument),
+            values(&it.texture),
+            values(&it.tensor_maps),
+            values(&it.in_place),
+            hashes[it.kernel.index()],
+        ),
+        Action::Gemm(it) => format!(
+            "matmul {} {:?} ({}) scale {} residual [{}] bias [{}] gelu {} tf32 {}",
+            it.dtype,
+            [it.batch, it.m, it.n, it.k],
+            list([&it.a, &it.b, &it.c], matrix),
+            it.epilogue.scale(),
+            list(&it.epilogue.residual, range),
+            list(&it.epilogue.bias, range),
+            it.epilogue.gelu,
+            it.tf32,
+        ),
+        Action::Convolution(it) => {
+            let ranges = list([&it.image, &it.filters, &it.result], range);
+            format!("convolution {} [{}] ({ranges})", it.dtype, values(&it.geometry))
+        }
+        Action::Solver(it) => format!(
+            "solver [{}] {} {:?} ({}) ({})",
+            values(&it.routine),
+            it.dtype,
+            [it.batch, it.n, it.k],
+            list(&it.triangles, matrix),
+            list(&it.writes, range),
+        ),
+        Action::Copy { from, to } => format!("copy {} to {}", range(from), range(to)),
+    }
+}
+
+fn argument(argument: &Arg) -> String {
+    match argument {
+        Arg::Read(it) => format!("read {}", range(it)),
+        Arg::Write(it) => format!("write {}", range(it)),
+        Arg::Int(it) => it.to_string(),
+        Arg::Status => "status".into(),
+    }
+}
+
+fn matrix(matrix: &Matrix) -> String {
+    let order = if matrix.transposed { "columns" } else { "rows" };
+    format!("{} {order} {} batch {}", range(&matrix.range), matrix.leading, matrix.batch_stride)
+}
+
+fn range(range: &Range) -> String {
+    let buffer = match range.buffer {
+        Buffer::Arena => "arena".into(),
+        Buffer::Source(id) => format!("source{id}"),
+        Buffer::Output(at) => format!("output{at}"),
+        Buffer::Constant(at) => format!("constant{at}"),
+    };
+    format!("{buffer}[{}+{}]", range.offset, range.bytes)
+}
+
+fn list<T>(items: impl IntoIterator<Item = T>, spell: impl Fn(T) -> String) -> String {
+    Vec::from_iter(items.into_iter().map(spell)).join(", ")
+}
+
+/// The values in `data`, in order, without the names of its types and fields.
+fn values(data: &impl Serialize) -> String {
+    fn leaves(value: &Value) -> Vec<String> {
+        match value {
+            Value::Null => Vec::new(),
+            Value::Array(items) => items.iter().flat_map(leaves).collect(),
+            Value::Object(fields) => fields.values().flat_map(leaves).collect(),
+            leaf => vec![leaf.to_string()],
+        }
+    }
+    leaves(&serde_json::to_value(data).expect("a plan is plain data")).join(" ")
+}

@@ -1,0 +1,7 @@
+//! Seeded random graphs, which `fuzz` runs and `codegen` compiles.
+
+mod maker;
+mod recipe;
+mod steps;
+
+pub use recipe::{Made, Recipe, Tape, mix};
