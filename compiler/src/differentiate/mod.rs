@@ -6,7 +6,7 @@
 mod cotangent;
 mod forward;
 mod jacobian;
-mod linear;
+mod linalg;
 mod loops;
 mod reverse;
 mod rules;

@@ -3,7 +3,7 @@
 use super::cotangent::{Cotangent, Holes, Share};
 use super::reverse::{Cotangents, Sweep};
 use super::value::{Value, spreading};
-use super::{copy, linear, loops, scalar, view};
+use super::{copy, linalg, loops, scalar, view};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::ir::{Kind, Mark, MaskedRow, Pick, Pullback, Type, View};
@@ -45,8 +45,8 @@ pub fn pull<'b>(sweep: &mut Sweep<'b>, y: Value<'b>, cotangents: &Cotangents<'b>
             sweep.send(x, || gather(along(sort.axis, x), x, vec![y.part(1, positions)], g.value));
         }
         Kind::Attention(_) => attention(sweep, y, [x, args[1]], cotangents),
-        Kind::Factor(kind) => linear::factor(sweep, kind, [x, y], cotangents),
-        Kind::Solve(triangle) => linear::solve(sweep, triangle, [x, args[1], y], g.value),
+        Kind::Factor(kind) => linalg::factor(sweep, kind, [x, y], cotangents),
+        Kind::Solve(triangle) => linalg::solve(sweep, triangle, [x, args[1], y], g.value),
         Kind::Loop(it) => loops::pull(sweep, &it, &args, cotangents)?,
         Kind::Assert(_) | Kind::Mark(Mark::Point(_) | Mark::Recompute) => sweep.send(x, || g),
         Kind::Mark(Mark::Given(pullback)) => given(sweep, &pullback, y, g)?,

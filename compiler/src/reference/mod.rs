@@ -7,11 +7,11 @@ mod concat;
 mod custom;
 mod gather;
 mod init;
-mod linear;
+mod linalg;
+mod loops;
 mod map;
 mod matmul;
 mod reduce;
-mod repeat;
 mod sample;
 mod scan;
 mod scatter;
@@ -84,7 +84,7 @@ pub fn evaluate_nodes(core: &Core, sizes: &Sizes, sources: &[Array], wanted: &[N
         match &node.kind {
             Kind::Loop(it) => {
                 let args = args.iter().map(Strided::to_array).collect::<error::Result<Vec<_>>>()?;
-                parts.insert(id, repeat::repeat(it, &args, sizes)?.into_iter().map(Some).collect());
+                parts.insert(id, loops::repeat(it, &args, sizes)?.into_iter().map(Some).collect());
             }
             Kind::Attention(masked_row) => {
                 let args = args.iter().map(Strided::to_array).collect::<error::Result<Vec<_>>>()?;
@@ -95,7 +95,7 @@ pub fn evaluate_nodes(core: &Core, sizes: &Sizes, sources: &[Array], wanted: &[N
                 parts.insert(id, sort::sort(it, keep, &args[0])?.into_iter().map(Some).collect());
             }
             Kind::Factor(kind) => {
-                parts.insert(id, linear::factor(*kind, &args[0]).map_err(blame)?.into_iter().map(Some).collect());
+                parts.insert(id, linalg::factor(*kind, &args[0]).map_err(blame)?.into_iter().map(Some).collect());
             }
             Kind::Custom(it) => {
                 let outputs = custom::launch(it, &args, sizes, core.origin(id)).map_err(|error| blame(error.into()))?;
@@ -144,7 +144,7 @@ fn compute(
         Kind::Map(func) => map::map(*func, args, dtype)?,
         Kind::Reduce(reducer, axes) => reduce::reduce(*reducer, axes, &args[0], shape)?,
         Kind::Matmul => matmul::matmul(&args[0], &args[1], shape)?,
-        Kind::Solve(triangle) => linear::solve(*triangle, &args[0], &args[1])?,
+        Kind::Solve(triangle) => linalg::solve(*triangle, &args[0], &args[1])?,
         Kind::Sample => sample::sample(&args[0], &args[1..], shape)?,
         Kind::Gather(picks) => gather::gather(picks, &args[0], &args[1..])?,
         Kind::Concat(axis) => concat::concat(*axis, &args, shape)?,

@@ -5,7 +5,6 @@ mod convolution;
 mod create;
 mod custom;
 mod debug;
-mod descent;
 mod diagonal;
 mod einsum;
 mod elementwise;
@@ -14,18 +13,18 @@ mod gradient;
 mod index;
 mod interpolate;
 mod join;
-mod linear;
+mod linalg;
+mod loops;
 mod loss;
 mod network;
 mod normalise;
 mod operators;
-mod optimizer;
-mod order;
+mod optimisers;
 mod pooling;
 mod product;
 mod random;
 mod reduce;
-mod repeat;
+mod scan_and_sort;
 mod scatter;
 mod shape;
 mod slice;
@@ -35,12 +34,12 @@ mod window;
 
 pub use convolution::Conv;
 pub use interpolate::{Between, Outside};
+pub use loops::{Loop, Step};
 pub use loss::{ClassLoss, Reduction};
 pub use network::Attention;
-pub use optimizer::Optimizer;
+pub use optimisers::Optimizer;
 pub use pooling::Pool;
 pub(super) use random::Draws;
-pub use repeat::{Loop, Step};
 pub use scatter::Combine;
 pub use window::PerAxis;
 
@@ -51,7 +50,7 @@ use super::Op;
 
 /// Whether `op` updates the variables that nothing before it has.
 pub(super) fn is_optimiser(op: &Op) -> bool {
-    descent::FAMILY.iter().any(|optimiser| optimiser.name == op.name)
+    optimisers::FAMILY.iter().any(|optimiser| optimiser.name == op.name)
 }
 
 /// Each family with its title, in the order of docs/operations.md.
@@ -67,23 +66,23 @@ pub(super) const FAMILIES: &[(&str, &[&Op])] = &[
     ("Diagonals and triangles", diagonal::FAMILY),
     ("Joining and splitting", join::FAMILY),
     ("Reductions", reduce::FAMILY),
-    ("Running totals and sorting", order::FAMILY),
+    ("Running totals and sorting", scan_and_sort::FAMILY),
     ("Indexing", index::FAMILY),
     ("Scattering", scatter::FAMILY),
     ("Index formulas", formula::FAMILY),
-    ("Loops", repeat::FAMILY),
+    ("Loops", loops::FAMILY),
     ("Gradients", gradient::FAMILY),
     ("Interpolation", interpolate::FAMILY),
     ("Random numbers", random::FAMILY),
     ("Debugging", debug::FAMILY),
     ("Products", product::FAMILY),
     ("Einstein notation", einsum::FAMILY),
-    ("Linear algebra", linear::FAMILY),
+    ("Linear algebra", linalg::FAMILY),
     ("Networks", network::FAMILY),
     ("Convolution", convolution::FAMILY),
     ("Pooling", pooling::FAMILY),
     ("Norms over channels", normalise::FAMILY),
     ("Losses", loss::FAMILY),
-    ("Optimisers", descent::FAMILY),
+    ("Optimisers", optimisers::FAMILY),
     ("Your own kernels", custom::FAMILY),
 ];

@@ -5,7 +5,7 @@
 
 mod attention;
 mod constants;
-mod linear;
+mod linalg;
 mod narrow;
 mod products;
 mod scalar;
@@ -28,7 +28,7 @@ pub fn all() -> &'static [Rule] {
             stable::rules,
             attention::rules,
             products::rules,
-            linear::rules,
+            linalg::rules,
             narrow::rules,
             weights::rules,
             siblings::rules,

@@ -1,4 +1,4 @@
-//! The optimisers as Rust spells them. Their formulas are in `descent.rs`.
+//! The optimisers as Rust spells them. Their formulas are in the parent module.
 
 use crate::error::Error;
 use crate::graph::{Graph, Operand, Tensor};

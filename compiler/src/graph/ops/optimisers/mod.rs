@@ -4,6 +4,10 @@
 
 #![allow(clippy::too_many_arguments)]
 
+mod builder;
+
+pub use builder::Optimizer;
+
 use crate::dtype::DType::{F32, I64};
 use crate::error::{Error, Result};
 use crate::graph::op::operations;
