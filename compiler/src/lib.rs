@@ -10,6 +10,7 @@ pub mod cost;
 pub mod dtype;
 pub mod error;
 pub mod fault;
+pub mod hash;
 mod id;
 pub mod ir;
 pub mod limits;

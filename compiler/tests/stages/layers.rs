@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 /// The modules of `src`, each of which may use only those before it.
 const ORDER: &[&str] = &[
     "id",
+    "hash",
     "error",
     "limits",
     "origin",
