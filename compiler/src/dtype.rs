@@ -41,63 +41,100 @@ pub enum DType {
 
 use DType::*;
 
+/// All that is known of a dtype. Every query is answered from this.
+struct Properties {
+    name: &'static str,
+    /// The width of an element in memory.
+    bits: u32,
+    class: Class,
+    /// The type in which arithmetic on it is done.
+    compute: DType,
+}
+
+#[derive(PartialEq, Eq)]
+enum Class {
+    Boolean,
+    Signed,
+    Unsigned,
+    Float,
+}
+
 impl DType {
     /// Every dtype.
     pub const ALL: &[DType] = &[Bool, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64];
 
-    /// The bytes that one element takes.
-    pub fn bytes(self) -> usize {
+    #[inline]
+    fn properties(self) -> &'static Properties {
         match self {
-            Bool | I8 | U8 => 1,
-            I16 | U16 | F16 | BF16 => 2,
-            I32 | U32 | F32 => 4,
-            I64 | U64 | F64 => 8,
+            Bool => &Properties { name: "bool", bits: 8, class: Class::Boolean, compute: Bool },
+            I8 => &Properties { name: "i8", bits: 8, class: Class::Signed, compute: I8 },
+            I16 => &Properties { name: "i16", bits: 16, class: Class::Signed, compute: I16 },
+            I32 => &Properties { name: "i32", bits: 32, class: Class::Signed, compute: I32 },
+            I64 => &Properties { name: "i64", bits: 64, class: Class::Signed, compute: I64 },
+            U8 => &Properties { name: "u8", bits: 8, class: Class::Unsigned, compute: U8 },
+            U16 => &Properties { name: "u16", bits: 16, class: Class::Unsigned, compute: U16 },
+            U32 => &Properties { name: "u32", bits: 32, class: Class::Unsigned, compute: U32 },
+            U64 => &Properties { name: "u64", bits: 64, class: Class::Unsigned, compute: U64 },
+            F16 => &Properties { name: "f16", bits: 16, class: Class::Float, compute: F32 },
+            BF16 => &Properties { name: "bf16", bits: 16, class: Class::Float, compute: F32 },
+            F32 => &Properties { name: "f32", bits: 32, class: Class::Float, compute: F32 },
+            F64 => &Properties { name: "f64", bits: 64, class: Class::Float, compute: F64 },
         }
     }
 
+    /// The bits that one element takes.
+    #[inline]
+    pub fn bits(self) -> u32 {
+        self.properties().bits
+    }
+
+    /// The bytes that one element takes.
+    #[inline]
+    pub fn bytes(self) -> usize {
+        self.bits().div_ceil(8) as usize
+    }
+
+    /// The bytes that a dense tensor of `shape` takes, or `None` if that is more than any allocation can hold.
+    #[doc(hidden)]
+    pub fn tensor_bytes(self, shape: &[usize]) -> Option<usize> {
+        let bits = shape.iter().fold(u128::from(self.bits()), |bits, &extent| bits.saturating_mul(extent as u128));
+        isize::try_from(bits.div_ceil(8)).ok().map(isize::unsigned_abs)
+    }
+
     /// Whether this is a floating-point type.
+    #[inline]
     pub fn is_float(self) -> bool {
-        matches!(self, F16 | BF16 | F32 | F64)
+        self.properties().class == Class::Float
     }
 
     /// Whether this is `F16` or `BF16`.
+    #[inline]
     pub fn is_half(self) -> bool {
-        matches!(self, F16 | BF16)
+        self.is_float() && self.bits() == 16
     }
 
     /// Whether this is a signed or unsigned integer type. `Bool` is not.
+    #[inline]
     pub fn is_integer(self) -> bool {
-        !self.is_float() && self != Bool
+        matches!(self.properties().class, Class::Signed | Class::Unsigned)
     }
 
     /// Whether this type has negative values.
+    #[inline]
     pub fn is_signed(self) -> bool {
-        !matches!(self, Bool | U8 | U16 | U32 | U64)
+        matches!(self.properties().class, Class::Signed | Class::Float)
     }
 
     /// The type in which arithmetic on this one is done: `F32` for the halves, otherwise itself.
     #[doc(hidden)]
+    #[inline]
     pub fn computed_as(self) -> DType {
-        if self.is_half() { F32 } else { self }
+        self.properties().compute
     }
 
     /// The lower-case name, as in `"bf16"`.
     pub fn name(self) -> &'static str {
-        match self {
-            Bool => "bool",
-            I8 => "i8",
-            I16 => "i16",
-            I32 => "i32",
-            I64 => "i64",
-            U8 => "u8",
-            U16 => "u16",
-            U32 => "u32",
-            U64 => "u64",
-            F16 => "f16",
-            BF16 => "bf16",
-            F32 => "f32",
-            F64 => "f64",
-        }
+        self.properties().name
     }
 }
 
@@ -115,5 +152,19 @@ impl FromStr for DType {
             let names: Vec<_> = DType::ALL.iter().map(|dtype| dtype.name()).collect();
             Error::new(format!("{text:?} is not a dtype")).help(format!("use one of {}", names.join(", ")))
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_size_of_a_tensor_never_wraps() {
+        assert_eq!(BF16.tensor_bytes(&[3, 5]), Some(30));
+        assert_eq!(Bool.tensor_bytes(&[]), Some(1));
+        assert_eq!(F64.tensor_bytes(&[usize::MAX, usize::MAX, usize::MAX, 0]), Some(0));
+        assert_eq!(U8.tensor_bytes(&[isize::MAX as usize]), Some(isize::MAX as usize));
+        assert_eq!(U16.tensor_bytes(&[1 << 31, 1 << 31]), None);
     }
 }

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::fault::Claim;
 use crate::id::id;
 use crate::scalar::{Func, Reducer, Scalar};
-use crate::size::{Shape, Size};
+use crate::size::{Shape, Size, Sizes};
 
 id! {
     /// A node of a [`Core`](super::Core) graph.
@@ -279,6 +279,12 @@ impl Kind {
 }
 
 impl Type {
+    /// The bytes that the tensor takes at `sizes`, or `None` if a size is unknown, negative or too large.
+    pub fn bytes(&self, sizes: &Sizes) -> Option<u64> {
+        let elements = self.shape.elements().eval(sizes)?.try_into().ok()?;
+        Some(self.dtype.tensor_bytes(&[elements])? as u64)
+    }
+
     /// The same type with `change` applied to every size.
     pub fn map_sizes(&self, change: &dyn Fn(&Size) -> Size) -> Type {
         Type { dtype: self.dtype, shape: self.shape.iter().map(change).collect() }
