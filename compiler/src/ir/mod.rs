@@ -8,6 +8,7 @@ mod interface;
 mod linalg;
 mod node;
 mod region;
+mod users;
 mod view;
 mod watch;
 
@@ -22,6 +23,7 @@ pub use interface::{Condition, Constraint, Init, Interface, Role, Source, Source
 pub use linalg::{Factor, Triangle};
 pub use node::{Kind, MOST_TEXELS, Node, NodeId, Pick, Sort, Type};
 pub use region::Loop;
+pub use users::Users;
 pub use view::View;
 pub use watch::Watch;
 

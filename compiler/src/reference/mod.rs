@@ -62,8 +62,8 @@ pub fn evaluate(core: &Core, sizes: &Sizes, sources: &[Array]) -> Result<Evaluat
 pub fn evaluate_nodes(core: &Core, sizes: &Sizes, sources: &[Array], wanted: &[NodeId]) -> Result<Vec<Array>, Error> {
     let live = core.reachable(wanted.iter().copied());
     let order = || core.ids().filter(|id| live[id.index()]);
-    let mut uses = vec![0usize; live.len()];
-    order().flat_map(|id| &core[id].args).chain(wanted).for_each(|used| uses[used.index()] += 1);
+    let users = core.users_for(wanted);
+    let mut uses = Vec::from_iter(core.ids().map(|id| users.count(id)));
 
     let mut values: Vec<Option<Strided>> = vec![None; live.len()];
     let mut take = |values: &mut [Option<Strided>], id: NodeId| {
