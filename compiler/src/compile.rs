@@ -9,7 +9,7 @@ use crate::differentiate::differentiate;
 use crate::dtype::DType;
 use crate::emit::{KernelSource, emit};
 use crate::error::{Error, Result};
-use crate::fuse::{Fused, fuse, prepare, with_aligned_operands};
+use crate::fuse::{FusedGraph, fuse, prepare, with_aligned_operands};
 use crate::ir::{Core, Kind, NodeId};
 use crate::options::Options;
 use crate::plan::{Action, KernelId, Plan, plan};
@@ -43,20 +43,14 @@ pub struct Executable {
 /// Rewrites and fuses `core` for `target`. Its sources, outputs and updates keep their positions.
 pub fn compile(core: &Core, options: &Options, target: &Target) -> Result<Compiled> {
     let _span = tracing::info_span!("optimising the graph", nodes = core.nodes().len()).entered();
-    let mut target = target.clone();
-    target.arch = target.arch.min(options.architecture.unwrap_or(u32::MAX));
-    target.cublaslt &= options.libraries;
-    target.cudnn &= options.libraries;
-    target.float_atomics &= !options.deterministic;
-    target.cusolver &= options.libraries;
-    target.tf32 &= options.tf32 && target.arch >= 80;
+    let target = target.limited_to(options.architecture.unwrap_or(u32::MAX));
     let mut hints = core.interface.hints();
     if let Some(unknown) = options.pinned.keys().find(|name| !hints.contains_key(*name)) {
         let help = format!("its sizes are {:?}", hints.keys().collect::<Vec<_>>());
         return Err(Error::new(format!("the graph has no size {unknown:?} to pin")).help(help));
     }
     hints.extend(options.pinned.clone());
-    let costs = Costs { target: &target, sizes: &hints };
+    let costs = Costs { target: &target, sizes: &hints, options };
 
     let written =
         core.map_sizes(&|size| if options.pinned.is_empty() { size.clone() } else { size.bind(&options.pinned) })?;
@@ -122,9 +116,9 @@ impl Compiled {
 
     /// Some of `sizes`, the first included, whose plans have between them every kernel that the plans of all do.
     pub fn cover(&self, sizes: impl IntoIterator<Item = Sizes>) -> Result<Vec<Sizes>> {
-        let (mut cover, mut chosen) = (Cover::new(&self.scheduler, &self.target), Vec::new());
+        let (mut cover, mut chosen) = (Cover::new(&self.scheduler), Vec::new());
         for sizes in sizes {
-            if cover.extend(&sizes)? || chosen.is_empty() {
+            if cover.extend(self.costs(&sizes))? || chosen.is_empty() {
                 chosen.push(sizes);
             }
         }
@@ -143,7 +137,7 @@ impl Compiled {
 
     /// For the groups with each signature, a description of each candidate at `sizes`.
     pub fn candidates(&self, sizes: &Sizes) -> Result<BTreeMap<u64, Vec<String>>> {
-        self.scheduler.candidates(Costs { target: &self.target, sizes })
+        self.scheduler.candidates(self.costs(sizes))
     }
 
     /// As [`Compiled::plan`], with other [candidates](Compiled::candidates) than the first.
@@ -163,7 +157,7 @@ impl Compiled {
             return Err(Error::new(format!("the size {name:?} is {} but was pinned to {value}", sizes[name])));
         }
         let _span = tracing::debug_span!("planning", ?sizes).entered();
-        let costs = Costs { target: &self.target, sizes };
+        let costs = self.costs(sizes);
         let (plan, kernels) = plan(&self.scheduler, costs, options, choices)?;
         let mut emitted = self.emitted.lock().unwrap_or_else(PoisonError::into_inner);
         let source = |kernel: Arc<Kernel>| match emitted.get(&kernel) {
@@ -178,12 +172,16 @@ impl Compiled {
         Ok(Executable::new(plan, &sources))
     }
 
-    pub(crate) fn fused(&self) -> &Fused {
+    pub(crate) fn costs<'a>(&'a self, sizes: &'a Sizes) -> Costs<'a> {
+        Costs { target: &self.target, sizes, options: &self.options }
+    }
+
+    pub(crate) fn fused(&self) -> &FusedGraph {
         &self.scheduler.fused
     }
 
     /// The body of the last of `loops`, each of which is in the one before, or without any the graph itself.
-    pub(crate) fn body(&self, loops: &[NodeId]) -> &Fused {
+    pub(crate) fn body(&self, loops: &[NodeId]) -> &FusedGraph {
         &loops.iter().fold(&self.scheduler, |outer, node| &outer.bodies[node]).fused
     }
 }

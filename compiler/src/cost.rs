@@ -3,6 +3,7 @@
 use std::ops::Add;
 
 use crate::dtype::DType;
+use crate::options::Options;
 use crate::size::{Size, Sizes};
 use crate::target::Target;
 
@@ -41,6 +42,19 @@ pub struct Costs<'a> {
     pub target: &'a Target,
     /// The sizes: their hints before they are bound.
     pub sizes: &'a Sizes,
+    /// What the user allows.
+    pub options: &'a Options,
+}
+
+/// One of NVIDIA's optional libraries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Library {
+    /// cuBLASLt.
+    CublasLt,
+    /// cuDNN.
+    Cudnn,
+    /// cuSOLVER and cuBLAS.
+    Cusolver,
 }
 
 impl Costs<'_> {
@@ -54,9 +68,24 @@ impl Costs<'_> {
         self.count(elements) * dtype.bytes() as f64
     }
 
+    /// Whether `library` is installed, and allowed.
+    pub fn may_call(&self, library: Library) -> bool {
+        let is_installed = match library {
+            Library::CublasLt => self.target.cublaslt,
+            Library::Cudnn => self.target.cudnn,
+            Library::Cusolver => self.target.cusolver,
+        };
+        is_installed && self.options.libraries
+    }
+
+    /// Whether matmuls of `f32` may run on the tensor cores, as TF32.
+    pub fn allows_tf32(&self) -> bool {
+        self.options.tf32 && self.target.tf32 && self.target.instruction_family(DType::F32).is_some()
+    }
+
     /// About how much faster a product of halves is than one of `f32`.
     pub fn half_speedup(&self) -> f64 {
-        if self.target.arch >= 80 { 8.0 } else { 1.0 }
+        if self.target.has_tensor_cores() { 8.0 } else { 1.0 }
     }
 
     /// The seconds that `work` takes with the whole GPU at its disposal.

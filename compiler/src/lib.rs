@@ -28,6 +28,10 @@ pub mod rewrite;
 
 pub mod differentiate;
 
+mod patterns;
+
+pub mod lower;
+
 pub mod fuse;
 
 pub mod schedule;

@@ -1,10 +1,14 @@
 //! The GPU that a plan is made for.
+//!
+//! Hardware is data: a [`Target`] has one card's figures, and its [`Architecture`] says what cards of that compute
+//! capability can do. Other code asks for a capability, and never tests the number.
 
 use serde::{Deserialize, Serialize};
 
+use crate::dtype::DType;
 use crate::error::{Error, Result};
 
-/// What the compiler knows of a GPU. Every choice of kernel is made from this and from sizes.
+/// What the compiler knows of a GPU. Every choice of kernel is made from this, from the options and from sizes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Target {
@@ -22,49 +26,208 @@ pub struct Target {
     pub bandwidth: f64,
     /// `f32` operations a second outside the tensor cores. A multiply-add counts 2.
     pub flops: f64,
-    /// Whether cuBLASLt may be called.
+    /// Whether cuBLASLt is installed.
     pub cublaslt: bool,
-    /// Whether cuDNN may be called.
+    /// Whether cuDNN is installed.
     pub cudnn: bool,
-    /// Whether floats may be added with atomics, whose order varies from run to run.
-    #[doc(hidden)]
-    pub float_atomics: bool,
-    /// Whether cuSOLVER and cuBLAS may be called.
+    /// Whether cuSOLVER and cuBLAS are installed.
     pub cusolver: bool,
-    /// Whether products of `f32` may be computed in TF32.
+    /// Whether the tensor cores can multiply `f32` as TF32.
     pub tf32: bool,
 }
+
+/// What the cards of a range of compute capabilities have in common.
+#[derive(Debug)]
+#[doc(hidden)]
+pub struct Architecture {
+    /// The first compute capability of the range, and the last.
+    range: [u32; 2],
+    typical: Card,
+    /// The instructions that generated kernels multiply with on the tensor cores, the preferred first.
+    pub matrix_instructions: &'static [MatrixInstruction],
+    /// The most blocks that can share their shared memory.
+    pub largest_cluster: u32,
+    /// Whether a kernel may start before those that it follows have finished.
+    pub has_dependent_launch: bool,
+    /// The peak of the tensor cores, for halves summed in `f32`, over that of `f32`. Where cards differ, it is the best's.
+    pub tensor_core_ratio: f64,
+    /// The peak of `f64` over that of `f32`.
+    pub f64_ratio: f64,
+    /// The same for NVIDIA's libraries, which use the tensor cores for `f64` where they can.
+    pub library_f64_ratio: f64,
+    /// What the cost model takes for its speed.
+    pub calibration: Calibration,
+}
+
+/// The figures of one card.
+#[derive(Debug)]
+struct Card {
+    multiprocessors: u32,
+    threads_per_multiprocessor: u32,
+    shared_kib: u32,
+    cache_mib: u64,
+    bandwidth: f64,
+    flops: f64,
+}
+
+/// A tensor-core instruction that sums in `f32`.
+#[derive(Debug)]
+#[doc(hidden)]
+pub struct MatrixInstruction {
+    /// How it is issued.
+    pub family: InstructionFamily,
+    /// The types of operand that it takes. `F32` stands for TF32.
+    pub operands: &'static [DType],
+}
+
+/// A way to drive the tensor cores. Each has its own main loops for matmul and attention.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[doc(hidden)]
+pub enum InstructionFamily {
+    /// `mma.sync`: a warp multiplies fragments in registers, of tiles that `cp.async` has brought to shared memory.
+    MmaSync,
+    /// `wgmma`: a warpgroup multiplies asynchronously from shared memory, which TMA fills.
+    Wgmma,
+}
+
+/// The constants of the cost model that are measured, and not read from a data sheet.
+#[derive(Debug)]
+#[doc(hidden)]
+pub struct Calibration {
+    /// The seconds that a launch adds to a CUDA graph.
+    pub launch_seconds: f64,
+    /// The cycles in a second of tensor-core work, which the power limit holds below the boost clock.
+    pub clock: f64,
+    /// The bytes that one multiprocessor gets from L2 in a cycle.
+    pub l2_bytes_per_cycle: f64,
+    /// The share of the tensor cores' peak that cuBLASLt reaches on large matmuls, if it is known.
+    pub library_peak_share: Option<f64>,
+}
+
+const H100: Calibration =
+    Calibration { launch_seconds: 1e-6, clock: 1.7e9, l2_bytes_per_cycle: 48.0, library_peak_share: Some(0.75) };
+/// For the architectures of which no card has been measured.
+const UNMEASURED: Calibration = Calibration { library_peak_share: None, ..H100 };
+
+const OPERANDS: &[DType] = &[DType::F16, DType::BF16, DType::F32];
+const MMA_SYNC: MatrixInstruction = MatrixInstruction { family: InstructionFamily::MmaSync, operands: OPERANDS };
+const WGMMA: MatrixInstruction = MatrixInstruction { family: InstructionFamily::Wgmma, operands: OPERANDS };
+
+/// Turing's tensor cores have neither `cp.async` nor `mma.m16n8k16`, so only libraries use them.
+const TURING: Architecture = Architecture {
+    range: [75, 75],
+    typical: Card {
+        multiprocessors: 40,
+        threads_per_multiprocessor: 1024,
+        shared_kib: 64,
+        cache_mib: 4,
+        bandwidth: 0.3e12,
+        flops: 8e12,
+    },
+    matrix_instructions: &[],
+    largest_cluster: 1,
+    has_dependent_launch: false,
+    tensor_core_ratio: 8.0,
+    f64_ratio: 1.0 / 32.0,
+    library_f64_ratio: 1.0 / 32.0,
+    calibration: UNMEASURED,
+};
+
+const AMPERE: Architecture = Architecture {
+    range: [80, 80],
+    typical: Card {
+        multiprocessors: 108,
+        threads_per_multiprocessor: 2048,
+        shared_kib: 163,
+        cache_mib: 48,
+        bandwidth: 1.8e12,
+        flops: 19e12,
+    },
+    matrix_instructions: &[MMA_SYNC],
+    tensor_core_ratio: 16.0,
+    f64_ratio: 0.5,
+    library_f64_ratio: 1.0,
+    ..TURING
+};
+
+const AMPERE_GEFORCE: Architecture = Architecture {
+    range: [86, 86],
+    typical: Card {
+        multiprocessors: 82,
+        threads_per_multiprocessor: 1536,
+        shared_kib: 99,
+        cache_mib: 4,
+        bandwidth: 0.9e12,
+        flops: 35e12,
+    },
+    tensor_core_ratio: 4.0,
+    f64_ratio: 1.0 / 64.0,
+    library_f64_ratio: 1.0 / 64.0,
+    ..AMPERE
+};
+
+const ADA: Architecture =
+    Architecture { range: [87, 89], typical: Card { cache_mib: 48, ..AMPERE_GEFORCE.typical }, ..AMPERE_GEFORCE };
+
+const HOPPER: Architecture = Architecture {
+    range: [90, 90],
+    typical: Card { multiprocessors: 132, shared_kib: 227, bandwidth: 3.0e12, flops: 67e12, ..AMPERE.typical },
+    matrix_instructions: &[WGMMA, MMA_SYNC],
+    largest_cluster: 8,
+    has_dependent_launch: true,
+    calibration: H100,
+    ..AMPERE
+};
+
+const BLACKWELL: Architecture = Architecture {
+    range: [100, 100],
+    typical: Card { multiprocessors: 148, bandwidth: 7.0e12, flops: 75e12, ..HOPPER.typical },
+    matrix_instructions: &[MMA_SYNC],
+    tensor_core_ratio: 32.0,
+    library_f64_ratio: 0.5,
+    calibration: UNMEASURED,
+    ..HOPPER
+};
+
+const BLACKWELL_ULTRA: Architecture =
+    Architecture { range: [101, 110], f64_ratio: 1.0 / 64.0, library_f64_ratio: 1.0 / 64.0, ..BLACKWELL };
+
+const BLACKWELL_GEFORCE: Architecture = Architecture {
+    range: [120, 129],
+    typical: Card { multiprocessors: 170, bandwidth: 1.6e12, flops: 100e12, ..ADA.typical },
+    has_dependent_launch: true,
+    ..ADA
+};
+
+/// From the oldest.
+const ARCHITECTURES: &[Architecture] =
+    &[TURING, AMPERE, AMPERE_GEFORCE, ADA, HOPPER, BLACKWELL, BLACKWELL_ULTRA, BLACKWELL_GEFORCE];
 
 impl Target {
     /// A typical card of the architecture `arch`, such as 90, with NVIDIA's libraries installed.
     pub fn typical(arch: u32) -> Result<Target> {
-        let (multiprocessors, threads_per_multiprocessor, shared_kib, bandwidth, flops) = match arch {
-            75 => (40, 1024, 64, 0.3e12, 8e12),
-            80 => (108, 2048, 163, 1.8e12, 19e12),
-            86..=89 => (82, 1536, 99, 0.9e12, 35e12),
-            90 => (132, 2048, 227, 3.0e12, 67e12),
-            100..=110 => (148, 2048, 227, 7.0e12, 75e12),
-            120..=129 => (170, 1536, 99, 1.6e12, 100e12),
-            _ => {
-                let help = "use sm_75, sm_80, sm_86, sm_89, sm_90, sm_100 or sm_120";
-                return Err(Error::new(format!("sm_{arch} is not a supported architecture")).help(help));
-            }
+        let Some(architecture) = ARCHITECTURES.iter().find(|it| (it.range[0]..=it.range[1]).contains(&arch)) else {
+            let help = "use sm_75, sm_80, sm_86, sm_89, sm_90, sm_100 or sm_120";
+            return Err(Error::new(format!("sm_{arch} is not a supported architecture")).help(help));
         };
-        let (shared_bytes, cache_bytes) = (shared_kib * 1024, if matches!(arch, 75 | 86) { 4 << 20 } else { 48 << 20 });
-        Ok(Target {
+        Ok(Target::of(arch, architecture))
+    }
+
+    fn of(arch: u32, architecture: &Architecture) -> Target {
+        let card = &architecture.typical;
+        Target {
             arch,
-            multiprocessors,
-            threads_per_multiprocessor,
-            shared_bytes,
-            cache_bytes,
-            bandwidth,
-            flops,
+            multiprocessors: card.multiprocessors,
+            threads_per_multiprocessor: card.threads_per_multiprocessor,
+            shared_bytes: card.shared_kib << 10,
+            cache_bytes: card.cache_mib << 20,
+            bandwidth: card.bandwidth,
+            flops: card.flops,
             cublaslt: true,
             cudnn: true,
-            float_atomics: true,
             cusolver: true,
-            tf32: arch >= 80,
-        })
+            tf32: architecture.matrix_instructions.iter().any(|it| it.operands.contains(&DType::F32)),
+        }
     }
 
     /// The GPU that the `emulated` device stands in for: no libraries, clusters or tensor cores, and so few
@@ -72,52 +235,47 @@ impl Target {
     #[doc(hidden)]
     pub fn emulated() -> Target {
         Target {
-            arch: 75,
             multiprocessors: 4,
-            threads_per_multiprocessor: 1024,
-            shared_bytes: 48 * 1024,
-            cache_bytes: 96 * 1024,
-            bandwidth: 0.3e12,
-            flops: 8e12,
+            shared_bytes: 48 << 10,
+            cache_bytes: 96 << 10,
             cublaslt: false,
             cudnn: false,
-            float_atomics: true,
             cusolver: false,
-            tf32: false,
+            ..Target::of(75, &TURING)
         }
     }
 
     /// The GPU that `emulated` stands in for when it is asked for the kernels of `sm_80`.
     #[doc(hidden)]
     pub fn emulated_with_tensor_cores() -> Target {
-        Target { arch: 80, shared_bytes: 99 * 1024, tf32: true, ..Target::emulated() }
+        Target { arch: 80, shared_bytes: 99 << 10, tf32: true, ..Target::emulated() }
     }
 
-    /// The most blocks that can share their shared memory.
-    pub(crate) fn largest_cluster(&self) -> u32 {
-        if (90..120).contains(&self.arch) { 8 } else { 1 }
+    /// What its compute capability can do. One that lies between two known ones counts as the older.
+    #[doc(hidden)]
+    pub fn architecture(&self) -> &'static Architecture {
+        ARCHITECTURES.iter().rfind(|it| it.range[0] <= self.arch).unwrap_or(&ARCHITECTURES[0])
     }
 
-    /// The peak of the tensor cores, for halves summed in `f32`. Where an architecture's cards differ, it is the best's.
-    pub(crate) fn tensor_flops(&self) -> f64 {
-        self.flops
-            * match self.arch {
-                75 => 8.0,
-                80 | 90 => 16.0,
-                100..=110 => 32.0,
-                _ => 4.0,
-            }
+    /// The same card, with only the features that the compute capability `newest` has too.
+    pub(crate) fn limited_to(&self, newest: u32) -> Target {
+        Target { arch: self.arch.min(newest), ..self.clone() }
     }
 
-    /// The peak in `f64`, for which only `libraries` use the tensor cores.
-    pub(crate) fn double_flops(&self, libraries: bool) -> f64 {
-        self.flops
-            / match self.arch {
-                80 | 90 if libraries => 1.0,
-                80 | 90 | 100 => 2.0,
-                75 => 32.0,
-                _ => 64.0,
-            }
+    /// The preferred way to multiply matrices of `operands` on the tensor cores, if there is one.
+    pub(crate) fn instruction_family(&self, operands: DType) -> Option<InstructionFamily> {
+        let instructions = self.architecture().matrix_instructions;
+        instructions.iter().find(|it| it.operands.contains(&operands)).map(|it| it.family)
+    }
+
+    /// Whether generated kernels can use its tensor cores.
+    pub(crate) fn has_tensor_cores(&self) -> bool {
+        !self.architecture().matrix_instructions.is_empty()
+    }
+
+    /// The peak of the tensor cores, for halves summed in `f32`.
+    pub(crate) fn tensor_core_flops(&self) -> f64 {
+        self.flops * self.architecture().tensor_core_ratio
     }
 
     /// How many threads the whole GPU holds at once.

@@ -1,11 +1,11 @@
 // What intrinsics.cuh does in PTX, for the emulated device. It follows emulator.h.
 
 HELPER void await_predecessors() {}
-HELPER f32 coarse_exp2(f32 x) { return exp2f(x); }
-HELPER f32 coarse_exp(f32 x) { return coarse_exp2(x * 1.44269504f); }
-HELPER f32 coarse_div(f32 a, f32 b) { return a / b; }
+HELPER f32 approx_exp2(f32 x) { return exp2f(x); }
+HELPER f32 approx_exp(f32 x) { return approx_exp2(x * 1.44269504f); }
+HELPER f32 approx_div(f32 a, f32 b) { return a / b; }
 HELPER f32 normal_reciprocal(f32 one, f32 x) { return one / x; }
-HELPER f32 coarse_tanh(f32 x) { return tanhf(x); }
+HELPER f32 approx_tanh(f32 x) { return tanhf(x); }
 HELPER f32 normal_rsqrt(f32 x) { return rsqrtf(x); }
 HELPER u32 threads_agreeing(u32 word, u32 bit) { return __ballot_sync(~0u, word & bit ? 1 : 0) ^ (word & bit ? 0 : ~0u); }
 

@@ -49,14 +49,14 @@ template <> struct alignas(16) Word<16> { u32 x, y, z, w; };
 template <class T, int N> union Vector {
   static constexpr int BYTES = sizeof(T) * N < 16 ? sizeof(T) * N : 16;
   Word<BYTES> words[sizeof(T) * N / BYTES];
-  T lanes[N];
+  T elements[N];
   u32 pairs[(sizeof(T) * N + 3) / 4];
 };
 
-template <class T, int N> HELPER auto lane_of(const Vector<T, N>& vector, int lane) { return widen(vector.lanes[lane]); }
-template <int N> HELPER f32 lane_of(const Vector<bf16, N>& vector, int lane) {
-  if constexpr (N == 1) return widen(vector.lanes[0]);
-  return __uint_as_float(lane % 2 ? vector.pairs[lane / 2] & 0xffff0000 : vector.pairs[lane / 2] << 16);
+template <class T, int N> HELPER auto element_of(const Vector<T, N>& vector, int element) { return widen(vector.elements[element]); }
+template <int N> HELPER f32 element_of(const Vector<bf16, N>& vector, int element) {
+  if constexpr (N == 1) return widen(vector.elements[0]);
+  return __uint_as_float(element % 2 ? vector.pairs[element / 2] & 0xffff0000 : vector.pairs[element / 2] << 16);
 }
 
 // Reads N elements from an address that is a multiple of their size, or gives zeros if they are not wanted.
@@ -83,7 +83,7 @@ template <class T, class Wide, int N> HELPER void store(T* to, const Wide (&valu
   Vector<T, N> vector;
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    if constexpr (sizeof(T) == sizeof(Wide)) vector.lanes[i] = values[i];
+    if constexpr (sizeof(T) == sizeof(Wide)) vector.elements[i] = values[i];
     else if (i % 2) vector.pairs[i / 2] = narrow_pair(to, values[i - 1], values[i]);
   }
 #pragma unroll
@@ -152,7 +152,7 @@ HELPER f32 offset_erf(f32 x) {
   f32 slope = fmaf(t, 1.0022115e-4f, -4.61574644e-4f);
   slope = fmaf(fmaf(fmaf(slope, t, -2.30223127e-3f), t, 2.94525046e-2f), t, -0.14896366f);
   slope = fmaf(fmaf(slope, t, -0.918328643f), t, -1.62791371f);
-  return copysignf(1.0f - coarse_exp2(slope * t), x);
+  return copysignf(1.0f - approx_exp2(slope * t), x);
 }
 
 // The 64 bits at `position` in the Philox4x32-10 stream of `key`. Each value of the counter gives two positions.

@@ -69,14 +69,14 @@ HELPER f32 maximum(f32 a, f32 b) {
 
 // The hardware's approximations, for results that end up as halves. Their relative errors are about 2^-22, except for
 // exp's |x| * 2^-23 and tanh's 2^-11. The exponentials and the reciprocal give 0 for results below 2^-126.
-HELPER f32 coarse_exp2(f32 x) {
+HELPER f32 approx_exp2(f32 x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-HELPER f32 coarse_exp(f32 x) { return coarse_exp2(x * 1.44269504f); }
+HELPER f32 approx_exp(f32 x) { return approx_exp2(x * 1.44269504f); }
 
-HELPER f32 coarse_div(f32 a, f32 b) {
+HELPER f32 approx_div(f32 a, f32 b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
@@ -87,7 +87,7 @@ HELPER f32 normal_reciprocal(f32 one, f32 x) {
   return one * x;
 }
 
-HELPER f32 coarse_tanh(f32 x) {
+HELPER f32 approx_tanh(f32 x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
 }

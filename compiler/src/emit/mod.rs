@@ -3,14 +3,14 @@
 //! A Tera template holds a skeleton's structure. The statements that fill its holes are written by `section`, from
 //! the spellings in `syntax` and what `writer` knows of the whole kernel.
 
-mod abreast;
+mod argument;
+mod horizontal;
 mod reduce;
 mod section;
 pub(crate) mod syntax;
 mod tile;
 mod writer;
 
-use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::LazyLock;
 
@@ -19,7 +19,7 @@ use tera::{Context, Tera};
 
 use self::writer::Writer;
 use crate::error::{Error, Result};
-use crate::schedule::{Fill, Kernel, Skeleton, Span, Unit};
+use crate::schedule::{Kernel, Skeleton, Span, Unit};
 
 /// The CUDA source of one kernel, to be compiled after the prelude.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -72,10 +72,10 @@ fn filled(kernel: &Kernel) -> Result<(&'static str, Context)> {
     let template = match &kernel.skeleton {
         Skeleton::Map(spans) => map(&writer, spans, &mut context),
         Skeleton::Reduce(reduction) => reduce::fill(writer, reduction, &mut context)?,
-        Skeleton::Abreast(guests) => abreast::fill(guests, &mut context)?,
-        Skeleton::Filled(it) => {
-            it.fills.iter().for_each(|(name, fill)| context.insert_value(*name, rendered(&writer, fill)));
-            it.template
+        Skeleton::Horizontal(guests) => horizontal::fill(guests, &mut context)?,
+        Skeleton::Instance(it) => {
+            it.arguments.iter().for_each(|(name, fill)| context.insert_value(*name, argument::spell(&writer, fill)));
+            it.template.name
         }
     };
     Ok((template, context))
@@ -93,47 +93,14 @@ fn map(writer: &Writer<'_>, spans: &[Span], context: &mut Context) -> &'static s
     #[derive(Serialize)]
     struct Written {
         count: String,
-        lanes: u32,
+        vector_width: u32,
         work: String,
     }
     let written = |span: &Span| {
-        let mut section = writer.section(span.lanes);
+        let mut section = writer.section(span.vector_width);
         span.stores.iter().for_each(|store| section.store(store));
-        Written { count: writer.extent(&span.count), lanes: span.lanes, work: section.finish() }
+        Written { count: writer.extent(&span.count), vector_width: span.vector_width, work: section.finish() }
     };
     context.insert("spans", &spans.iter().map(written).collect::<Vec<_>>());
-    "map"
-}
-
-/// `fill` as its template sees it.
-fn rendered(writer: &Writer<'_>, fill: &Fill) -> tera::Value {
-    match fill {
-        Fill::Number(number) => (*number).into(),
-        Fill::Flag(flag) => (*flag).into(),
-        Fill::Text(text) => text.as_str().into(),
-        Fill::Size(size) => writer.extent(size).into(),
-        Fill::Hole(hole) => {
-            let mut section = writer.section(hole.lanes);
-            hole.known.iter().for_each(|(value, text)| section.assume(*value, text));
-            for (target, value) in &hole.values {
-                section.statement([*value], |[value]| format!("{target} = {value};"));
-            }
-            hole.indices.iter().for_each(|(target, index)| section.locate(target, index));
-            for &value in &hole.prefetches {
-                section.prefetch(value);
-            }
-            for (at, store) in hole.stores.iter().enumerate() {
-                section.condition = hole.conditions.get(at).map(|it| format!("if ({it}) ")).unwrap_or_default();
-                section.store(store);
-            }
-            if !hole.meanwhile.is_empty() {
-                section.push(hole.meanwhile.into());
-            }
-            section.finish().into()
-        }
-        Fill::List(fills) => fills.iter().map(|fill| rendered(writer, fill)).collect::<Vec<_>>().into(),
-        Fill::Record(fills) => {
-            fills.iter().map(|(name, fill)| (*name, rendered(writer, fill))).collect::<BTreeMap<_, _>>().into()
-        }
-    }
+    "elementwise/map"
 }

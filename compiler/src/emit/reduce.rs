@@ -1,4 +1,4 @@
-//! Fills the templates of row and column reductions: divides the arithmetic into passes over the columns.
+//! Arguments the templates of row and column reductions: divides the arithmetic into passes over the columns.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -13,7 +13,7 @@ use super::{render, syntax};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::scalar::{Body, Expr, Func, Reducer, ValueId};
-use crate::schedule::{COLUMN, Direction, Hold, LANE, ROW, Reduction, WARP};
+use crate::schedule::{COLUMN, Direction, ELEMENT, Hold, ROW, Reduction, WARP};
 use crate::size::Size;
 
 /// A loop is unrolled to about this many scalar expressions, so that several loads are in flight.
@@ -46,7 +46,7 @@ pub fn fill<'a>(writer: Writer<'a>, reduction: &'a Reduction, context: &mut Cont
     let (tiling, mut passes) = (reduction.tiling, Passes::new(writer, reduction));
     let mut walks = passes.hold();
     let tile = if let Hold::Tiles(columns) = tiling.hold {
-        Tile::hold(&mut passes.vector, columns, tiling.lanes)
+        Tile::hold(&mut passes.vector, columns, tiling.vector_width)
     } else {
         None
     };
@@ -60,7 +60,7 @@ pub fn fill<'a>(writer: Writer<'a>, reduction: &'a Reduction, context: &mut Cont
         walks.push(Walk { comment: "After a team's last row.", condition: "wanted_row + parts >= rows", ..totals });
     }
     let (writer, along_rows) = (&passes.vector, tiling.direction == Direction::Row);
-    let mut finish = writer.section(if along_rows { 1 } else { tiling.lanes });
+    let mut finish = writer.section(if along_rows { 1 } else { tiling.vector_width });
     reduction.row_stores.iter().for_each(|store| finish.store(store));
     context.insert("finish", &finish.finish());
     context.insert("walks", &walks);
@@ -82,10 +82,10 @@ pub fn fill<'a>(writer: Writer<'a>, reduction: &'a Reduction, context: &mut Cont
     let extents = [("rows", rows), ("columns", columns), ("length", length), ("parts", parts)];
     extents.into_iter().for_each(|(name, size)| context.insert(name, &writer.extent(size)));
     let in_registers = tiling.items.is_some() && !matches!(tiling.hold, Hold::Shared(_));
-    let unroll = (UNROLLED_VALUES / (passes.depth.len() * tiling.lanes as usize).max(1)).clamp(1, 4) as u32;
+    let unroll = (UNROLLED_VALUES / (passes.depth.len() * tiling.vector_width as usize).max(1)).clamp(1, 4) as u32;
     let unroll = if tiling.unroll > 0 { tiling.unroll } else { unroll };
     let constants = [
-        ("lanes", tiling.lanes),
+        ("vector_width", tiling.vector_width),
         ("team", tiling.team),
         ("cluster", tiling.cluster),
         ("block_rows", tiling.rows),
@@ -94,11 +94,11 @@ pub fn fill<'a>(writer: Writer<'a>, reduction: &'a Reduction, context: &mut Cont
         ("unroll", if in_registers { 0 } else { unroll }),
     ];
     constants.into_iter().for_each(|(name, value)| context.insert(name, &value));
-    context.insert("passes", render("passes", context)?.trim());
+    context.insert("passes", render("reduce/passes", context)?.trim());
     Ok(match along_rows {
-        _ if !reduction.across.is_empty() => "across",
-        true => "row",
-        false => "column",
+        _ if !reduction.across.is_empty() => "reduce/row_and_column",
+        true => "reduce/row",
+        false => "reduce/column",
     })
 }
 
@@ -111,14 +111,14 @@ impl<'a> Passes<'a> {
             .fold(|value, operands| operands.max().unwrap_or(0) + usize::from(matches!(value.expr, Expr::Reduce(..))));
         let stores = reduction.walked_stores();
         let count = stores.map(|store| depth[store.value.index()] + 1).chain(depth.iter().copied()).max().unwrap_or(0);
-        let (lanes, row) = (Size::from(tiling.lanes), Size::index(ROW, rows));
-        let lane = Size::index(LANE, &lanes);
+        let (vector_width, row) = (Size::from(tiling.vector_width), Size::index(ROW, rows));
+        let element = Size::index(ELEMENT, &vector_width);
         let (vector, edge) = match tiling.direction {
             _ if !tiling.ragged => (writer, None),
-            Direction::Column => (writer.with(ROW, (row * &lanes + lane).minimum(&(length - 1))), None),
+            Direction::Column => (writer.with(ROW, (row * &vector_width + element).minimum(&(length - 1))), None),
             Direction::Row => {
-                let first = (&row * length).ceil_div(&lanes) + Size::index(COLUMN, columns);
-                (writer.with(COLUMN, first * lanes - row * length + lane), Some(writer))
+                let first = (&row * length).ceil_div(&vector_width) + Size::index(COLUMN, columns);
+                (writer.with(COLUMN, first * vector_width - row * length + element), Some(writer))
             }
         };
         Passes { reduction, vector, edge, depth, count }
@@ -150,7 +150,7 @@ impl<'a> Passes<'a> {
     }
 
     fn walk(&self, write: impl Fn(&mut Section<'_>)) -> Walk {
-        let mut section = self.vector.section(self.reduction.tiling.lanes);
+        let mut section = self.vector.section(self.reduction.tiling.vector_width);
         write(&mut section);
         let edge = self.edge.iter().map(|writer| {
             let mut section = writer.section(1);
@@ -164,14 +164,15 @@ impl<'a> Passes<'a> {
     fn hold(&mut self) -> Vec<Walk> {
         let (Reduction { tiling, rows, across, .. }, writer) = (self.reduction, &self.vector);
         let needs: Vec<_> = (0..self.count).map(|pass| self.needs(pass)).collect();
-        let (mut section, mut next) = (writer.section(tiling.lanes), writer.section(tiling.lanes));
+        let (mut section, mut next) = (writer.section(tiling.vector_width), writer.section(tiling.vector_width));
         let (mut declare, mut held, mut used) = (Vec::new(), Vec::new(), 0);
         let items = tiling.items.unwrap_or(0);
         let mut loads: Vec<_> = writer.body.iter().collect();
         // In shared memory the widest go first, so that all are aligned.
-        loads.sort_by_key(|(id, value)| Reverse((writer.varies(*id).lane, value.dtype.bytes())));
+        loads.sort_by_key(|(id, value)| Reverse((writer.varies(*id).element, value.dtype.bytes())));
         for (id, value) in loads {
-            let (Expr::Load(load), Some((start, count))) = (&value.expr, writer.whole_load(id, tiling.lanes)) else {
+            let (Expr::Load(load), Some((start, count))) = (&value.expr, writer.whole_load(id, tiling.vector_width))
+            else {
                 continue;
             };
             let is_own = writer.varies(id).column && (start.uses(ROW) || *rows == 1) && self.depth[id.index()] == 0;
@@ -188,7 +189,7 @@ impl<'a> Passes<'a> {
                     section.push(format!("held{id}[item] = {call};"));
                     held.push((id, format!("held{id}[item]")));
                 }
-                Hold::Shared(_) if is_plain && count == tiling.lanes => {
+                Hold::Shared(_) if is_plain && count == tiling.vector_width => {
                     declare.push(format!("auto* held{id} = ({vector}*)(dynamic_shared() + {used}) + threadIdx.x;"));
                     used += items * tiling.threads() * count * value.dtype.bytes() as u32;
                     let (place, address) =
@@ -223,9 +224,9 @@ impl<'a> Passes<'a> {
         });
         let declare = self.reductions(pass).map(|(id, reducer, _)| {
             let dtype = self.body()[id].dtype.computed_as();
-            let (identity, lanes) = (syntax::literal(reducer.identity(dtype)), tiling.lanes as usize);
-            match writer.varies(id).lane {
-                true => format!("{dtype} total{id}[{lanes}] = {{{}}};", vec![identity; lanes].join(", ")),
+            let (identity, vector_width) = (syntax::literal(reducer.identity(dtype)), tiling.vector_width as usize);
+            match writer.varies(id).element {
+                true => format!("{dtype} total{id}[{vector_width}] = {{{}}};", vec![identity; vector_width].join(", ")),
                 false => format!("{dtype} total{id} = {identity};"),
             }
         });
@@ -243,7 +244,7 @@ impl<'a> Passes<'a> {
 
     /// This thread's total of the reduction across the rows at `position`.
     fn across(&self, position: usize) -> String {
-        format!("across{position}[item][{}]", if self.reduction.tiling.lanes > 1 { "lane" } else { "0" })
+        format!("across{position}[item][{}]", if self.reduction.tiling.vector_width > 1 { "element" } else { "0" })
     }
 
     /// Adds the statement that combines `element` into `total`.
@@ -272,7 +273,7 @@ impl<'a> Passes<'a> {
                 Direction::Column => (tiling.rows, tiling.team),
             };
             let within = format!("{total} = reduce_team<{stride}, {size}>({total}, combine{id});");
-            send.push(if varies.lane { lane_loop(tiling.lanes, &[within]) } else { within });
+            send.push(if varies.element { lane_loop(tiling.vector_width, &[within]) } else { within });
             if size < tiling.team {
                 send.push(format!("__shared__ {dtype} warps{id}[{}];", tiling.team / WARP));
                 send.push(match tiling.cluster {

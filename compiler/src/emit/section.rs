@@ -23,7 +23,7 @@ enum Stage {
 /// Statements that need nothing from another section but finished reductions and held loads.
 pub struct Section<'a> {
     writer: &'a Writer<'a>,
-    lanes: u32,
+    vector_width: u32,
     lines: [Vec<String>; 4],
     values: HashMap<ValueId, String>,
     atoms: HashMap<Atom, String>,
@@ -34,11 +34,11 @@ pub struct Section<'a> {
 }
 
 impl Writer<'_> {
-    /// Starts a section whose threads each have `lanes` elements.
-    pub fn section(&self, lanes: u32) -> Section<'_> {
+    /// Starts a section whose threads each have `vector_width` elements.
+    pub fn section(&self, vector_width: u32) -> Section<'_> {
         Section {
             writer: self,
-            lanes,
+            vector_width,
             lines: Default::default(),
             values: HashMap::new(),
             atoms: HashMap::new(),
@@ -50,7 +50,7 @@ impl Writer<'_> {
 }
 
 impl Section<'_> {
-    /// Adds a statement about `values`, to be run for each lane.
+    /// Adds a statement about `values`, to be run for each element.
     pub fn statement<const N: usize>(&mut self, values: [ValueId; N], statement: impl FnOnce([String; N]) -> String) {
         let text = statement(values.map(|value| self.value(value)));
         self.lines[Stage::Lanes as usize].push(text);
@@ -63,7 +63,7 @@ impl Section<'_> {
 
     /// Adds the assignment of a polynomial, once for the vector unless its lanes differ.
     pub fn locate(&mut self, target: &str, index: &Size) {
-        let stage = if self.writer.size_varies(index).lane { Stage::Lanes } else { Stage::Vector };
+        let stage = if self.writer.size_varies(index).element { Stage::Lanes } else { Stage::Vector };
         let index = self.index(index);
         self.lines[stage as usize].push(format!("{target} = {index};"));
     }
@@ -83,9 +83,9 @@ impl Section<'_> {
 
     /// Adds a store of the expression `value`, in the place of its own.
     pub fn store_as(&mut self, store: &Store, value: &str) {
-        let (slot, lanes, condition) = (store.slot, self.lanes, self.condition.clone());
+        let (slot, vector_width, condition) = (store.slot, self.vector_width, self.condition.clone());
         let offset = self.writer.placed(&store.offset);
-        if lanes == 1 {
+        if vector_width == 1 {
             let offset = self.index(&offset);
             return self.lines[Stage::Stores as usize]
                 .push(format!("{condition}store(&out{slot}[{offset}], {value});"));
@@ -93,14 +93,14 @@ impl Section<'_> {
         let name = format!("result{}", self.stores);
         self.stores += 1;
         self.lines[Stage::Vector as usize]
-            .push(format!("{} {name}[{lanes}];", self.writer.kernel.writes[slot].computed_as()));
-        self.lines[Stage::Lanes as usize].push(format!("{name}[lane] = {value};"));
-        let write = if let Some(start) = self.writer.vector_start(&offset, lanes) {
+            .push(format!("{} {name}[{vector_width}];", self.writer.kernel.writes[slot].computed_as()));
+        self.lines[Stage::Lanes as usize].push(format!("{name}[element] = {value};"));
+        let write = if let Some(start) = self.writer.vector_start(&offset, vector_width) {
             format!("{condition}store(&out{slot}[{}], {name});", self.index(&start))
         } else {
             let offset =
                 self.writer.spell(&offset, "index", &mut |atom| atom.operands().is_none().then(|| self.atom(atom)));
-            lane_loop(lanes, &[format!("{condition}store(&out{slot}[{offset}], {name}[lane]);")])
+            lane_loop(vector_width, &[format!("{condition}store(&out{slot}[{offset}], {name}[element]);")])
         };
         self.lines[Stage::Stores as usize].push(write);
     }
@@ -116,10 +116,10 @@ impl Section<'_> {
         format!("&{}[{}]", self.writer.tensor(load.slot, dtype), self.index(start))
     }
 
-    /// Starts to bring `value` into the cache, if it is a load that one instruction does for all lanes.
+    /// Starts to bring `value` into the cache, if it is a load that one instruction does for all vector_width.
     pub fn prefetch(&mut self, value: ValueId) {
         let Value { expr, dtype } = &self.writer.body[value];
-        if let (Expr::Load(load), Some((start, _))) = (expr, self.writer.whole_load(value, self.lanes)) {
+        if let (Expr::Load(load), Some((start, _))) = (expr, self.writer.whole_load(value, self.vector_width)) {
             let address = self.address(load, *dtype, &start);
             self.push(format!("prefetch({address});"));
         }
@@ -137,16 +137,16 @@ impl Section<'_> {
 
     /// The statements.
     pub fn finish(self) -> String {
-        let [before, vector, mut lanes, stores] = self.lines;
-        if self.lanes > 1 && !lanes.is_empty() {
-            lanes = vec![lane_loop(self.lanes, &lanes)];
+        let [before, vector, mut vector_width, stores] = self.lines;
+        if self.vector_width > 1 && !vector_width.is_empty() {
+            vector_width = vec![lane_loop(self.vector_width, &vector_width)];
         }
-        [before, vector, lanes, stores].concat().join("\n")
+        [before, vector, vector_width, stores].concat().join("\n")
     }
 
     fn declare(&mut self, varies: Varies, ty: &str, name: String, value: &str) -> String {
         let stage = match varies {
-            Varies { lane: true, .. } => Stage::Lanes,
+            Varies { element: true, .. } => Stage::Lanes,
             Varies { column: true, .. } => Stage::Vector,
             _ => Stage::BeforeColumns,
         };
@@ -174,7 +174,7 @@ impl Section<'_> {
         name
     }
 
-    /// An expression for `id` that is safe to use as an operand, valid in the loop over lanes.
+    /// An expression for `id` that is safe to use as an operand, valid in the loop over vector_width.
     fn value(&mut self, id: ValueId) -> String {
         if let Some(name) = self.values.get(&id) {
             return name.clone();
@@ -183,8 +183,9 @@ impl Section<'_> {
         let (value, varies) = (&writer.body[id], writer.varies(id));
         let text = match &value.expr {
             Expr::Const(constant) => return syntax::literal(*constant),
-            Expr::Given(name) => return name.to_string(),
-            Expr::Quick(helper, args) => {
+            Expr::Variable(name) => return name.to_string(),
+            Expr::Approximate(approximation, args) => {
+                let helper = syntax::approximation(*approximation);
                 format!("{helper}({})", args.iter().map(|&arg| self.value(arg)).collect::<Vec<_>>().join(", "))
             }
             Expr::Reduce(..) => return accumulator(id, varies),
@@ -218,18 +219,18 @@ impl Section<'_> {
         name
     }
 
-    /// This lane's element of `load`.
+    /// This element's element of `load`.
     fn element(&mut self, id: ValueId, load: &Load, dtype: DType) -> String {
         let varies = self.writer.varies(id);
         if let Some(held) = self.writer.held.get(&id) {
-            return format!("lane_of({held}, {})", if varies.lane { "lane" } else { "0" });
+            return format!("element_of({held}, {})", if varies.element { "element" } else { "0" });
         }
-        if let Some((start, count @ 2..)) = self.writer.whole_load(id, self.lanes) {
+        if let Some((start, count @ 2..)) = self.writer.whole_load(id, self.vector_width) {
             let call = self.load(load, dtype, &start, count);
             let ty = format!("Vector<{dtype}, {count}>");
             return format!(
-                "lane_of({}, lane)",
-                self.declare(Varies { lane: false, ..varies }, &ty, format!("vector{id}"), &call)
+                "element_of({}, element)",
+                self.declare(Varies { element: false, ..varies }, &ty, format!("vector{id}"), &call)
             );
         }
         if let Some((start, length, position)) = self.writer.run(load, dtype) {
@@ -239,7 +240,7 @@ impl Section<'_> {
                 let name = self.declare(varies, &format!("Vector<{dtype}, {length}>"), format!("run{id}"), &call);
                 self.runs.insert(run.clone(), name);
             }
-            return format!("lane_of({}, {position})", self.runs[&run]);
+            return format!("element_of({}, {position})", self.runs[&run]);
         }
         let read = format!("{}[{}]", self.writer.tensor(load.slot, dtype), self.index(&load.offset));
         let read = if dtype.is_half() { format!("widen({read})") } else { read };
@@ -256,10 +257,13 @@ fn is_distance(size: &Size) -> bool {
 
 /// The variable that the reduction `id` is gathered in.
 pub fn accumulator(id: ValueId, varies: Varies) -> String {
-    format!("total{id}{}", if varies.lane { "[lane]" } else { "" })
+    format!("total{id}{}", if varies.element { "[element]" } else { "" })
 }
 
-/// `statements`, once for each of `lanes`.
-pub fn lane_loop(lanes: u32, statements: &[String]) -> String {
-    format!("#pragma unroll\nfor (int lane = 0; lane < {lanes}; ++lane) {{\n  {}\n}}", statements.join("\n  "))
+/// `statements`, once for each of `vector_width`.
+pub fn lane_loop(vector_width: u32, statements: &[String]) -> String {
+    format!(
+        "#pragma unroll\nfor (int element = 0; element < {vector_width}; ++element) {{\n  {}\n}}",
+        statements.join("\n  ")
+    )
 }

@@ -1,7 +1,8 @@
 //! How constants and scalar functions are spelled in CUDA. Operands are names or bracketed, and halves are `f32`.
 
 use crate::dtype::DType::{self, *};
-use crate::scalar::{Func, Number, Scalar};
+use crate::scalar::{Approximation, Func, Number, Scalar};
+use crate::schedule::Condition;
 
 /// A literal with exactly the bits of `value`.
 pub fn literal(value: Scalar) -> String {
@@ -24,6 +25,29 @@ pub fn literal(value: Scalar) -> String {
 /// `a * b + c` with one rounding.
 pub fn fma(dtype: DType, operands: [String; 3]) -> String {
     maths("fma", dtype, &operands)
+}
+
+/// The helper of the prelude that computes `approximation`.
+pub fn approximation(approximation: Approximation) -> &'static str {
+    match approximation {
+        Approximation::Exp => "approx_exp",
+        Approximation::Div => "approx_div",
+        Approximation::Tanh => "approx_tanh",
+        Approximation::OffsetErf => "offset_erf",
+        Approximation::NormalReciprocal => "normal_reciprocal",
+        Approximation::NormalRsqrt => "normal_rsqrt",
+    }
+}
+
+/// A boolean formula, which is bracketed where an `&&` would otherwise bind part of it.
+pub fn condition(formula: &Condition) -> String {
+    match formula {
+        Condition::Constant(truth) => truth.to_string(),
+        Condition::Is(variable, true) => variable.to_string(),
+        Condition::Is(variable, false) => format!("!{variable}"),
+        Condition::And(sides) => format!("{} && {}", condition(&sides[0]), condition(&sides[1])),
+        Condition::Or(sides) => format!("({} || {})", condition(&sides[0]), condition(&sides[1])),
+    }
 }
 
 /// `func` of `args`, the last of which has `dtype`.

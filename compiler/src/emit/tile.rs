@@ -23,7 +23,7 @@ pub struct Tile {
 
 impl Tile {
     /// The tile for the loads that depend on the column alone, if there are any. From now on, `writer` finds them held.
-    pub fn hold(writer: &mut Writer<'_>, columns: u32, lanes: u32) -> Option<Tile> {
+    pub fn hold(writer: &mut Writer<'_>, columns: u32, vector_width: u32) -> Option<Tile> {
         let loads = writer.body.iter().filter_map(|(id, value)| match &value.expr {
             Expr::Load(load) if value.expr.operands().is_empty() => Some((id, load, value.dtype)),
             _ => None,
@@ -43,10 +43,10 @@ impl Tile {
         fetch.push(format!("tile[at] = {{{}}};", calls.join(", ")));
 
         let mut held = Vec::from_iter(shared.iter().map(|(id, ..)| (*id, format!("held.v{id}"))));
-        let (mut declarations, mut rows) = (String::new(), writer.section(lanes));
-        for (id, _, dtype) in own.into_iter().filter(|(id, ..)| writer.varies(*id).lane) {
-            declarations += &format!("Vector<{}, {lanes}> own{id};\n", dtype.computed_as());
-            rows.statement([id], |[value]| format!("own{id}.lanes[lane] = {value};"));
+        let (mut declarations, mut rows) = (String::new(), writer.section(vector_width));
+        for (id, _, dtype) in own.into_iter().filter(|(id, ..)| writer.varies(*id).element) {
+            declarations += &format!("Vector<{}, {vector_width}> own{id};\n", dtype.computed_as());
+            rows.statement([id], |[value]| format!("own{id}.elements[element] = {value};"));
             held.push((id, format!("own{id}")));
         }
         let rows = format!("{declarations}{{\n  {}\n}}", rows.finish().replace('\n', "\n  "));

@@ -5,21 +5,21 @@ use std::collections::BTreeMap;
 
 use crate::dtype::DType;
 use crate::scalar::{Body, Expr, Load, ValueId};
-use crate::schedule::{COLUMN, Direction, INNER, Kernel, LANE, PART, ROW, Skeleton};
+use crate::schedule::{COLUMN, Direction, ELEMENT, INNER, Kernel, PART, ROW, Skeleton};
 use crate::size::{Atom, Size, Var};
 
 /// What a value changes with.
 #[derive(Clone, Copy, Default)]
 pub struct Varies {
     pub column: bool,
-    pub lane: bool,
+    pub element: bool,
 }
 
 impl std::ops::BitOr for Varies {
     type Output = Varies;
 
     fn bitor(self, other: Varies) -> Varies {
-        Varies { column: self.column || other.column, lane: self.lane || other.lane }
+        Varies { column: self.column || other.column, element: self.element || other.element }
     }
 }
 
@@ -47,13 +47,15 @@ impl<'a> Writer<'a> {
 
     fn of(kernel: &'a Kernel, body: Cow<'a, Body>, substitution: Option<(Var, Size)>) -> Writer<'a> {
         let lanes_cross_rows = matches!(&kernel.skeleton, Skeleton::Reduce(it)
-            if it.tiling.direction == Direction::Column && it.tiling.lanes > 1);
+            if it.tiling.direction == Direction::Column && it.tiling.vector_width > 1);
         let varies = body.fold(|value, operands| match &value.expr {
-            Expr::Given(name) => Varies { column: true, lane: name.contains("lane") },
-            Expr::Reduce(..) => Varies { column: false, lane: lanes_cross_rows },
+            Expr::Variable(name) => Varies { column: true, element: name.varies_by_element() },
+            Expr::Reduce(..) => Varies { column: false, element: lanes_cross_rows },
             expr => {
-                let own =
-                    expr.sizes().into_iter().map(|size| Varies { column: size.uses(COLUMN), lane: size.uses(LANE) });
+                let own = expr
+                    .sizes()
+                    .into_iter()
+                    .map(|size| Varies { column: size.uses(COLUMN), element: size.uses(ELEMENT) });
                 own.chain(operands).fold(Varies::default(), |all, next| all | next)
             }
         });
@@ -67,7 +69,7 @@ impl<'a> Writer<'a> {
     pub fn size_varies(&self, size: &Size) -> Varies {
         let of = |var| {
             ValueId::from_var(var)
-                .map_or(Varies { column: var == COLUMN, lane: var == LANE }, |value| self.varies(value))
+                .map_or(Varies { column: var == COLUMN, element: var == ELEMENT }, |value| self.varies(value))
         };
         size.vars().into_iter().map(of).fold(Varies::default(), |all, next| all | next)
     }
@@ -119,7 +121,7 @@ impl<'a> Writer<'a> {
     /// The name of a symbol, or of a variable that the template declares.
     pub fn leaf(&self, atom: &Atom) -> Option<String> {
         const NAMES: [(Var, &str); 5] =
-            [(ROW, "row"), (COLUMN, "column"), (LANE, "lane"), (PART, "part"), (INNER, "inner")];
+            [(ROW, "row"), (COLUMN, "column"), (ELEMENT, "element"), (PART, "part"), (INNER, "inner")];
         match atom {
             Atom::Symbol(name) => Some(self.symbol(name)),
             Atom::Index(var, _) => NAMES.iter().find(|(known, _)| known == var).map(|(_, name)| name.to_string()),
@@ -146,20 +148,21 @@ impl<'a> Writer<'a> {
         format!("{function}<{ty}>({}, {})", self.spell(a, ty, named), self.spell(b, ty, named))
     }
 
-    /// Where the vector starts, if the lanes of `offset` are adjacent and aligned.
-    pub fn vector_start(&self, offset: &Size, lanes: u32) -> Option<Size> {
-        let (start, stride) = offset.split_off(LANE)?;
-        (stride == 1 && !self.size_varies(&start).lane && start.exact_div(&lanes.into()).is_some()).then_some(start)
+    /// Where the vector starts, if the vector_width of `offset` are adjacent and aligned.
+    pub fn vector_start(&self, offset: &Size, vector_width: u32) -> Option<Size> {
+        let (start, stride) = offset.split_off(ELEMENT)?;
+        (stride == 1 && !self.size_varies(&start).element && start.exact_div(&vector_width.into()).is_some())
+            .then_some(start)
     }
 
-    /// Where `value` starts and how many elements it has, if it is a load that one instruction does for all lanes.
-    pub fn whole_load(&self, value: ValueId, lanes: u32) -> Option<(Size, u32)> {
+    /// Where `value` starts and how many elements it has, if it is a load that one instruction does for all vector_width.
+    pub fn whole_load(&self, value: ValueId, vector_width: u32) -> Option<(Size, u32)> {
         let Expr::Load(Load { offset, guard, .. }) = &self.body[value].expr else { return None };
-        if !self.varies(value).lane {
+        if !self.varies(value).element {
             return Some((offset.clone(), 1));
         }
-        let uniform = guard.is_none_or(|guard| !self.varies(guard).lane);
-        self.vector_start(offset, lanes).filter(|_| uniform).map(|start| (start, lanes))
+        let uniform = guard.is_none_or(|guard| !self.varies(guard).element);
+        self.vector_start(offset, vector_width).filter(|_| uniform).map(|start| (start, vector_width))
     }
 
     /// The aligned run of adjacent elements, all of which the kernel loads, that `load` is part of: where it starts, its

@@ -10,8 +10,9 @@ use serde::Serialize;
 
 use super::work::Groups;
 use crate::compile::Compiled;
-use crate::fuse::{Pattern, Place};
+use crate::fuse::FusionKind;
 use crate::ir::{Core, Kind, NodeId, Origin, OriginId, Role};
+use crate::lower::Place;
 use crate::plan::{Action, Arg, Buffer, Plan, Provenance, Range, Step};
 
 /// What a picture of a plan shows beyond its [`Explanation`](super::Explanation)'s own fields.
@@ -121,8 +122,8 @@ impl Anatomy {
                 it.rewritten[first_node + node.index()].boundary = Some(reason.to_string());
             }
             let groups = Groups::new(fused);
-            it.groups.extend(fused.groups.iter().enumerate().map(|(at, group)| Cluster {
-                pattern: family(group.pattern),
+            it.groups.extend(fused.fusions.iter().enumerate().map(|(at, group)| Cluster {
+                pattern: family(group.kind),
                 nodes: groups.computed[at].iter().map(|node| first_node + node.index()).collect(),
             }));
             pending.extend(bodies(&fused.core).map(|(node, _)| [&loops[..], &[node]].concat()));
@@ -157,13 +158,13 @@ fn bodies(core: &Core) -> impl Iterator<Item = (NodeId, &Core)> {
     core.ids().filter_map(|id| if let Kind::Loop(it) = &core[id].kind { Some((id, &it.body)) } else { None })
 }
 
-fn family(pattern: Pattern) -> &'static str {
+fn family(pattern: FusionKind) -> &'static str {
     match pattern {
-        Pattern::Map => "map",
-        Pattern::Stencil => "stencil",
-        Pattern::Reduce => "reduction",
-        Pattern::Product => "product",
-        Pattern::Alone => "other",
+        FusionKind::Elementwise => "map",
+        FusionKind::Stencil => "stencil",
+        FusionKind::Reduction => "reduction",
+        FusionKind::Matmul => "product",
+        FusionKind::Opaque => "other",
     }
 }
 

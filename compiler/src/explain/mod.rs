@@ -15,7 +15,6 @@ pub use work::Bound;
 
 use self::work::Groups;
 use crate::compile::{Compiled, Executable};
-use crate::cost::Costs;
 use crate::emit::KernelSource;
 use crate::error::Result;
 use crate::ir::{Factor, Origin};
@@ -115,7 +114,7 @@ impl Compiled {
 
     /// Reports on one of the graph's plans at `sizes`.
     pub fn report(&self, executable: &Executable, sizes: &Sizes) -> Explanation {
-        let (plan, fused, costs) = (&executable.plan, self.fused(), Costs { target: &self.target, sizes });
+        let (plan, fused, costs) = (&executable.plan, self.fused(), self.costs(sizes));
         let core = &fused.core;
         // The iterations of a loop share the provenance of their steps.
         let (mut bodies, mut studied) = (HashMap::new(), HashMap::new());

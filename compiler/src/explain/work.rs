@@ -7,8 +7,10 @@ use serde::Serialize;
 
 use crate::cost::Costs;
 use crate::dtype::DType;
-use crate::fuse::{Fused, Group, Pattern, Place, half_of};
+use crate::fuse::{FusedGraph, Fusion, FusionKind};
 use crate::ir::{Core, Kind, NodeId, OriginId};
+use crate::lower::Place;
+use crate::patterns::half_of;
 use crate::plan::{Action, Provenance, Step};
 use crate::scalar::Func;
 
@@ -45,7 +47,7 @@ pub struct Roofline {
 
 /// A fused graph, with the way back from a step to its nodes.
 pub struct Groups<'a> {
-    pub fused: &'a Fused,
+    pub fused: &'a FusedGraph,
     /// By node, the position of the group that it is a root of.
     of_root: Vec<Option<usize>>,
     /// By group, its roots and what is inlined into them.
@@ -59,14 +61,14 @@ pub struct Groups<'a> {
 }
 
 impl<'a> Groups<'a> {
-    pub fn new(fused: &'a Fused) -> Groups<'a> {
+    pub fn new(fused: &'a FusedGraph) -> Groups<'a> {
         let mut of_root = vec![None; fused.core.nodes().len()];
-        for (at, group) in fused.groups.iter().enumerate() {
+        for (at, group) in fused.fusions.iter().enumerate() {
             group.members.iter().for_each(|member| of_root[member.node.index()] = Some(at));
         }
         let (needed, written) = Default::default();
         let mut it = Groups { fused, of_root, computed: Vec::new(), ranks: Vec::new(), needed, written };
-        it.computed = fused.groups.iter().map(|group| it.with_inlined(group)).collect();
+        it.computed = fused.fusions.iter().map(|group| it.with_inlined(group)).collect();
         it.ranks = it.computed.iter().map(|nodes| ranks(&fused.core, nodes)).collect();
         it
     }
@@ -82,7 +84,7 @@ impl<'a> Groups<'a> {
             || matches!(self.fused.core[node].kind, Kind::Source(..) | Kind::Constant(_))
     }
 
-    fn with_inlined(&self, group: &Group) -> BTreeSet<NodeId> {
+    fn with_inlined(&self, group: &Fusion) -> BTreeSet<NodeId> {
         let (mut found, mut pending) = (BTreeSet::new(), Vec::from_iter(group.members.iter().map(|it| it.node)));
         while let Some(node) = pending.pop() {
             if found.insert(node) {
@@ -116,7 +118,7 @@ impl<'a> Groups<'a> {
         self.written.extend(&step.provenance.writes);
 
         let (core, target) = (&self.fused.core, costs.target);
-        let products = groups.iter().map(|&at| &self.fused.groups[at]).filter(|it| it.pattern == Pattern::Product);
+        let products = groups.iter().map(|&at| &self.fused.fusions[at]).filter(|it| it.kind == FusionKind::Matmul);
         let roots = Vec::from_iter(products.flat_map(|it| &it.members).map(|member| member.node));
         let is_of_halves = |&node: &NodeId| {
             self.fused.chains.get(&node).is_some_and(|chain| chain.half.is_some())
@@ -126,14 +128,22 @@ impl<'a> Groups<'a> {
         let multiplies_halves = match &step.action {
             Action::Gemm(gemm) => gemm.dtype.is_half(),
             Action::Convolution(it) => it.dtype.is_half(),
-            _ => target.arch >= 80 && roots.iter().any(is_of_halves),
+            _ => target.has_tensor_cores() && roots.iter().any(is_of_halves),
         };
         let (rate, bound) = if multiplies_halves {
-            (target.tensor_flops(), Bound::TensorCores)
-        } else if target.tf32 && roots.iter().any(is_of_singles) {
-            (target.tensor_flops() / 2.0, Bound::TensorCores)
+            (target.tensor_core_flops(), Bound::TensorCores)
+        } else if costs.allows_tf32() && roots.iter().any(is_of_singles) {
+            (target.tensor_core_flops() / 2.0, Bound::TensorCores)
         } else if groups.iter().flat_map(|&at| &self.computed[at]).any(|&node| core[node].ty.dtype == DType::F64) {
-            (target.double_flops(!matches!(step.action, Action::Launch(_))), Bound::Arithmetic)
+            (
+                target.flops
+                    * if matches!(step.action, Action::Launch(_)) {
+                        target.architecture().f64_ratio
+                    } else {
+                        target.architecture().library_f64_ratio
+                    },
+                Bound::Arithmetic,
+            )
         } else {
             (target.flops, Bound::Arithmetic)
         };

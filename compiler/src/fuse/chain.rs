@@ -11,7 +11,7 @@ use crate::cost::Costs;
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::ir::{Core, Kind, NodeId, Type};
-use crate::scalar::Func;
+use crate::patterns::half_of;
 use crate::size::{Shape, Size};
 
 /// The longest row of a query, a key or a value.
@@ -58,15 +58,6 @@ pub fn matrix_index(shape: &Shape, [row, column]: [crate::size::Var; 2]) -> Vec<
     batch.unflatten(&Size::index(PART, &batch.elements())).into_iter().chain(within).collect()
 }
 
-/// The half that holds every element of `node` exactly, if there is one.
-pub fn half_of(core: &Core, mut node: NodeId) -> Option<DType> {
-    while !core[node].ty.dtype.is_half() {
-        let (Kind::View(_) | Kind::Map(Func::Cast(DType::F32))) = core[node].kind else { return None };
-        node = core[node].args[0];
-    }
-    Some(core[node].ty.dtype)
-}
-
 fn is_narrow(shape: &Shape) -> bool {
     shape.last().and_then(Size::as_constant).is_some_and(|width| (8..=MAX_WIDTH).contains(&width) && width % 8 == 0)
 }
@@ -81,7 +72,7 @@ fn is_worth_a_plain_kernel(weights: &Type, values: &Type, costs: Costs<'_>) -> b
         && sides.iter().all(|side| costs.count(side) >= MIN_SIDE)
         && values.shape.last().and_then(Size::as_constant).is_some_and(|width| (1..=MAX_WIDTH).contains(&width))
         && weights.dtype.computed_as() == values.dtype.computed_as()
-        && !(costs.target.tf32 && values.dtype == DType::F32)
+        && !(costs.allows_tf32() && values.dtype == DType::F32)
 }
 
 /// For each node, whether it is an elementwise function of a node that `is_source`.
@@ -127,7 +118,7 @@ pub fn chains(core: &Core, costs: Costs<'_>) -> BTreeMap<NodeId, Chain> {
             (Kind::Matmul, args) if reweighted[args[0].index()] => (2, args.first_chunk()?),
             _ => return None,
         };
-        let half = half_of(core, values).filter(|_| costs.target.arch >= 80);
+        let half = half_of(core, values).filter(|_| costs.target.has_tensor_cores());
         let suits = match half {
             Some(_) => is_narrow(&core[values].ty.shape) && (most == 1 || half_of(core, left) == half),
             None => is_worth_a_plain_kernel(&core[left].ty, &core[values].ty, costs),

@@ -1,14 +1,15 @@
 //! Groups of roots: what one kernel computes.
 //!
-//! A group walks a domain of rows and columns, and each member is laid over that domain.
+//! A fusion walks a domain of rows and columns, and each member is laid over that domain.
 
 use std::collections::BTreeSet;
 use std::fmt;
 
-use super::inline::{MAX_PIECES, short_length};
+use super::inline::MAX_PIECES;
 use super::stencil::shift;
-use super::{Lowering, Precision};
 use crate::ir::{Core, Kind, MaskedRow, NodeId};
+use crate::lower::{Inputs, Lowering, Precision};
+use crate::patterns::unrolled_length;
 use crate::size::{Shape, Size, Var};
 
 /// The variable that runs over a domain's rows.
@@ -20,27 +21,27 @@ pub const PART: Var = Var::new(3);
 /// The variable that a product sums over.
 pub const INNER: Var = Var::new(4);
 
-/// The family of skeletons that can compute a group.
+/// The family of skeletons that can compute a fusion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Pattern {
+pub enum FusionKind {
     /// Independent elements, one to a row.
-    Map,
+    Elementwise,
     /// Maps of one shape that read each other at small shifts.
     Stencil,
     /// Reductions over the columns, with what comes before and after them.
-    Reduce,
+    Reduction,
     /// An attention, or products that share a left operand or its scores, and maps after them. An element is a row.
-    Product,
+    Matmul,
     /// One node with an algorithm of its own, and its parts. What is inlined into its arguments is its prologue.
-    Alone,
+    Opaque,
 }
 
-/// What a group iterates over.
+/// What a fusion iterates over.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Domain {
     /// The number of rows.
     pub rows: Size,
-    /// The number of columns, which is 1 unless the group reduces.
+    /// The number of columns, which is 1 unless the fusion reduces.
     pub columns: Size,
 }
 
@@ -53,7 +54,7 @@ pub enum Level {
     Element,
 }
 
-/// A root's place in a group.
+/// A root's place in a fusion.
 #[derive(Clone, Debug)]
 pub struct Member {
     /// The root.
@@ -64,7 +65,7 @@ pub struct Member {
     pub order: Vec<usize>,
     /// Whether the domain's columns are its rows. Its reductions then gather over all the kernel's rows, and a second
     /// kernel finishes them.
-    pub across: bool,
+    pub is_transposed: bool,
     /// Whether it is a reduction so short that it is spelled out, and is a map at either level.
     pub(super) spelled_out: bool,
     /// Whether it may report a fault.
@@ -73,7 +74,7 @@ pub struct Member {
     pub(super) accesses: Vec<Access>,
 }
 
-/// A read of a node that is in memory unless it is a member of the same group.
+/// A read of a node that is in memory unless it is a member of the same fusion.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Access {
     pub node: NodeId,
@@ -85,9 +86,9 @@ pub struct Access {
 
 /// Roots that one kernel computes.
 #[derive(Clone, Debug)]
-pub struct Group {
+pub struct Fusion {
     /// The kind of kernel.
-    pub pattern: Pattern,
+    pub kind: FusionKind,
     /// What it iterates over.
     pub domain: Domain,
     /// The roots, each after those that it reads.
@@ -137,9 +138,9 @@ impl Member {
         !self.spelled_out && matches!(core[self.node].kind, Kind::Reduce(..))
     }
 
-    /// Whether only the second kernel of a group has its value.
+    /// Whether only the second kernel of a fusion has its value.
     pub fn is_deferred(&self, core: &Core) -> bool {
-        self.across && (self.level == Level::Row || self.reduces(core))
+        self.is_transposed && (self.level == Level::Row || self.reduces(core))
     }
 
     /// The node whose shape [`Member::order`] speaks of.
@@ -150,7 +151,7 @@ impl Member {
     /// The index into `shape`, that of the [walked](Member::walked) node, at `row` and `column` of `domain`.
     pub fn index(&self, shape: &Shape, row: &Size, column: &Size, domain: &Domain) -> Vec<Size> {
         let (row, column, columns) =
-            if self.across { (column, row, &domain.rows) } else { (row, column, &domain.columns) };
+            if self.is_transposed { (column, row, &domain.rows) } else { (row, column, &domain.columns) };
         let position = if self.level == Level::Row { row.clone() } else { row * columns + column };
         let mut index = vec![Size::ZERO; shape.len()];
         let walked = shape.select(&self.order).unflatten(&position);
@@ -163,7 +164,7 @@ impl Member {
         let (row, column) = (Size::index(ROW, &domain.rows), Size::index(COLUMN, &domain.columns));
         let shape = &core[self.walked(core)].ty.shape;
         let index = self.index(shape, &row, &column, domain);
-        let own = match (self.reduces(core), self.across) {
+        let own = match (self.reduces(core), self.is_transposed) {
             (false, _) => shape.flatten(&index),
             (true, false) => row,
             (true, true) => column,
@@ -177,44 +178,44 @@ impl Member {
     }
 }
 
-impl Group {
-    /// The group that computes the root `id` alone.
-    pub(super) fn of(core: &Core, inlined: &[bool], id: NodeId) -> Group {
-        Group::alone(core, inlined, id, false)
+impl Fusion {
+    /// The fusion that computes the root `id` alone.
+    pub(super) fn of(core: &Core, inlined: &[bool], id: NodeId) -> Fusion {
+        Fusion::alone(core, inlined, id, false)
     }
 
-    /// The same work as a map, if the group is one reduction that is short enough to be spelled out.
-    pub(super) fn spelled_out(&self, core: &Core, inlined: &[bool]) -> Option<Group> {
+    /// The same work as a map, if the fusion is one reduction that is short enough to be spelled out.
+    pub(super) fn spelled_out(&self, core: &Core, inlined: &[bool]) -> Option<Fusion> {
         let [member] = &self.members[..] else { return None };
-        let is_short = member.reduces(core) && short_length(core, member.node).is_some();
-        is_short.then(|| Group::alone(core, inlined, member.node, true))
+        let is_short = member.reduces(core) && unrolled_length(core, member.node).is_some();
+        is_short.then(|| Fusion::alone(core, inlined, member.node, true))
     }
 
-    fn alone(core: &Core, inlined: &[bool], id: NodeId, as_map: bool) -> Group {
+    fn alone(core: &Core, inlined: &[bool], id: NodeId, as_map: bool) -> Fusion {
         let (node, unrounded) = (&core[id], Precision::default());
         let mut lowering = Lowering::new(core, inlined, &unrounded, None);
         let mut domain = Domain { rows: node.ty.shape.elements(), columns: Size::ONE };
         let (mut level, mut order) = (Level::Row, (0..node.ty.shape.len()).collect());
-        let pattern = match &node.kind {
-            _ if as_map => Pattern::Map,
+        let kind = match &node.kind {
+            _ if as_map => FusionKind::Elementwise,
             Kind::Reduce(_, axes) => {
                 let shape = &core[node.args[0]].ty.shape;
                 order = (0..shape.len()).filter(|axis| !axes.contains(axis)).chain(axes.iter().copied()).collect();
                 (level, domain.columns) = (Level::Element, shape.select(axes).elements());
-                Pattern::Reduce
+                FusionKind::Reduction
             }
-            Kind::Matmul => Pattern::Product,
+            Kind::Matmul => FusionKind::Matmul,
             Kind::Attention(_) => {
                 domain.rows =
                     MaskedRow::element_types(&core[node.args[0]].ty, &core[node.args[1]].ty)[0].shape.elements();
-                Pattern::Product
+                FusionKind::Matmul
             }
-            Kind::Concat(_) if node.args.len() > MAX_PIECES => Pattern::Alone,
-            Kind::Fill(..) | Kind::Iota(..) | Kind::View(_) | Kind::Map(_) => Pattern::Map,
-            Kind::Gather(_) | Kind::Concat(_) | Kind::Assert(_) => Pattern::Map,
-            _ => Pattern::Alone,
+            Kind::Concat(_) if node.args.len() > MAX_PIECES => FusionKind::Opaque,
+            Kind::Fill(..) | Kind::Iota(..) | Kind::View(_) | Kind::Map(_) => FusionKind::Elementwise,
+            Kind::Gather(_) | Kind::Concat(_) | Kind::Assert(_) => FusionKind::Elementwise,
+            _ => FusionKind::Opaque,
         };
-        if pattern == Pattern::Map {
+        if kind == FusionKind::Elementwise {
             lowering.compute(id, &node.ty.shape.indices());
         } else {
             for &arg in &node.args {
@@ -222,33 +223,34 @@ impl Group {
             }
         }
 
-        let pointwise = matches!(pattern, Pattern::Map | Pattern::Reduce);
+        let pointwise = matches!(kind, FusionKind::Elementwise | FusionKind::Reduction);
         let access = |(read, index, _): &(NodeId, Vec<Size>, bool)| {
             let shape = &core[*read].ty.shape;
-            let shift = (pattern == Pattern::Map && *shape == node.ty.shape).then(|| shift(shape, index)).flatten();
+            let shift =
+                (kind == FusionKind::Elementwise && *shape == node.ty.shape).then(|| shift(shape, index)).flatten();
             Access { node: *read, offset: pointwise.then(|| shape.flatten(index)), shift }
         };
         let member = Member {
             node: id,
             level,
             order,
-            across: false,
+            is_transposed: false,
             spelled_out: as_map,
             faults: !lowering.blamed.is_empty(),
             accesses: lowering.sites.iter().map(access).collect(),
         };
         let accesses = member.placed(core, &domain).1.collect();
-        Group { pattern, domain, members: vec![member], values: lowering.body.iter().count(), accesses }
+        Fusion { kind, domain, members: vec![member], values: lowering.body.iter().count(), accesses }
     }
 
-    /// Makes `part`, one of the results of the group's node, a member.
+    /// Makes `part`, one of the results of the fusion's node, a member.
     pub(super) fn adopt(&mut self, core: &Core, part: NodeId) {
         let order = (0..core[part].ty.shape.len()).collect();
         self.members.push(Member {
             node: part,
             level: Level::Row,
             order,
-            across: false,
+            is_transposed: false,
             spelled_out: false,
             faults: false,
             accesses: Vec::new(),
@@ -260,7 +262,7 @@ impl Group {
         self.members.binary_search_by_key(&node, |member| member.node).ok().map(|at| &self.members[at])
     }
 
-    /// The nodes that the group reads from memory, each once.
+    /// The nodes that the fusion reads from memory, each once.
     pub fn inputs(&self) -> Vec<NodeId> {
         let mut nodes: Vec<_> = self.accesses.iter().map(|access| access.node).collect();
         nodes.dedup();
@@ -268,18 +270,12 @@ impl Group {
         nodes
     }
 
-    /// Whether `node` is one of the [inputs](Group::inputs).
-    pub fn has_input(&self, node: NodeId) -> bool {
-        let first = self.accesses.range(Access { node, offset: None, shift: None }..).next();
-        first.is_some_and(|access| access.node == node) && self.member(node).is_none()
-    }
-
     /// Whether the columns are walked again after a reduction has finished, so that one block must see a whole row.
     pub fn is_chained(&self, core: &Core) -> bool {
         self.after_reductions(core).any(|member| member.level == Level::Element)
     }
 
-    /// The members that cannot start until a reduction of the group has finished.
+    /// The members that cannot start until a reduction of the fusion has finished.
     pub fn after_reductions(&self, core: &Core) -> impl Iterator<Item = &Member> {
         let mut late = BTreeSet::new();
         self.members.iter().filter(move |member| {
@@ -292,7 +288,14 @@ impl Group {
     }
 
     /// The reductions that gather over all the rows.
-    pub fn across(&self, core: &Core) -> impl Iterator<Item = &Member> {
-        self.members.iter().filter(|member| member.across && member.reduces(core))
+    pub fn column_reductions(&self, core: &Core) -> impl Iterator<Item = &Member> {
+        self.members.iter().filter(|member| member.is_transposed && member.reduces(core))
+    }
+}
+
+impl Inputs for Fusion {
+    fn has_input(&self, node: NodeId) -> bool {
+        let first = self.accesses.range(Access { node, offset: None, shift: None }..).next();
+        first.is_some_and(|access| access.node == node) && self.member(node).is_none()
     }
 }

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{Chain, Prologue};
 use crate::cost::{Costs, Work};
 use crate::dtype::DType;
-use crate::ir::{Core, Kind, Node, NodeId};
+use crate::ir::{Core, Kind, NodeId};
+use crate::patterns::unrolled_length;
 use crate::scalar::Func;
-use crate::size::Size;
 
 /// The most nodes in the expression of one root. It also bounds the depth to which lowering recurses.
 const MAX_NODES: usize = 96;
@@ -19,43 +19,6 @@ const MAX_INDEX_WEIGHT: usize = 96;
 const HIDDEN_FLOPS: f64 = 8.0;
 /// An inlined concat evaluates every piece for each element, so one with more pieces is written piece by piece.
 pub const MAX_PIECES: usize = 4;
-
-/// The most elements that one thread combines in straight-line code.
-const MAX_SHORT: i64 = 32;
-/// The same for a window, which shares most of them with the thread's other windows.
-const MAX_TAPS: i64 = 81;
-
-/// How many elements a reduction or a product combines for each result, if they are few enough to be spelled out.
-pub fn short_length(core: &Core, id: NodeId) -> Option<i64> {
-    let shape = &core[*core[id].args.first()?].ty.shape;
-    let length = match &core[id].kind {
-        Kind::Reduce(_, axes) => shape.select(axes).elements(),
-        Kind::Matmul => shape.last()?.clone(),
-        _ => return None,
-    };
-    length.as_constant().filter(|&length| length <= MAX_SHORT || (length <= MAX_TAPS && is_over_windows(core, id)))
-}
-
-/// Whether `id` reduces windows that overlap, as a depthwise convolution does. It is then a stencil in all but name.
-pub fn is_over_windows(core: &Core, id: NodeId) -> bool {
-    let (Kind::Reduce(_, axes), &[terms]) = (&core[id].kind, &core[id].args[..]) else { return false };
-    let shape = &core[terms].ty.shape;
-    let slides = |index: &Size| {
-        let Some((_, strides)) = index.as_strided(shape.len()) else { return false };
-        let steps_over = |a: usize, b: usize| (&strides[b] * &shape[b]).at_most(&strides[a]);
-        let (taps, places): (Vec<_>, Vec<_>) = (0..shape.len()).partition(|axis| axes.contains(axis));
-        taps.iter().any(|&tap| places.iter().any(|&place| !steps_over(tap, place) && !steps_over(place, tap)))
-    };
-    let mut pending = vec![terms];
-    for _ in 0..MAX_LOADS {
-        match pending.pop().map(|node| &core[node]) {
-            Some(Node { kind: Kind::View(view), .. }) if view.index.iter().any(slides) => return true,
-            Some(Node { kind: Kind::Map(_), args, .. }) => pending.extend(args),
-            _ => {}
-        }
-    }
-    false
-}
 
 /// What it takes to get one element of a node, with all that is inlined into it.
 #[derive(Clone, Copy, Default)]
@@ -92,7 +55,7 @@ struct Demand {
 impl Demand {
     /// Whether `id` is a product so thin that the reductions which want it had better compute it themselves.
     fn absorbs(&self, core: &Core, id: NodeId, elements: f64) -> bool {
-        let is_thin = core[id].kind == Kind::Matmul && short_length(core, id).is_some();
+        let is_thin = core[id].kind == Kind::Matmul && unrolled_length(core, id).is_some();
         is_thin && !self.unreduced && self.reads <= 2.0 * elements
     }
 }
@@ -156,7 +119,7 @@ fn is_product(core: &Core, id: NodeId) -> bool {
                 && is_product(core, of)
         }
         (Kind::TupleElement(0, _), &[of]) => matches!(core[of].kind, Kind::Attention(_)),
-        (kind, _) => *kind == Kind::Matmul && short_length(core, id).is_none(),
+        (kind, _) => *kind == Kind::Matmul && unrolled_length(core, id).is_none(),
     }
 }
 
@@ -179,7 +142,7 @@ fn expression(core: &Core, id: NodeId, known: &[Expression], elements: &[f64]) -
     match &core[id].kind {
         Kind::Map(func) => total.flops += f64::from(func.cost()),
         // Its operands are read many times over, so they are in the cache.
-        Kind::Matmul => (total.bytes, total.flops) = (0.0, short_length(core, id).unwrap_or(0) as f64),
+        Kind::Matmul => (total.bytes, total.flops) = (0.0, unrolled_length(core, id).unwrap_or(0) as f64),
         Kind::Concat(_) => total.bytes /= core[id].args.len() as f64,
         Kind::View(view) => {
             // Substituting one index map into another multiplies their weights, at worst.
@@ -227,7 +190,9 @@ fn demands(
                 Kind::View(_) | Kind::Gather(_) => once(own),
                 Kind::Map(_) => Demand { unreduced: outer.unreduced, ..once(available) },
                 Kind::Reduce(..) => Demand { unreduced: false, ..once(available) },
-                Kind::Matmul if outer.absorbs(core, id, own) => once(own * short_length(core, id).unwrap_or(0) as f64),
+                Kind::Matmul if outer.absorbs(core, id, own) => {
+                    once(own * unrolled_length(core, id).unwrap_or(0) as f64)
+                }
                 _ => Demand { by_product: node.kind == Kind::Matmul, ..once(available) },
             };
             let demand = &mut demands[arg.index()];

@@ -1,14 +1,14 @@
-//! Gathers roots into groups: producers with their consumers and siblings with each other, best saving first.
+//! Gathers roots into fusions: producers with their consumers and siblings with each other, best saving first.
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::acyclic::Acyclic;
 use super::chain::are_twins;
-use super::inline::is_over_windows;
-use super::{Boundary, Chain, Group, Pattern};
+use super::{Boundary, Chain, Fusion, FusionKind};
 use crate::cost::{Costs, LAUNCH, Work};
 use crate::ir::{Core, Kind, NodeId};
+use crate::patterns::is_over_windows;
 
 /// The most scalar expressions in one kernel.
 const MAX_VALUES: usize = 768;
@@ -28,9 +28,9 @@ struct Merger<'a> {
     inlined: &'a [bool],
     chains: &'a BTreeMap<NodeId, Chain>,
     costs: Costs<'a>,
-    /// A group that has been merged into another is `None`.
-    groups: Vec<Option<Group>>,
-    /// For each root, the position of its group.
+    /// A fusion that has been merged into another is `None`.
+    fusions: Vec<Option<Fusion>>,
+    /// For each root, the position of its fusion.
     owner: BTreeMap<NodeId, usize>,
     /// For each node in memory, the roots that read it.
     readers: BTreeMap<NodeId, Vec<NodeId>>,
@@ -38,14 +38,14 @@ struct Merger<'a> {
     order: Acyclic,
 }
 
-/// The groups in an order in which they can run, and why each value that passes between two must do so.
-pub fn groups(
+/// The fusions in an order in which they can run, and why each value that passes between two must do so.
+pub fn fusions(
     core: &Core,
     inlined: &[bool],
     chains: &BTreeMap<NodeId, Chain>,
     costs: Costs<'_>,
     fuse: bool,
-) -> (Vec<Group>, BTreeMap<NodeId, Boundary>) {
+) -> (Vec<Fusion>, BTreeMap<NodeId, Boundary>) {
     let mut merger = Merger::new(core, inlined, chains, costs);
     let mut refusals = BTreeMap::new();
     while fuse && merger.round(&mut refusals) {}
@@ -57,40 +57,40 @@ pub fn groups(
             boundaries.insert(node, refusals.get(&merger.owners(node, reader)).copied().unwrap_or(Boundary::Disabled));
         }
     }
-    let mut groups: Vec<_> =
-        merger.groups.into_iter().enumerate().filter_map(|(at, group)| Some((at, group?))).collect();
-    groups.sort_by_key(|(at, _)| merger.order.position(*at));
-    (groups.into_iter().map(|(_, group)| group).collect(), boundaries)
+    let mut fusions: Vec<_> =
+        merger.fusions.into_iter().enumerate().filter_map(|(at, fusion)| Some((at, fusion?))).collect();
+    fusions.sort_by_key(|(at, _)| merger.order.position(*at));
+    (fusions.into_iter().map(|(_, fusion)| fusion).collect(), boundaries)
 }
 
 impl<'a> Merger<'a> {
     fn new(core: &'a Core, inlined: &'a [bool], chains: &'a BTreeMap<NodeId, Chain>, costs: Costs<'a>) -> Merger<'a> {
-        let (mut owner, mut groups) = (BTreeMap::<_, usize>::new(), Vec::<Group>::new());
+        let (mut owner, mut fusions) = (BTreeMap::<_, usize>::new(), Vec::<Fusion>::new());
         let (mut readers, mut edges) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
         for root in core.ids().filter(|id| !inlined[id.index()]) {
             match core[root].kind {
                 Kind::Source(..) | Kind::Constant(_) => {}
                 Kind::TupleElement(..) => {
                     let at = owner[&core[root].args[0]];
-                    groups[at].adopt(core, root);
+                    fusions[at].adopt(core, root);
                     owner.insert(root, at);
                 }
                 _ => {
-                    let group = Group::of(core, inlined, root);
-                    let stencil = is_over_windows(core, root).then(|| group.spelled_out(core, inlined)).flatten();
-                    let group = stencil.unwrap_or(group);
-                    for input in group.inputs() {
+                    let fusion = Fusion::of(core, inlined, root);
+                    let stencil = is_over_windows(core, root).then(|| fusion.spelled_out(core, inlined)).flatten();
+                    let fusion = stencil.unwrap_or(fusion);
+                    for input in fusion.inputs() {
                         readers.entry(input).or_default().push(root);
-                        edges.extend(owner.get(&input).map(|&producer| (producer, groups.len())));
+                        edges.extend(owner.get(&input).map(|&producer| (producer, fusions.len())));
                     }
-                    owner.insert(root, groups.len());
-                    groups.push(group);
+                    owner.insert(root, fusions.len());
+                    fusions.push(fusion);
                 }
             }
         }
-        let order = Acyclic::new(groups.len(), edges);
-        let groups = groups.into_iter().map(Some).collect();
-        Merger { core, inlined, chains, costs, groups, owner, readers, results: core.results().collect(), order }
+        let order = Acyclic::new(fusions.len(), edges);
+        let fusions = fusions.into_iter().map(Some).collect();
+        Merger { core, inlined, chains, costs, fusions, owner, readers, results: core.results().collect(), order }
     }
 
     fn owners(&self, a: NodeId, b: NodeId) -> (usize, usize) {
@@ -120,9 +120,9 @@ impl<'a> Merger<'a> {
                 continue;
             }
             match self.appraise((kept, gone)) {
-                Ok((group, _)) if self.order.merge(kept, gone) => {
-                    self.owner.extend(group.members.iter().map(|member| (member.node, kept)));
-                    (self.groups[kept], self.groups[gone]) = (Some(group), None);
+                Ok((fusion, _)) if self.order.merge(kept, gone) => {
+                    self.owner.extend(fusion.members.iter().map(|member| (member.node, kept)));
+                    (self.fusions[kept], self.fusions[gone]) = (Some(fusion), None);
                     changed.insert(kept);
                 }
                 refused => drop(refusals.insert((kept, gone), refused.err().unwrap_or(Boundary::Between))),
@@ -132,8 +132,8 @@ impl<'a> Merger<'a> {
         !changed.is_empty()
     }
 
-    /// Roots of different groups, one of which reads the other or both of which read the same tensor. There is one
-    /// pair of roots for each pair of groups.
+    /// Roots of different fusions, one of which reads the other or both of which read the same tensor. There is one
+    /// pair of roots for each pair of fusions.
     fn neighbours(&self) -> Vec<(NodeId, NodeId)> {
         let mut pairs = BTreeMap::new();
         for (node, readers) in &self.readers {
@@ -147,103 +147,108 @@ impl<'a> Merger<'a> {
         pairs.into_iter().filter(|((a, b), _)| a != b).map(|(_, roots)| roots).collect()
     }
 
-    /// The group that two would make, and the seconds that it would save.
-    fn appraise(&self, (a, b): (usize, usize)) -> Result<(Group, f64), Boundary> {
-        let (Some(a), Some(b)) = (&self.groups[a], &self.groups[b]) else { return Err(Boundary::Between) };
+    /// The fusion that two would make, and the seconds that it would save.
+    fn appraise(&self, (a, b): (usize, usize)) -> Result<(Fusion, f64), Boundary> {
+        let (Some(a), Some(b)) = (&self.fusions[a], &self.fusions[b]) else { return Err(Boundary::Between) };
         if a.values + b.values > MAX_VALUES {
             return Err(Boundary::TooLarge);
         }
-        let feeds = |from: &Group, to: &Group| to.accesses.iter().any(|access| from.member(access.node).is_some());
+        let feeds = |from: &Fusion, to: &Fusion| to.accesses.iter().any(|access| from.member(access.node).is_some());
         // Siblings that share little may well want different skeletons, and a library has no room for one.
         let are_siblings = !feeds(a, b) && !feeds(b, a);
-        let is_little = |common: &[NodeId], group: &Group| {
-            let common: f64 = common.iter().map(|&node| self.bytes(node, group)).sum();
-            group.pattern == Pattern::Product || 8.0 * common < self.work(a).bytes.min(self.work(b).bytes)
+        let is_little = |common: &[NodeId], fusion: &Fusion| {
+            let common: f64 = common.iter().map(|&node| self.bytes(node, fusion)).sum();
+            fusion.kind == FusionKind::Matmul || 8.0 * common < self.work(a).bytes.min(self.work(b).bytes)
         };
-        let chains = |group: &Group| {
-            let ends = group.members.iter().filter_map(|member| self.chains.get_key_value(&member.node));
+        let chains = |fusion: &Fusion| {
+            let ends = fusion.members.iter().filter_map(|member| self.chains.get_key_value(&member.node));
             Vec::from_iter(ends.map(|(&end, chain)| (end, chain)))
         };
         if let (&[first], &[second]) = (&chains(a)[..], &chains(b)[..])
             && are_twins(self.core, [first, second])
         {
-            let (group, _) = a.with_members(b, b.members.clone(), self.core).ok_or(Boundary::OtherThreads)?;
-            return self.saving([a, b], group);
+            let (fusion, _) = a.with_members(b, b.members.clone(), self.core).ok_or(Boundary::OtherThreads)?;
+            return self.saving([a, b], fusion);
         }
         if are_siblings {
             let (mut common, theirs) = (a.inputs(), b.inputs());
             common.retain(|node| theirs.contains(node));
-            if is_little(&common, if a.pattern >= b.pattern { a } else { b }) {
+            if is_little(&common, if a.kind >= b.kind { a } else { b }) {
                 return Err(Boundary::Slower);
             }
         }
-        let is_chain = |group: &Group| !chains(group).is_empty();
-        if a.pattern == Pattern::Product
-            && b.pattern == a.pattern
-            && (self.costs.target.arch < 80 || is_chain(a) || is_chain(b))
+        let is_chain = |fusion: &Fusion| !chains(fusion).is_empty();
+        if a.kind == FusionKind::Matmul
+            && b.kind == a.kind
+            && (!self.costs.target.has_tensor_cores() || is_chain(a) || is_chain(b))
         {
             return Err(Boundary::NoSkeleton);
         }
-        let spelled_out = |short: &Group, host: &Group| {
-            let map = short.spelled_out(self.core, self.inlined).filter(|_| host.pattern == Pattern::Reduce)?;
+        let spelled_out = |short: &Fusion, host: &Fusion| {
+            let map = short.spelled_out(self.core, self.inlined).filter(|_| host.kind == FusionKind::Reduction)?;
             host.joined(&map, self.core).ok().filter(|_| host.values + map.values <= MAX_VALUES)
         };
-        let (group, shared) =
+        let (fusion, shared) =
             a.joined(b, self.core).or_else(|why| spelled_out(a, b).or_else(|| spelled_out(b, a)).ok_or(why))?;
-        if are_siblings && is_little(&shared, &group) {
+        if are_siblings && is_little(&shared, &fusion) {
             return Err(Boundary::Slower);
         }
-        self.saving([a, b], group)
+        self.saving([a, b], fusion)
     }
 
-    /// `group` and the seconds that it saves over the two that it is made of, if it is worth having.
-    fn saving(&self, [a, b]: [&Group; 2], group: Group) -> Result<(Group, f64), Boundary> {
-        if group.inputs().len() + self.outputs(&group).count() > MAX_TENSORS {
+    /// `fusion` and the seconds that it saves over the two that it is made of, if it is worth having.
+    fn saving(&self, [a, b]: [&Fusion; 2], fusion: Fusion) -> Result<(Fusion, f64), Boundary> {
+        if fusion.inputs().len() + self.outputs(&fusion).count() > MAX_TENSORS {
             return Err(Boundary::TooLarge);
         }
-        let saving = self.seconds(a) + self.seconds(b) - self.seconds(&group);
-        if saving > 0.5 * LAUNCH { Ok((group, saving)) } else { Err(Boundary::Slower) }
+        let saving = self.seconds(a) + self.seconds(b) - self.seconds(&fusion);
+        if saving > 0.5 * LAUNCH { Ok((fusion, saving)) } else { Err(Boundary::Slower) }
     }
 
     /// The members that must be written to memory.
-    fn outputs(&self, group: &Group) -> impl Iterator<Item = NodeId> {
+    fn outputs(&self, fusion: &Fusion) -> impl Iterator<Item = NodeId> {
         let escapes = |node: &NodeId| {
             let mut readers = self.readers.get(node).into_iter().flatten();
-            self.results.contains(node) || readers.any(|&reader| group.member(reader).is_none())
+            self.results.contains(node) || readers.any(|&reader| fusion.member(reader).is_none())
         };
-        group.members.iter().map(|member| member.node).filter(escapes)
+        fusion.members.iter().map(|member| member.node).filter(escapes)
     }
 
-    /// The bytes of `node` that `group` touches.
-    fn bytes(&self, node: NodeId, group: &Group) -> f64 {
+    /// The bytes of `node` that `fusion` touches.
+    fn bytes(&self, node: NodeId, fusion: &Fusion) -> f64 {
         let ty = &self.core[node].ty;
         let whole = self.costs.bytes(ty.dtype, &ty.shape.elements());
-        let touched = self.costs.bytes(ty.dtype, &group.domain.rows) * self.costs.count(&group.domain.columns);
+        let touched = self.costs.bytes(ty.dtype, &fusion.domain.rows) * self.costs.count(&fusion.domain.columns);
         let is_short = |member: &super::Member| matches!(self.core[member.node].kind, Kind::Reduce(..) if !member.reduces(self.core));
-        if group.pattern == Pattern::Product || group.members.iter().any(is_short) { whole } else { whole.min(touched) }
+        if fusion.kind == FusionKind::Matmul || fusion.members.iter().any(is_short) {
+            whole
+        } else {
+            whole.min(touched)
+        }
     }
 
-    fn work(&self, group: &Group) -> Work {
+    fn work(&self, fusion: &Fusion) -> Work {
         let bytes: f64 =
-            group.inputs().into_iter().chain(self.outputs(group)).map(|node| self.bytes(node, group)).sum();
-        let elements = self.costs.count(&group.domain.rows) * self.costs.count(&group.domain.columns);
+            fusion.inputs().into_iter().chain(self.outputs(fusion)).map(|node| self.bytes(node, fusion)).sum();
+        let elements = self.costs.count(&fusion.domain.rows) * self.costs.count(&fusion.domain.columns);
         let totals = elements.min(TOTALS * f64::from(self.costs.target.multiprocessors));
-        let across = group.across(self.core).count() as f64;
+        let across = fusion.column_reductions(self.core).count() as f64;
         // Each partial total is written, and read by a second kernel.
         Work { bytes: bytes + across * totals * 8.0, flops: 0.0, launches: 1.0 + across.min(1.0) }
     }
 
-    /// The time of a group's traffic. Its arithmetic is left out, since merging neither adds nor removes any.
-    fn seconds(&self, group: &Group) -> f64 {
-        let (rows, columns) = (self.costs.count(&group.domain.rows), self.costs.count(&group.domain.columns));
+    /// The time of a fusion's traffic. Its arithmetic is left out, since merging neither adds nor removes any.
+    fn seconds(&self, fusion: &Fusion) -> f64 {
+        let (rows, columns) = (self.costs.count(&fusion.domain.rows), self.costs.count(&fusion.domain.columns));
         let is_columnar =
-            !group.is_row_major() && group.members.iter().any(|it| it.reduces(self.core) && !it.order.is_sorted());
+            !fusion.is_row_major() && fusion.members.iter().any(|it| it.reduces(self.core) && !it.order.is_sorted());
         let per_block = if is_columnar { THREADS_PER_COLUMN } else { THREADS_PER_ROW };
-        let per_row = per_block * if is_columnar { 1.0 } else { f64::from(self.costs.target.largest_cluster()) };
-        let limited = group.is_chained(self.core) && columns > 16.0 * per_block;
-        let seconds = self.costs.seconds_on(self.work(group), if limited { rows * per_row } else { f64::INFINITY });
+        let per_row =
+            per_block * if is_columnar { 1.0 } else { f64::from(self.costs.target.architecture().largest_cluster) };
+        let limited = fusion.is_chained(self.core) && columns > 16.0 * per_block;
+        let seconds = self.costs.seconds_on(self.work(fusion), if limited { rows * per_row } else { f64::INFINITY });
         // A stencil's warps each take a strip of 128 elements, however short the rows are.
-        let width = self.core[group.members[0].node].ty.shape.last().filter(|_| group.pattern == Pattern::Stencil);
+        let width = self.core[fusion.members[0].node].ty.shape.last().filter(|_| fusion.kind == FusionKind::Stencil);
         let idle = width.map_or(0.0, |width| (64.0 / self.costs.count(width).max(1.0) - 1.0).max(0.0));
         seconds + idle * (seconds - LAUNCH)
     }

@@ -1,8 +1,8 @@
 //! Stage 3: which nodes share a kernel.
 //!
 //! Two decisions are made. `inline` picks the nodes that are recomputed wherever they are read; the others are
-//! *roots*, each computed once. `merge` then gathers the roots into groups, one to a kernel. A root reaches memory
-//! only if something outside its group reads it.
+//! *roots*, each computed once. `merge` then gathers the roots into fusions, one to a kernel. A root reaches memory
+//! only if something outside its fusion reads it.
 //!
 //! Before that, [`prepare()`] and [`with_aligned_operands`] put the graph in the form that the skeletons want.
 
@@ -14,9 +14,7 @@ mod group;
 mod inline;
 mod join;
 mod layout;
-mod lower;
 mod merge;
-mod precision;
 mod prepare;
 mod prologue;
 mod slight;
@@ -25,12 +23,11 @@ mod unroll;
 
 use std::collections::BTreeMap;
 
+use crate::lower::{Lowering, Precision};
 pub use align::with_aligned_operands;
-pub use chain::{Chain, half_of, matrix_index};
-pub use group::{Boundary, COLUMN, Domain, Group, INNER, Level, Member, PART, Pattern, ROW};
+pub use chain::{Chain, matrix_index};
+pub use group::{Boundary, COLUMN, Domain, Fusion, FusionKind, INNER, Level, Member, PART, ROW};
 pub use inline::MAX_PIECES;
-pub use lower::{Lowering, Place};
-use precision::Precision;
 pub use prepare::prepare;
 pub use prologue::Prologue;
 pub use stencil::{Pipeline, STENCIL_LANES, Stage};
@@ -41,33 +38,33 @@ use crate::options::Options;
 
 /// A graph divided into kernels.
 #[derive(Debug)]
-pub struct Fused {
+pub struct FusedGraph {
     /// The graph, which has no dead nodes.
     pub core: Core,
     /// The attentions and products that compute their own left operands.
     pub chains: BTreeMap<NodeId, Chain>,
     /// The left operands that their products compute, sums included.
     pub prologues: BTreeMap<NodeId, Prologue>,
-    /// The groups, each after those that it reads from.
-    pub groups: Vec<Group>,
-    /// For each root that another group reads, why the two are apart.
+    /// The fusions, each after those that it reads from.
+    pub fusions: Vec<Fusion>,
+    /// For each root that another fusion reads, why the two are apart.
     pub boundaries: BTreeMap<NodeId, Boundary>,
     /// The body of each loop, divided likewise. A scheduler moves them out, to give each a scheduler of its own.
-    pub bodies: BTreeMap<NodeId, Fused>,
+    pub bodies: BTreeMap<NodeId, FusedGraph>,
     inlined: Vec<bool>,
     stored: Vec<bool>,
     precision: Precision,
 }
 
-impl Fused {
+impl FusedGraph {
     /// Whether the root `node` is written to memory.
     pub fn is_stored(&self, node: NodeId) -> bool {
         self.stored[node.index()]
     }
 
-    /// Starts on the arithmetic of a kernel for `group`.
-    pub fn lowering<'a>(&'a self, group: &'a Group) -> Lowering<'a> {
-        Lowering::new(&self.core, &self.inlined, &self.precision, Some(group))
+    /// Starts on the arithmetic of a kernel for `fusion`.
+    pub fn lowering<'a>(&'a self, fusion: &'a Fusion) -> Lowering<'a> {
+        Lowering::new(&self.core, &self.inlined, &self.precision, Some(fusion))
     }
 }
 
@@ -83,12 +80,12 @@ fn with_weights(core: &Core, it: &Loop, args: &[NodeId]) -> Core {
 }
 
 /// Divides `core` into kernels. Without fusion, only views and constants join the node that reads them.
-pub fn fuse(core: Core, costs: Costs<'_>, options: &Options) -> Fused {
+pub fn fuse(core: Core, costs: Costs<'_>, options: &Options) -> FusedGraph {
     let chains = chain::chains(&core, costs);
     let taken = chains.iter().flat_map(|(id, chain)| chain.between.iter().chain([id])).copied().collect();
     let prologues = if options.fuse { prologue::prologues(&core, costs.target, &taken) } else { BTreeMap::new() };
     let inlined = inline::choose(&core, &chains, &prologues, costs, options.fuse);
-    let (groups, boundaries) = merge::groups(&core, &inlined, &chains, costs, options.fuse);
+    let (fusions, boundaries) = merge::fusions(&core, &inlined, &chains, costs, options.fuse);
     let mut stored = vec![false; inlined.len()];
     core.results().chain(boundaries.keys().copied()).for_each(|node| stored[node.index()] = true);
     let precision = Precision::new(&core, &inlined, &stored, options.strict);
@@ -97,5 +94,5 @@ pub fn fuse(core: Core, costs: Costs<'_>, options: &Options) -> Fused {
         _ => None,
     };
     let bodies = core.ids().filter_map(body).collect();
-    Fused { core, chains, prologues, groups, boundaries, bodies, inlined, stored, precision }
+    FusedGraph { core, chains, prologues, fusions, boundaries, bodies, inlined, stored, precision }
 }

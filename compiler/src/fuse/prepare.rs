@@ -12,7 +12,7 @@ use crate::scalar::Func;
 /// `core` and its loops in the form that the skeletons want.
 pub fn prepare(core: &Core, costs: Costs<'_>, options: &Options) -> Result<Core> {
     let mut core = layout::with_channels_last(&*slight::without_empty_terms(core)?, costs)?;
-    if options.fuse && costs.target.arch >= 80 {
+    if options.fuse && costs.target.has_tensor_cores() {
         core = gates::with_separate_gates(&core)?;
     }
     let attentions = |core: &Core| core.nodes().iter().filter(|node| matches!(node.kind, Kind::Attention(_))).count();

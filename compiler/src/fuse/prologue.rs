@@ -30,7 +30,7 @@ pub struct Prologue {
 
 /// The prologues of `core`, by the operand that each computes. The products that are `taken` have kernels of another kind.
 pub fn prologues(core: &Core, target: &Target, taken: &BTreeSet<NodeId>) -> BTreeMap<NodeId, Prologue> {
-    let can_host = |id: NodeId| target.arch >= 80 && !taken.contains(&id) && is_skinny(core, id);
+    let can_host = |id: NodeId| target.has_tensor_cores() && !taken.contains(&id) && is_skinny(core, id);
     let operands: BTreeSet<_> = core.ids().filter(|&id| can_host(id)).map(|id| core[id].args[0]).collect();
     if operands.is_empty() {
         return BTreeMap::new();

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use super::join::Joined;
-use super::{Boundary, Group, Pattern};
+use super::{Boundary, Fusion, FusionKind};
 use crate::ir::{Core, NodeId};
 use crate::size::{Shape, Size};
 
@@ -56,8 +56,8 @@ impl Pipeline {
     }
 }
 
-impl Group {
-    /// The group as a pipeline, if it can be one.
+impl Fusion {
+    /// The fusion as a pipeline, if it can be one.
     pub fn pipeline(&self, core: &Core) -> Option<Pipeline> {
         let shape = &core[self.members[0].node].ty.shape;
         let mut pipeline = Pipeline(BTreeMap::new());
@@ -104,10 +104,10 @@ impl Group {
         fits.then_some(pipeline)
     }
 
-    /// The stencil that does the work of both groups.
-    pub(super) fn stencil_with(&self, guest: &Group, core: &Core) -> Result<Joined, Boundary> {
-        let group = Group { pattern: Pattern::Stencil, ..self.with(guest, guest.members.clone()) };
-        group.pipeline(core).ok_or(Boundary::OtherThreads)?;
-        Ok(group.reading(guest.accesses.clone()))
+    /// The stencil that does the work of both fusions.
+    pub(super) fn stencil_with(&self, guest: &Fusion, core: &Core) -> Result<Joined, Boundary> {
+        let fusion = Fusion { kind: FusionKind::Stencil, ..self.with(guest, guest.members.clone()) };
+        fusion.pipeline(core).ok_or(Boundary::OtherThreads)?;
+        Ok(fusion.reading(guest.accesses.clone()))
     }
 }

@@ -11,7 +11,7 @@ const FACTORS: [usize; 3] = [8, 4, 2];
 
 /// `core` with several iterations in the body of each of its own loops where that takes no more kernels than one does.
 pub fn unrolled(core: &Core, costs: Costs<'_>, options: &Options) -> Result<Core> {
-    let kernels = |body: &Core| fuse(body.clone(), costs, options).groups.len();
+    let kernels = |body: &Core| fuse(body.clone(), costs, options).fusions.len();
     let mut parts = std::collections::HashMap::new();
     let new = core.transform(|new, node, args| {
         if let (Kind::TupleElement(at, _), Some(parts)) = (&node.kind, args.first().and_then(|whole| parts.get(whole)))

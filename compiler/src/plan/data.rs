@@ -5,9 +5,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::dtype::DType;
-use crate::fuse::Place;
 use crate::id::id;
 use crate::ir::{NodeId, OriginId, SourceId};
+use crate::lower::Place;
 pub use crate::schedule::{Axis, Epilogue, Geometry, Routine, TensorMap};
 
 id! {

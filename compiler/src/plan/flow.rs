@@ -8,8 +8,8 @@ use petgraph::graph::{DiGraph, NodeIndex};
 use super::unroll::Unrolling;
 use super::{Buffer, Plan, ValueId};
 use crate::error::{Error, Result};
-use crate::fuse::Place;
 use crate::ir::{Core, Kind, NodeId, SourceId, Type};
+use crate::lower::Place;
 use crate::schedule::{Call, Task};
 use crate::size::{Size, Sizes};
 

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::error::{Error, Result};
 use crate::ir::Core;
-use crate::schedule::{Call, Kernel, Strided, Task, Unit};
+use crate::schedule::{Call, Kernel, Strided, Task, TensorMapAxis, Unit};
 use crate::size::Sizes;
 
 pub fn write(
@@ -95,10 +95,13 @@ fn action(
             args.extend(kernel.faults.then_some(Arg::Status));
             let too_many = |_| Error::new(format!("`{}` needs more blocks than a GPU can launch", kernel.label));
             let map = |map: &TensorMap<_>| {
-                let axes = map
-                    .axes
-                    .iter()
-                    .map(|(extent, stride, side)| Ok((count(extent, sizes)?, count(stride, sizes)?, *side)));
+                let axes = map.axes.iter().map(|axis| {
+                    Ok(TensorMapAxis {
+                        extent: count(&axis.extent, sizes)?,
+                        stride: count(&axis.stride, sizes)?,
+                        box_extent: axis.box_extent,
+                    })
+                });
                 Ok(TensorMap { slot: map.slot, element_bytes: map.element_bytes, axes: axes.collect::<Result<_>>()? })
             };
             let (mut extents, mut texture, mut shared_bytes) = (None, None, kernel.skeleton.shared_bytes());

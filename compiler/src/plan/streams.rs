@@ -159,7 +159,7 @@ fn appraise(flow: &Flow<'_>, job: JobId, costs: Costs<'_>) -> (f64, bool) {
             let threads = blocks * f64::from(share);
             // A thread's first loads are made together. Those of its loops wait their turn, so few threads are slow.
             let looped = match kernel.skeleton {
-                Skeleton::Map(_) | Skeleton::Abreast(_) => 0.0,
+                Skeleton::Map(_) | Skeleton::Horizontal(_) => 0.0,
                 _ if uses_tensor_cores => work.bytes,
                 _ => BYTES_PER_MULTIPLY_ADD * flops,
             };

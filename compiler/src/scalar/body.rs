@@ -1,11 +1,10 @@
 //! The arithmetic of one thread of a kernel, as expressions that share their common parts.
 
 use std::ops::Index;
-use std::sync::Arc;
 
 use indexmap::IndexSet;
 
-use super::{Func, Reducer, Scalar};
+use super::{Approximation, Func, Reducer, Scalar, Variable};
 use crate::dtype::DType;
 use crate::fault::Claim;
 use crate::id::id;
@@ -44,8 +43,8 @@ pub enum Expr {
     Load(Load),
     /// A function of other values. Arithmetic on halves is done in `f32`, and only a cast rounds it.
     Apply(Func, Vec<ValueId>),
-    /// A function of `f32` values, by the named helper, which is quicker and good enough here.
-    Quick(&'static str, Vec<ValueId>),
+    /// A function of `f32` values, by an approximate intrinsic that is good enough here.
+    Approximate(Approximation, Vec<ValueId>),
     /// `a * b + c` with one rounding.
     Fma([ValueId; 3]),
     /// An index from the user's data, made non-negative. One out of range gives -1, and a fault where the guard holds.
@@ -72,9 +71,8 @@ pub enum Expr {
     },
     /// A value combined over all the columns of a row.
     Reduce(Reducer, ValueId),
-    /// A variable of the template's, such as this thread's element of a matrix product. If it differs between
-    /// lanes it is spelled with one, as in `total[lane]`.
-    Given(Arc<str>),
+    /// A variable of the template's, such as this thread's element of a matmul's accumulator.
+    Variable(Variable),
 }
 
 /// A read of one element, which gives 0 and touches nothing where its guard fails.
@@ -127,9 +125,9 @@ impl Expr {
     /// The values that the expression uses, in its polynomials too.
     pub fn operands(&self) -> Vec<ValueId> {
         let mut operands = match self {
-            Expr::Const(_) | Expr::Index(_) | Expr::NonNegative(_) | Expr::Given(_) => Vec::new(),
+            Expr::Const(_) | Expr::Index(_) | Expr::NonNegative(_) | Expr::Variable(_) => Vec::new(),
             Expr::Load(load) => load.guard.into_iter().collect(),
-            Expr::Apply(_, args) | Expr::Quick(_, args) => args.clone(),
+            Expr::Apply(_, args) | Expr::Approximate(_, args) => args.clone(),
             Expr::Fma(args) => args.to_vec(),
             Expr::Checked { index, guard, .. } => guard.iter().chain([index]).copied().collect(),
             Expr::Asserted { value, position, .. } => vec![*value, *position],

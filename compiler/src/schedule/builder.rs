@@ -1,15 +1,16 @@
-//! Assembles one kernel of a group: lowers its members, and gathers its parameters.
+//! Assembles one kernel of a fusion: lowers its members, and gathers its parameters.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use indexmap::{IndexMap, IndexSet};
 
-use super::{Call, Job, Kernel, Reduction, Skeleton, Task, Variant};
+use super::{Call, Job, Kernel, Reduction, Skeleton, Task, Tensor, Variant};
 use crate::dtype::DType;
-use crate::fuse::{Domain, Level, Lowering, Member, Place};
+use crate::fuse::{Domain, Level, Member};
 use crate::ir::{Core, Kind, NodeId, Type};
-use crate::scalar::{Body, Expr, Func, Store, ValueId};
+use crate::lower::{Lowering, Place};
+use crate::scalar::{Body, Expr, Func, Store, ValueId, Variable};
 use crate::size::Size;
 
 /// The most operations that a kernel's name mentions.
@@ -18,33 +19,39 @@ const MAX_WORDS: usize = 4;
 pub struct Builder<'a> {
     pub job: Job<'a>,
     pub lowering: Lowering<'a>,
-    /// Roots that an earlier task of the group has left in memory, in place of computing them. One that is not in
+    /// Roots that an earlier task of the fusion has left in memory, in place of computing them. One that is not in
     /// row-major order has the offset of an arbitrary element.
     pub finished: Vec<(NodeId, Place, Option<Size>)>,
     /// Symbols of the kernel that are not the user's, and their values.
     pub locals: Vec<(String, Size)>,
-    /// The template's element of each of the group's products, in order. Without them it has one, called `product`.
+    /// The template's element of each of the fusion's products, in order. Without them it has one, called `product`.
     pub products: Vec<ValueId>,
+    /// The arithmetic that the template does by itself, beyond that of the body.
+    pub flops: Size,
+    /// How many of the first read tensors other threads read too, so that nothing may be written over them.
+    shared_reads: usize,
     writes: IndexMap<Place, Type>,
     variant: &'a Variant,
 }
 
 impl<'a> Builder<'a> {
     pub(super) fn new(job: Job<'a>, variant: &'a Variant) -> Builder<'a> {
-        let mut lowering = job.fused.lowering(job.group);
-        lowering.assume_multiples(&variant.multiples, job.profile.lanes);
+        let mut lowering = job.fused.lowering(job.fusion);
+        lowering.assume_multiples(&variant.multiples, job.analysis.vector_width);
         Builder {
             job,
             lowering,
             finished: Vec::new(),
             locals: Vec::new(),
             products: Vec::new(),
+            flops: Size::ZERO,
+            shared_reads: 0,
             writes: IndexMap::new(),
             variant,
         }
     }
 
-    /// A builder for another kernel of the same group.
+    /// A builder for another kernel of the same fusion.
     pub fn restarted(&self) -> Builder<'a> {
         Builder::new(self.job, self.variant)
     }
@@ -53,14 +60,14 @@ impl<'a> Builder<'a> {
         self.lowering.core()
     }
 
-    /// The index into the node that `member` walks, at `row` and `column` of the group's domain.
+    /// The index into the node that `member` walks, at `row` and `column` of the fusion's domain.
     pub fn index(&self, member: &Member, row: &Size, column: &Size) -> Vec<Size> {
         member.index(&self.lowering.shape(member.walked(self.core())), row, column, &self.domain())
     }
 
-    /// The group's domain, spelled so that what is known of its sizes shows.
+    /// The fusion's domain, spelled so that what is known of its sizes shows.
     pub fn domain(&self) -> Domain {
-        let Domain { rows, columns } = &self.job.group.domain;
+        let Domain { rows, columns } = &self.job.fusion.domain;
         Domain { rows: self.lowering.size(rows), columns: self.lowering.size(columns) }
     }
 
@@ -83,9 +90,12 @@ impl<'a> Builder<'a> {
                 self.lowering.body.add(Expr::Reduce(*reducer, element), node.ty.dtype)
             }
             (Kind::Matmul | Kind::TupleElement(..), _) => {
-                let members = self.job.group.members.iter().take_while(|other| other.node != id);
+                let members = self.job.fusion.members.iter().take_while(|other| other.node != id);
                 let earlier = members.filter(|other| self.core()[other.node].kind == Kind::Matmul).count();
-                self.products.get(earlier).copied().unwrap_or_else(|| self.given("product", node.ty.dtype))
+                self.products
+                    .get(earlier)
+                    .copied()
+                    .unwrap_or_else(|| self.given(Variable::new("product"), node.ty.dtype))
             }
             _ => self.lowering.compute(id, &index),
         };
@@ -93,8 +103,8 @@ impl<'a> Builder<'a> {
     }
 
     /// The template's variable `name`.
-    pub fn given(&mut self, name: &str, dtype: DType) -> ValueId {
-        self.lowering.body.add(Expr::Given(name.into()), dtype)
+    pub fn given(&mut self, name: impl Into<Variable>, dtype: DType) -> ValueId {
+        self.lowering.body.add(Expr::Variable(name.into()), dtype)
     }
 
     /// A symbol of this kernel that stands for `value`, so that kernels which differ only in that are the same.
@@ -114,10 +124,10 @@ impl<'a> Builder<'a> {
     /// Computes every member at `row` and `column`, and returns the stores.
     pub fn members(&mut self, row: &Size, column: &Size) -> Vec<(Level, Store)> {
         self.lowering.forget_members();
-        self.job.group.members.iter().filter_map(|member| self.member(member, row, column)).collect()
+        self.job.fusion.members.iter().filter_map(|member| self.member(member, row, column)).collect()
     }
 
-    /// The same at `position` of a group that has no columns.
+    /// The same at `position` of a fusion that has no columns.
     pub fn stores_at(&mut self, position: &Size) -> Vec<Store> {
         self.members(position, &Size::ZERO).into_iter().map(|(_, store)| store).collect()
     }
@@ -128,13 +138,18 @@ impl<'a> Builder<'a> {
     }
 
     /// The kernel's name for the tensor in `place`, for a template that reads it by itself.
-    pub fn reads(&mut self, place: Place, ty: &Type) -> String {
-        format!("in{}", self.lowering.reads.insert_full(place, ty.clone()).0)
+    pub fn reads(&mut self, place: Place, ty: &Type) -> Tensor {
+        Tensor::Read(self.lowering.reads.insert_full(place, ty.clone()).0)
     }
 
     /// The kernel's name for the tensor in `place`, for a template that writes it, and perhaps reads it, by itself.
-    pub fn writes(&mut self, place: Place, ty: &Type) -> String {
-        format!("out{}", self.writes.insert_full(place, ty.clone()).0)
+    pub fn writes(&mut self, place: Place, ty: &Type) -> Tensor {
+        Tensor::Written(self.writes.insert_full(place, ty.clone()).0)
+    }
+
+    /// Says that the tensors read so far are operands that many blocks read, and so cannot be written in place.
+    pub fn share_reads(&mut self) {
+        self.shared_reads = self.lowering.reads.len();
     }
 
     /// The task that launches `blocks` of `threads`, whose arithmetic is that of the body, `points` times over.
@@ -153,7 +168,8 @@ impl<'a> Builder<'a> {
             locals.iter().find(|(local, _)| local == name).map_or_else(|| Size::symbol(name), |it| it.1.clone())
         };
 
-        let flops = computed.iter().map(|&node| flops(core, node, self.job.group.member(node).is_none(), points)).sum();
+        let flops = computed.iter().map(|&node| flops(core, node, self.job.fusion.member(node).is_none(), points));
+        let flops = flops.sum::<Size>() + self.flops;
         let origins = computed.iter().map(|&node| core[node].origin).collect::<BTreeSet<_>>().into_iter().collect();
         let dtypes = |tensors: &IndexMap<Place, Type>| tensors.values().map(|ty| ty.dtype).collect();
         let values = symbols.iter().map(|name| value(name)).collect();
@@ -188,14 +204,14 @@ impl<'a> Builder<'a> {
                 let row_stores = if it.parts == 1 { &it.row_stores[..] } else { &[] };
                 (it.element_stores.iter().collect(), row_stores, read_in_passes(body, it))
             }
-            Skeleton::Filled(filled) if !filled.pointwise => return Vec::new(),
+            Skeleton::Instance(filled) if !filled.pointwise => return Vec::new(),
             _ => (skeleton.stores(), &[][..], BTreeSet::new()),
         };
         let mut pairs = Vec::new();
         for (write, written) in self.writes.values().enumerate() {
             let [offsets, row_offsets] = [stores.clone(), row_stores.iter().collect()]
                 .map(|stores| Vec::from_iter(stores.into_iter().filter(|it| it.slot == write).map(|it| &it.offset)));
-            for (read, ty) in self.lowering.reads.values().enumerate() {
+            for (read, ty) in self.lowering.reads.values().enumerate().skip(self.shared_reads) {
                 let alike =
                     ty.dtype.bytes() == written.dtype.bytes() && ty.shape.elements() == written.shape.elements();
                 // The thread that writes a row's result is the only one to read what no pass needs.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Filled, TensorMap, Unit};
+use super::{Instance, TensorMap, Unit};
 use crate::dtype::DType;
 use crate::scalar::{Body, Reducer, Store};
 use crate::size::{Size, Var};
@@ -10,7 +10,7 @@ use crate::size::{Size, Var};
 pub use crate::fuse::{COLUMN, INNER, PART, ROW};
 
 /// The variable that runs over the adjacent elements which one thread handles together.
-pub const LANE: Var = Var::new(2);
+pub const ELEMENT: Var = Var::new(2);
 
 /// The threads of a warp.
 pub const WARP: u32 = 32;
@@ -49,9 +49,9 @@ pub enum Skeleton {
     /// Rows, each reduced by a team of threads.
     Reduce(Reduction),
     /// Whole kernels. Each takes the blocks, the written tensors and the symbols after those of the one before.
-    Abreast(Vec<Guest>),
+    Horizontal(Vec<Guest>),
     /// Any other structure, which its template describes.
-    Filled(Filled),
+    Instance(Instance),
 }
 
 /// Threads that do the same work, each for its own [`ROW`].
@@ -59,8 +59,8 @@ pub enum Skeleton {
 pub struct Span {
     /// How many.
     pub count: Size,
-    /// The extent of [`LANE`].
-    pub lanes: u32,
+    /// The extent of [`ELEMENT`].
+    pub vector_width: u32,
     /// What they write.
     pub stores: Vec<Store>,
 }
@@ -90,8 +90,8 @@ pub enum Direction {
 pub struct Tiling {
     /// The way that the lanes run.
     pub direction: Direction,
-    /// The extent of [`LANE`].
-    pub lanes: u32,
+    /// The extent of [`ELEMENT`].
+    pub vector_width: u32,
     /// The values of [`ROW`] in a block, a power of two.
     pub rows: u32,
     /// The threads that share a row, a power of two.
@@ -169,33 +169,33 @@ impl Skeleton {
             Skeleton::Reduce(it) => {
                 it.element_stores.iter().chain(&it.row_stores).chain(it.across.iter().map(|(_, store)| store)).collect()
             }
-            Skeleton::Abreast(_) => Vec::new(),
-            Skeleton::Filled(it) => it.stores(),
+            Skeleton::Horizontal(_) => Vec::new(),
+            Skeleton::Instance(it) => it.stores(),
         }
     }
 
     /// Whether its products are computed on the tensor cores.
     pub fn uses_tensor_cores(&self) -> bool {
-        matches!(self, Skeleton::Filled(Filled { template: "tensor" | "skinny" | "chain/tensor", .. }))
+        matches!(self, Skeleton::Instance(it) if it.template.uses_tensor_cores)
     }
 
     /// The dynamic shared memory of a block, in bytes.
     pub fn shared_bytes(&self) -> u32 {
         match self {
             Skeleton::Reduce(Reduction { tiling: Tiling { hold: Hold::Shared(bytes), .. }, .. }) => *bytes,
-            Skeleton::Filled(it) => it.shared_bytes,
+            Skeleton::Instance(it) => it.shared_bytes,
             _ => 0,
         }
     }
 
     /// The tensor maps among the parameters.
     pub fn tensor_maps(&self) -> &[TensorMap<Size>] {
-        if let Skeleton::Filled(it) = self { &it.tensor_maps } else { &[] }
+        if let Skeleton::Instance(it) = self { &it.tensor_maps } else { &[] }
     }
 
     /// What it is compiled with.
     pub fn unit(&self) -> &Unit {
-        if let Skeleton::Filled(it) = self { &it.unit } else { &Unit::Shared }
+        if let Skeleton::Instance(it) = self { &it.unit } else { &Unit::Shared }
     }
 
     /// Every extent.
@@ -203,8 +203,8 @@ impl Skeleton {
         match self {
             Skeleton::Map(spans) => spans.iter().map(|span| &span.count).collect(),
             Skeleton::Reduce(it) => vec![&it.rows, &it.columns, &it.length, &it.parts],
-            Skeleton::Abreast(_) => Vec::new(),
-            Skeleton::Filled(it) => it.sizes(),
+            Skeleton::Horizontal(_) => Vec::new(),
+            Skeleton::Instance(it) => it.sizes(),
         }
     }
 }

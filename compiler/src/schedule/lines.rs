@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::{Builder, COLUMN, Filled, Fills, Hole, Job, LANE, ROW, Skeleton, Task, fills};
+use super::{Arguments, Builder, COLUMN, ELEMENT, Instance, Job, ROW, Skeleton, Slot, Task, fills};
 use crate::dtype::DType;
-use crate::fuse::Place;
 use crate::ir::Type;
+use crate::lower::Place;
 use crate::scalar::{Expr, Reducer, Scalar};
 use crate::size::{Shape, Size};
 
@@ -61,23 +61,23 @@ impl Lanes {
             let is_multiple = |name: &Arc<str>| job.costs.count(&Size::symbol(name)) % f64::from(count) == 0.0;
             let needed = extent.symbols().into_iter().filter(|_| extent.exact_div(&count.into()).is_none());
             let multiples = needed.filter(is_multiple).collect();
-            let mut lowering = job.fused.lowering(job.group);
+            let mut lowering = job.fused.lowering(job.fusion);
             lowering.assume_multiples(&multiples, count);
             lowering.size(extent).exact_div(&count.into()).map(|_| Lanes { count, multiples })
         };
         [8, 4, 2].into_iter().filter(|&count| count <= most).find_map(attempt).unwrap_or(Lanes::ONE)
     }
 
-    /// `builder`, knowing what the lanes rely on.
+    /// `builder`, knowing what the vector_width rely on.
     pub fn assumed<'a>(&self, mut builder: Builder<'a>) -> Builder<'a> {
         builder.lowering.assume_multiples(&self.multiples, self.count);
         builder
     }
 
-    /// The vectors in `extent`, and the element at an arbitrary [`COLUMN`] and [`LANE`] of them.
+    /// The vectors in `extent`, and the element at an arbitrary [`COLUMN`] and [`ELEMENT`] of them.
     pub fn split(&self, extent: &Size) -> (Size, Size) {
         let columns = extent.floor_div(&self.count.into());
-        let element = Size::index(COLUMN, &columns) * self.count + Size::index(LANE, &self.count.into());
+        let element = Size::index(COLUMN, &columns) * self.count + Size::index(ELEMENT, &self.count.into());
         (columns, element)
     }
 }
@@ -116,10 +116,10 @@ impl<'a> Steps<'a> {
     }
 
     /// Adds the launch of `blocks` of `threads`.
-    pub fn launch(&mut self, builder: Builder<'_>, filled: Filled, blocks: Size, threads: u32) {
+    pub fn launch(&mut self, builder: Builder<'_>, filled: Instance, blocks: Size, threads: u32) {
         let (_, node) = self.job().head();
         let points = self.job().fused.core[node.args[node.args.len() - 1]].ty.shape.elements();
-        let mut task = builder.finish(Skeleton::Filled(filled), blocks, threads, &points);
+        let mut task = builder.finish(Skeleton::Instance(filled), blocks, threads, &points);
         // Templates read scratch tensors in ways that the builder cannot see.
         let is_node = |(place, _): &Stored| matches!(place, Place::Node(_));
         task.in_place.retain(|&(read, write)| is_node(&task.reads[read]) && is_node(&task.writes[write]));
@@ -128,16 +128,16 @@ impl<'a> Steps<'a> {
 }
 
 /// The statements that set `both` to the combination of `a` and `b`, and `identity` to what changes nothing.
-pub fn combining(builder: &mut Builder<'_>, reducer: Reducer, dtype: DType) -> Fills {
+pub fn combining(builder: &mut Builder<'_>, reducer: Reducer, dtype: DType) -> Arguments {
     let operands = ["a", "b"].map(|name| builder.given(name, dtype));
     let both = builder.lowering.body.add(Expr::Apply(reducer.func(), operands.into()), dtype);
     // Adding +0 would lose the sign of a -0.
     let identity = if reducer == Reducer::Sum { Scalar::new(dtype, -0.0) } else { reducer.identity(dtype) };
     let identity = builder.lowering.body.add(Expr::Const(identity), dtype);
-    fills! { combine: Hole::new(1).assign("both", both), identity: Hole::new(1).assign("identity", identity) }
+    fills! { combine: Slot::new(1).assign("both", both), identity: Slot::new(1).assign("identity", identity) }
 }
 
 /// The target of a hole's assignment to the vector `array[item]`.
-pub fn each_lane(array: &str, lanes: u32) -> String {
-    format!("{array}[item][{}]", if lanes > 1 { "lane" } else { "0" })
+pub fn each_lane(array: &str, vector_width: u32) -> String {
+    format!("{array}[item][{}]", if vector_width > 1 { "element" } else { "0" })
 }

@@ -1,11 +1,11 @@
-//! What a scheduled group is: tasks, each of which launches a kernel, calls a library, copies or loops.
+//! What a scheduled fusion is: tasks, each of which launches a kernel, calls a library, copies or loops.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::{Epilogue, Geometry, Kernel};
-use crate::fuse::Place;
 use crate::ir::{Factor, Loop, NodeId, OriginId, Triangle, Type};
+use crate::lower::Place;
 use crate::size::Size;
 
 /// One launch or library call, at any sizes that suit its variant.

@@ -23,6 +23,8 @@ const ORDER: &[&str] = &[
     "reference",
     "rewrite",
     "differentiate",
+    "patterns",
+    "lower",
     "fuse",
     "schedule",
     "plan",

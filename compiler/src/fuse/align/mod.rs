@@ -24,7 +24,7 @@ const SPARE_PARTS: i64 = 32;
 /// The [prepared](super::prepare()) `core` and its loops with aligned operands, unless nothing gains. `folds` says whether
 /// the copies of weights will be made once, ahead of the runs.
 pub fn with_aligned_operands(core: &Core, costs: Costs<'_>, folds: bool) -> Result<Option<Core>> {
-    if costs.target.arch < 80 {
+    if !costs.target.has_tensor_cores() {
         return Ok(None);
     }
     let mut best = with_aligned_bodies(core, costs)?;

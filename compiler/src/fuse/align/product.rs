@@ -3,9 +3,9 @@
 use super::operand::{Lie, Operand};
 use crate::cost::{Costs, SKINNY_ROWS, Work};
 use crate::dtype::DType;
-use crate::fuse::half_of;
-use crate::fuse::inline::short_length;
 use crate::ir::{Core, Kind, NodeId, Type};
+use crate::patterns::half_of;
+use crate::patterns::unrolled_length;
 
 /// The additions that take as long as moving an element by itself, and as moving it in a vector that has no stride.
 pub const ELEMENT_FLOPS: f64 = 96.0;
@@ -31,13 +31,13 @@ impl Product {
     pub fn of(core: &Core, id: NodeId, costs: Costs<'_>) -> Option<Product> {
         let (Kind::Matmul, &[left, right]) = (&core[id].kind, &core[id].args[..]) else { return None };
         let half = half_of(core, left).filter(|&half| half_of(core, right) == Some(half));
-        let dtype = half.or(Some(core[id].ty.dtype).filter(|&it| it == DType::F32 && costs.target.tf32))?;
+        let dtype = half.or(Some(core[id].ty.dtype).filter(|&it| it == DType::F32 && costs.allows_tf32()))?;
         let operands = [Operand::of(core, left, dtype, false)?, Operand::of(core, right, dtype, true)?];
         // A symbolic length may well be aligned when it is known, and cuBLASLt is then quick as it is.
         let is_known = |it: &Operand| it.adjacent().is_none_or(|axis| it.view.shape[axis].as_constant().is_some());
         let is_empty = |it: &Operand| it.view.shape.iter().chain(it.from.shape.iter()).any(|size| *size == 0);
         // The reductions that want a thin product of matrices compute it themselves.
-        let is_thin = short_length(core, id).is_some() && operands.iter().all(Operand::is_strided);
+        let is_thin = unrolled_length(core, id).is_some() && operands.iter().all(Operand::is_strided);
         (operands.iter().all(|it| is_known(it) && !is_empty(it)) && !is_thin).then_some(Product { operands })
     }
 
@@ -58,9 +58,12 @@ impl Product {
         let sides = self.operands.each_ref().map(|it| costs.count(&it.view.shape[it.outer()]));
         let elements = self.operands.each_ref().map(|it| costs.count(&it.view.shape.elements()));
         let bytes = self.operands[0].from.dtype.bytes() as f64;
-        let at_peak = bytes * elements[0] * sides[1] / costs.target.tensor_flops();
+        let at_peak = bytes * elements[0] * sides[1] / costs.target.tensor_core_flops();
         let is_direct = |it: &Operand| it.view.mask.is_empty() && it.adjacent().is_some();
-        if lies.contains(&Lie::Elements) && costs.target.cublaslt && self.operands.iter().all(is_direct) {
+        if lies.contains(&Lie::Elements)
+            && costs.may_call(crate::cost::Library::CublasLt)
+            && self.operands.iter().all(is_direct)
+        {
             let traffic = Work { bytes: bytes * (elements[0] + elements[1]), ..Work::default() };
             return at_peak / UNALIGNED_SHARE + costs.seconds(traffic);
         }

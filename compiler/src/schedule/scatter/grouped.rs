@@ -8,7 +8,7 @@ use crate::cost::Work;
 use crate::dtype::DType;
 use crate::scalar::Reducer;
 use crate::schedule::lines::{Lanes, Lines, Steps, Stored, THREADS, combining};
-use crate::schedule::{Builder, Filled, Fills, Job, PART, fills, sort};
+use crate::schedule::{Arguments, Builder, Instance, Job, PART, fills, sort};
 use crate::size::{Shape, Size};
 
 /// The rows in a block, and the blocks in a block of the next level.
@@ -20,7 +20,7 @@ const SECTOR: f64 = 32.0;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Variant {
-    lanes: Lanes,
+    vector_width: Lanes,
     /// The bytes that tell the bins apart, and all of them from a row that has none.
     key_bytes: u32,
     sort: sort::Variant,
@@ -53,7 +53,7 @@ pub fn is_quicker(job: Job<'_>, problem: &Problem<'_>) -> bool {
 pub fn choose(job: Job<'_>, problem: &Problem<'_>) -> Variant {
     let (key_bytes, rows) = (key_bytes(job, problem), job.costs.count(&problem.rows.elements()) as u64);
     Variant {
-        lanes: Lanes::dividing(job, &problem.width.elements(), problem.most_lanes()),
+        vector_width: Lanes::dividing(job, &problem.width.elements(), problem.most_lanes()),
         key_bytes,
         sort: sorting(problem, key_bytes).choose(job),
         levels: (rows / 2).max(1).ilog(FAN.into()),
@@ -68,7 +68,7 @@ impl Variant {
         let sort::Pairs { keys, positions, .. } = sorted.expect("a sort without results ends in pairs");
         let reads = |builder: &mut Builder<'_>, (place, ty): &Stored| builder.reads(*place, ty);
         let read_rows = |builder: &mut Builder<'_>| {
-            fills! { positions: reads(builder, &positions), read: problem.read(builder, &self.lanes) }
+            fills! { positions: reads(builder, &positions), read: problem.read(builder, &self.vector_width) }
         };
 
         let (starts, mut builder) = (steps.scratch(self.sort.position, &bins + 1), steps.builder());
@@ -80,17 +80,17 @@ impl Variant {
             starts: builder.writes(starts.0, &starts.1),
             blame: problem.blame(&mut builder),
         };
-        steps.launch(builder, Filled::new("scatter/starts", fills), (&bins + 1).ceil_div(&THREADS.into()), THREADS);
+        steps.launch(builder, Instance::new("scatter/starts", fills), (&bins + 1).ceil_div(&THREADS.into()), THREADS);
 
         let span = |level: u32| Size::from(u64::from(FAN).pow(level));
         let blocks_below = |level: u32| (1..level).map(|level| rows.floor_div(&span(level))).sum::<Size>();
         let totals = steps.scratch(dtype, blocks_below(self.levels + 1) * problem.width.elements());
         for level in 1..=self.levels {
-            let mut builder = self.lanes.assumed(steps.builder());
+            let mut builder = self.vector_width.assumed(steps.builder());
             let name = builder.writes(totals.0, &totals.1);
             let mut fills = match level {
                 1 => read_rows(&mut builder),
-                _ => fills! { blocks: &*name, below: builder.parameter("below", blocks_below(level - 1)) },
+                _ => fills! { blocks: name, below: builder.parameter("below", blocks_below(level - 1)) },
             };
             fills.extend(fills! {
                 totals: name,
@@ -101,14 +101,15 @@ impl Variant {
             self.launch(steps, builder, (problem, reducer), fills, rows.floor_div(&span(level)));
         }
 
-        let mut builder = self.lanes.assumed(steps.builder());
+        let mut builder = self.vector_width.assumed(steps.builder());
         let index =
-            [problem.bins.unflatten(&Size::index(PART, &bins)), problem.columns(&builder, &self.lanes).1].concat();
-        let total = builder.given(if self.lanes.count > 1 { "total[lane]" } else { "total[0]" }, dtype);
+            [problem.bins.unflatten(&Size::index(PART, &bins)), problem.columns(&builder, &self.vector_width).1]
+                .concat();
+        let total = builder.given(if self.vector_width.count > 1 { "total[element]" } else { "total[0]" }, dtype);
         let mut fills = read_rows(&mut builder);
         fills.extend(fills! {
             starts: reads(&mut builder, &starts),
-            write: problem.write(&mut builder, reducer, &index, total, self.lanes.count),
+            write: problem.write(&mut builder, reducer, &index, total, self.vector_width.count),
         });
         if self.levels > 0 {
             fills.extend(fills! { blocks: reads(&mut builder, &totals), levels: self.levels });
@@ -122,14 +123,14 @@ impl Variant {
         steps: &mut Steps<'_>,
         mut builder: Builder<'_>,
         (problem, reducer): (&Problem<'_>, Reducer),
-        mut fills: Fills,
+        mut fills: Arguments,
         parts: Size,
     ) {
-        let (dtype, (columns, _)) = (problem.ty.dtype.computed_as(), problem.columns(&builder, &self.lanes));
+        let (dtype, (columns, _)) = (problem.ty.dtype.computed_as(), problem.columns(&builder, &self.vector_width));
         let blocks = (&parts * &columns).ceil_div(&THREADS.into());
-        let (rows, lanes) = (problem.rows.elements(), self.lanes.count);
-        fills.extend(fills! { rows, columns, parts, lanes, value: dtype, fan: FAN, items: ITEMS });
+        let (rows, vector_width) = (problem.rows.elements(), self.vector_width.count);
+        fills.extend(fills! { rows, columns, parts, vector_width, value: dtype, fan: FAN, items: ITEMS });
         fills.extend(combining(&mut builder, reducer, dtype));
-        steps.launch(builder, Filled { pointwise: true, ..Filled::new("scatter/grouped", fills) }, blocks, THREADS);
+        steps.launch(builder, Instance { pointwise: true, ..Instance::new("scatter/grouped", fills) }, blocks, THREADS);
     }
 }

@@ -10,10 +10,10 @@ mod grouped;
 mod walk;
 
 use super::lines::{Lanes, Steps, each_lane};
-use super::{Builder, Hole, Job, ROW, Task};
+use super::{Builder, Job, ROW, Slot, Task};
 use crate::dtype::DType;
-use crate::fuse::Place;
 use crate::ir::{Kind, NodeId, Pick, Type};
+use crate::lower::Place;
 use crate::scalar::{Expr, Func, Reducer, Scalar, ValueId};
 use crate::size::{Shape, Size, Var};
 
@@ -27,7 +27,7 @@ pub enum Variant {
 pub fn choose(job: Job<'_>) -> Variant {
     let problem = &Problem::of(job);
     let [rows, bins, width] = [&problem.rows, &problem.bins, &problem.width].map(|it| job.costs.count(&it.elements()));
-    let direct = |lanes| Variant::Direct(walk::Tiling::new(job, problem, lanes));
+    let direct = |vector_width| Variant::Direct(walk::Tiling::new(job, problem, vector_width));
     let grouped = |reducer| Variant::Grouped(reducer, grouped::choose(job, problem));
     match problem.reducer {
         _ if rows * width == 0.0 => direct(1),
@@ -36,7 +36,7 @@ pub fn choose(job: Job<'_>) -> Variant {
         None => direct(problem.most_lanes()),
         Some(reducer) => {
             let rounds = problem.ty.dtype.is_float() && matches!(reducer, Reducer::Sum | Reducer::Prod);
-            let needs_order = rounds && !(reducer == Reducer::Sum && job.costs.target.float_atomics);
+            let needs_order = rounds && (reducer != Reducer::Sum || job.costs.options.deterministic);
             match walk::Private::choose(job, problem) {
                 Some(private) => Variant::Private(reducer, private),
                 None if needs_order || grouped::is_quicker(job, problem) => grouped(reducer),
@@ -74,9 +74,9 @@ pub struct Problem<'a> {
 impl<'a> Problem<'a> {
     fn of(job: Job<'a>) -> Problem<'a> {
         let (id, node) = job.head();
-        let Kind::Scatter(reducer, ref picks) = node.kind else { unreachable!("the group is a scatter's") };
+        let Kind::Scatter(reducer, ref picks) = node.kind else { unreachable!("the fusion is a scatter's") };
         let (shape, indices) = (&job.fused.core[node.args[1]].ty.shape, &node.args[2..]);
-        let mut lowering = job.fused.lowering(job.group);
+        let mut lowering = job.fused.lowering(job.fusion);
         indices.iter().for_each(|&index| _ = lowering.read(index, &shape.indices()));
         let is_carried = |&(pick, axis): &(&Pick, usize)| {
             *pick == Pick::Axis(axis)
@@ -105,30 +105,38 @@ impl<'a> Problem<'a> {
     }
 
     /// The vectors in a row, and the index within it of an arbitrary column and lane.
-    fn columns(&self, builder: &Builder<'_>, lanes: &Lanes) -> (Size, Vec<Size>) {
+    fn columns(&self, builder: &Builder<'_>, vector_width: &Lanes) -> (Size, Vec<Size>) {
         let width: Shape = self.width.iter().map(|size| builder.lowering.size(size)).collect();
-        let (columns, column) = lanes.split(&width.elements());
+        let (columns, column) = vector_width.split(&width.elements());
         (columns, width.unflatten(&column))
     }
 
     /// The statements that read a vector of an arbitrary [`ROW`] into `elements[item]`.
-    fn read(&self, builder: &mut Builder<'_>, lanes: &Lanes) -> Hole {
+    fn read(&self, builder: &mut Builder<'_>, vector_width: &Lanes) -> Slot {
         let row = self.rows.unflatten(&Size::index(ROW, &self.rows.elements()));
-        let index = [row, self.columns(builder, lanes).1].concat();
-        Hole::new(lanes.count).assign(each_lane("elements", lanes.count), builder.lowering.read(self.elements, &index))
+        let index = [row, self.columns(builder, vector_width).1].concat();
+        Slot::new(vector_width.count)
+            .assign(each_lane("elements", vector_width.count), builder.lowering.read(self.elements, &index))
     }
 
     /// The statements that store the element at `index` of the result, which is the base's combined with `total`.
-    fn write(&self, builder: &mut Builder<'_>, reducer: Reducer, index: &[Size], total: ValueId, lanes: u32) -> Hole {
+    fn write(
+        &self,
+        builder: &mut Builder<'_>,
+        reducer: Reducer,
+        index: &[Size],
+        total: ValueId,
+        vector_width: u32,
+    ) -> Slot {
         let base = builder.lowering.read(self.base, index);
         let both = builder.lowering.body.add(Expr::Apply(reducer.func(), vec![base, total]), self.ty.dtype);
         let offset = builder.lowering.shape(self.id).flatten(index);
-        Hole::new(lanes).store([builder.store(Place::Node(self.id), self.ty, offset, both)])
+        Slot::new(vector_width).store([builder.store(Place::Node(self.id), self.ty, offset, both)])
     }
 
     /// The statements that report the index of [`ROW`] that is out of range, and set `faulty` to -1.
-    fn blame(&self, builder: &mut Builder<'_>) -> Hole {
-        Hole::new(1).assign("faulty", self.bin(builder, &Size::index(ROW, &self.rows.elements()), true))
+    fn blame(&self, builder: &mut Builder<'_>) -> Slot {
+        Slot::new(1).assign("faulty", self.bin(builder, &Size::index(ROW, &self.rows.elements()), true))
     }
 
     /// The bin of `row`, or -1 if an index is out of range. Unless that `is_reported`, no branch is taken.

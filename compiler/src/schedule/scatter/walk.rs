@@ -2,10 +2,10 @@
 
 use super::Problem;
 use crate::dtype::DType;
-use crate::fuse::Place;
+use crate::lower::Place;
 use crate::scalar::Reducer;
 use crate::schedule::lines::{Lanes, Steps, THREADS, combining};
-use crate::schedule::{Builder, Call, Filled, Fills, Hole, Job, ROW, Task, WARP, fills, map};
+use crate::schedule::{Arguments, Builder, Call, Instance, Job, ROW, Slot, Task, WARP, fills, map};
 use crate::size::Size;
 
 /// The rows that a thread has in flight on their way to memory, and on their way to bins on chip.
@@ -20,21 +20,21 @@ const MERGING_TEAM: u32 = 32;
 /// How threads are laid over a row.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Tiling {
-    lanes: Lanes,
+    vector_width: Lanes,
     /// The adjacent threads that share a row.
     across: u32,
 }
 
 impl Tiling {
     pub fn new(job: Job<'_>, problem: &Problem<'_>, most_lanes: u32) -> Tiling {
-        let lanes = Lanes::dividing(job, &problem.width.elements(), most_lanes);
-        let columns = job.costs.count(&problem.width.elements()) / f64::from(lanes.count);
-        Tiling { lanes, across: (columns.min(WARP.into()) as u32).next_power_of_two() }
+        let vector_width = Lanes::dividing(job, &problem.width.elements(), most_lanes);
+        let columns = job.costs.count(&problem.width.elements()) / f64::from(vector_width.count);
+        Tiling { vector_width, across: (columns.min(WARP.into()) as u32).next_power_of_two() }
     }
 
     /// The blocks side by side in a row.
     fn strips(&self, problem: &Problem<'_>) -> Size {
-        problem.width.elements().ceil_div(&(self.across * self.lanes.count).into())
+        problem.width.elements().ceil_div(&(self.across * self.vector_width.count).into())
     }
 
     /// How many ways to split the rows so that each thread has `items` of them, up to about `blocks` in all.
@@ -45,18 +45,18 @@ impl Tiling {
     }
 
     /// Starts a kernel whose template extends `scatter/walk`.
-    fn kernel<'a>(&self, steps: &Steps<'a>, problem: &Problem<'_>) -> (Builder<'a>, Fills) {
-        let (mut builder, rows) = (self.lanes.assumed(steps.builder()), problem.rows.elements());
+    fn kernel<'a>(&self, steps: &Steps<'a>, problem: &Problem<'_>) -> (Builder<'a>, Arguments) {
+        let (mut builder, rows) = (self.vector_width.assumed(steps.builder()), problem.rows.elements());
         let bin = problem.bin(&mut builder, &Size::index(ROW, &rows), false);
         let mut fills = fills! {
             rows,
             value: problem.ty.dtype.computed_as(),
             across: self.across,
-            lanes: self.lanes.count,
-            columns: problem.columns(&builder, &self.lanes).0,
-            locate: Hole::new(1).assign("bins[item]", bin),
+            vector_width: self.vector_width.count,
+            columns: problem.columns(&builder, &self.vector_width).0,
+            locate: Slot::new(1).assign("bins[item]", bin),
             blame: problem.blame(&mut builder),
-            read: problem.read(&mut builder, &self.lanes),
+            read: problem.read(&mut builder, &self.vector_width),
         };
         fills.extend(problem.reducer.into_iter().flat_map(|it| combining(&mut builder, it, problem.ty.dtype)));
         (builder, fills)
@@ -79,12 +79,12 @@ pub fn build_direct(steps: &mut Steps<'_>, problem: &Problem<'_>, tiling: &Tilin
     let parts = tiling.parts(problem, THREADS, items, problem.reducer.map(|_| job.per_multiprocessor(6)));
     fills.extend(fills! { parts: &parts, items, result: builder.writes(result.0, &result.1) });
     fills.extend(problem.reducer.into_iter().flat_map(|reducer| atomic(reducer, problem.ty.dtype)));
-    let filled = Filled::new(if problem.reducer.is_some() { "scatter/atomic" } else { "scatter/assign" }, fills);
+    let filled = Instance::new(if problem.reducer.is_some() { "scatter/atomic" } else { "scatter/assign" }, fills);
     steps.launch(builder, filled, parts * tiling.strips(problem), THREADS);
 }
 
 /// The atomic function for `reducer` and the type that it takes. Without one, the bits are compared and swapped.
-fn atomic(reducer: Reducer, dtype: DType) -> Fills {
+fn atomic(reducer: Reducer, dtype: DType) -> Arguments {
     let bits = if dtype.bytes() == 8 { DType::U64 } else { DType::U32 };
     let (instruction, word) = match (reducer, dtype.is_float()) {
         (Reducer::Sum, true) => ("atomicAdd", dtype),
@@ -109,9 +109,10 @@ impl Private {
         let [rows, bins] = [&problem.rows, &problem.bins].map(|shape| job.costs.count(&shape.elements()));
         let capacity = job.capacity(&problem.bins.elements()).checked_mul(PRIVATE_THREADS)?;
         let lane_bytes = capacity.checked_mul(problem.ty.dtype.bytes() as u32)?;
-        let lanes = (PRIVATE_BYTES.min(job.costs.target.shared_bytes) / lane_bytes).min(problem.most_lanes());
-        let tiling = Tiling::new(job, problem, lanes);
-        (lanes > 0 && rows >= bins).then(|| Private { shared_bytes: lane_bytes * tiling.lanes.count, tiling })
+        let vector_width = (PRIVATE_BYTES.min(job.costs.target.shared_bytes) / lane_bytes).min(problem.most_lanes());
+        let tiling = Tiling::new(job, problem, vector_width);
+        (vector_width > 0 && rows >= bins)
+            .then(|| Private { shared_bytes: lane_bytes * tiling.vector_width.count, tiling })
     }
 
     pub fn build(&self, steps: &mut Steps<'_>, problem: &Problem<'_>, reducer: Reducer) {
@@ -125,7 +126,7 @@ impl Private {
 
         let (mut builder, mut fills) = tiling.kernel(steps, problem);
         fills.extend(fills! { bins, parts: &parts, items: PRIVATE_ITEMS, partials: builder.writes(partials, &ty) });
-        let filled = Filled { shared_bytes: *shared_bytes, ..Filled::new("scatter/private", fills) };
+        let filled = Instance { shared_bytes: *shared_bytes, ..Instance::new("scatter/private", fills) };
         steps.launch(builder, filled, &parts * tiling.strips(problem), PRIVATE_THREADS);
 
         let mut builder = steps.builder();
@@ -141,6 +142,6 @@ impl Private {
         };
         fills.extend(combining(&mut builder, reducer, dtype));
         let blocks = cells.ceil_div(&(THREADS / MERGING_TEAM).into());
-        steps.launch(builder, Filled::new("scatter/merge", fills), blocks, THREADS);
+        steps.launch(builder, Instance::new("scatter/merge", fills), blocks, THREADS);
     }
 }

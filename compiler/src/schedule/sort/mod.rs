@@ -8,10 +8,10 @@ mod radix;
 mod select;
 
 use super::lines::{Lines, Steps, Stored};
-use super::{Builder, COLUMN, Fills, Hole, Job, NARROW_LIMIT, Task, fills};
+use super::{Arguments, Builder, COLUMN, Job, NARROW_LIMIT, Slot, Task, fills};
 use crate::dtype::DType;
-use crate::fuse::Place;
 use crate::ir::{Kind, Sort};
+use crate::lower::Place;
 use crate::scalar::ValueId;
 use crate::size::Size;
 
@@ -124,7 +124,7 @@ impl<'a> Sorter<'_, 'a> {
     }
 
     /// Starts a kernel that reads the keys so far, and perhaps their positions.
-    fn kernel(&self, with_positions: bool) -> (Builder<'a>, Fills) {
+    fn kernel(&self, with_positions: bool) -> (Builder<'a>, Arguments) {
         let (problem, mut builder) = (self.problem, self.steps.builder());
         let (dtype, width) = (problem.dtype, 8 * problem.dtype.bytes());
         let sign = u64::from(dtype.is_integer() && dtype.is_signed()) << (width - 1);
@@ -152,13 +152,13 @@ impl<'a> Sorter<'_, 'a> {
         (builder, fills)
     }
 
-    fn element_at(&self, builder: &mut Builder<'_>) -> Hole {
+    fn element_at(&self, builder: &mut Builder<'_>) -> Slot {
         let lines = &self.problem.lines;
-        Hole::new(1).assign("element", (self.read)(builder, &lines.index(Size::index(COLUMN, lines.length()))))
+        Slot::new(1).assign("element", (self.read)(builder, &lines.index(Size::index(COLUMN, lines.length()))))
     }
 
     /// Has a kernel leave rows of `columns` pairs for the next.
-    fn pass_on(&mut self, builder: &mut Builder<'_>, columns: Size) -> Fills {
+    fn pass_on(&mut self, builder: &mut Builder<'_>, columns: Size) -> Arguments {
         let count = self.problem.lines.rows() * &columns;
         let [keys, positions] =
             [self.problem.key(), self.variant.position].map(|dtype| self.steps.scratch(dtype, count.clone()));
@@ -172,12 +172,12 @@ impl<'a> Sorter<'_, 'a> {
     }
 
     /// Has the last kernel leave what is wanted.
-    fn conclude(&mut self, builder: &mut Builder<'_>) -> Fills {
+    fn conclude(&mut self, builder: &mut Builder<'_>) -> Arguments {
         let Problem { lines, keep, dtype, .. } = self.problem;
         if !self.has_results() {
             return self.pass_on(builder, keep.clone());
         }
-        let (index, mut work) = (lines.index(Size::index(COLUMN, keep)), Hole::new(1));
+        let (index, mut work) = (lines.index(Size::index(COLUMN, keep)), Slot::new(1));
         for (result, name) in self.results.iter().zip(["element", "position"]) {
             if let Some((place, ty)) = result {
                 let value = builder.given(name, ty.dtype);
@@ -195,7 +195,7 @@ impl<'a> Sorter<'_, 'a> {
 }
 
 fn head(job: Job<'_>) -> &Sort {
-    let Kind::Sort(sort) = &job.head().1.kind else { unreachable!("the group is a sort's") };
+    let Kind::Sort(sort) = &job.head().1.kind else { unreachable!("the fusion is a sort's") };
     sort
 }
 

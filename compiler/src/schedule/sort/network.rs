@@ -1,7 +1,7 @@
 //! Sorts rows that fit in shared memory, several to a block if they are short.
 
 use super::{Problem, Sorter};
-use crate::schedule::{Fill, Filled, Job, fills};
+use crate::schedule::{Argument, Instance, Job, fills};
 use crate::size::Size;
 
 /// The entries that a thread holds.
@@ -53,11 +53,11 @@ impl Sorter<'_, '_> {
             capacity,
             bits: capacity.ilog2(),
             tile_bits: tile.ilog2(),
-            pairs: comparisons(capacity.min(HELD)).into_iter().map(Fill::from_iter).collect::<Fill>(),
+            pairs: comparisons(capacity.min(HELD)).into_iter().map(Argument::from_iter).collect::<Argument>(),
             keep: &problem.keep,
             strided_result: self.variant.strided,
         });
-        let filled = Filled { shared_bytes: shared_bytes(problem, tile), ..Filled::new("sort/network", fills) };
+        let filled = Instance { shared_bytes: shared_bytes(problem, tile), ..Instance::new("sort/network", fills) };
         let blocks = problem.lines.rows().ceil_div(&(tile / capacity).into());
         self.steps.launch(builder, filled, blocks, tile / HELD);
     }

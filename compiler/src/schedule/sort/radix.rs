@@ -6,7 +6,7 @@ use crate::dtype::DType;
 use crate::ir::Type;
 use crate::scalar::Reducer;
 use crate::schedule::lines::{Lines, THREADS};
-use crate::schedule::{Builder, Filled, Job, cumulate, fills};
+use crate::schedule::{Builder, Instance, Job, fills, scan};
 use crate::size::{Shape, Size};
 
 /// The values of a digit, each of which has a thread.
@@ -18,7 +18,7 @@ const UNPACKED: u32 = 16;
 pub struct Variant {
     /// The pairs that a thread holds.
     items: u32,
-    scan: cumulate::Variant,
+    scan: scan::Variant,
     /// Whether the rows are longer than what is kept of them.
     trimmed: bool,
 }
@@ -31,7 +31,7 @@ fn table(problem: &Problem, columns: &Size, items: u32) -> (Size, Shape) {
 
 pub fn choose(job: Job<'_>, problem: &Problem, columns: &Size, position: DType) -> Variant {
     let items = if problem.dtype.bytes() + position.bytes() <= 8 { 16 } else { 8 };
-    let scan = cumulate::Variant::new(job, &Lines { shape: table(problem, columns, items).1, axis: 1 }, position);
+    let scan = scan::Variant::new(job, &Lines { shape: table(problem, columns, items).1, axis: 1 }, position);
     Variant { items, scan, trimmed: job.costs.count(columns) > job.costs.count(&problem.keep) }
 }
 
@@ -47,7 +47,7 @@ impl Sorter<'_, '_> {
             fills.extend(self.conclude(&mut builder));
             fills.extend(fills! { keep, items: UNPACKED });
             let blocks = (lines.rows() * keep.ceil_div(&UNPACKED.into())).ceil_div(&THREADS.into());
-            self.steps.launch(builder, Filled::new("sort/unpack", fills), blocks, THREADS);
+            self.steps.launch(builder, Instance::new("sort/unpack", fills), blocks, THREADS);
         }
     }
 
@@ -62,7 +62,7 @@ impl Sorter<'_, '_> {
         let (mut builder, mut fills) = self.kernel(false);
         fills.extend(tiling(&mut builder));
         fills.extend(fills! { counts: builder.writes(counts, &ty) });
-        self.steps.launch(builder, Filled::new("sort/count", fills), blocks.clone(), THREADS);
+        self.steps.launch(builder, Instance::new("sort/count", fills), blocks.clone(), THREADS);
 
         let count = |builder: &mut Builder<'_>, index: &[Size]| {
             builder.lowering.load(counts, &ty, ty.shape.flatten(index), None)
@@ -73,6 +73,6 @@ impl Sorter<'_, '_> {
         fills.extend(tiling(&mut builder));
         fills.extend(fills! { ends: builder.reads(ends, &ty) });
         fills.extend(if concludes { self.conclude(&mut builder) } else { self.pass_on(&mut builder, self.columns()) });
-        self.steps.launch(builder, Filled::new("sort/move", fills), blocks, THREADS);
+        self.steps.launch(builder, Instance::new("sort/move", fills), blocks, THREADS);
     }
 }

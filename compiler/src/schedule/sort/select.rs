@@ -2,7 +2,7 @@
 
 use super::{Problem, Sorter};
 use crate::schedule::lines::THREADS;
-use crate::schedule::{Filled, Job, WARP, fills};
+use crate::schedule::{Instance, Job, WARP, fills};
 use crate::size::Size;
 
 /// Rows up to this length are sorted as quickly as they are selected from.
@@ -60,6 +60,6 @@ impl Sorter<'_, '_> {
             // Each thread looks after eight counts.
             digit_bits: variant.threads.ilog2() + 3,
         });
-        self.steps.launch(builder, Filled::new("sort/select", fills), problem.lines.rows() * parts, variant.threads);
+        self.steps.launch(builder, Instance::new("sort/select", fills), problem.lines.rows() * parts, variant.threads);
     }
 }

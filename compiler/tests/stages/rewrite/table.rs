@@ -108,7 +108,7 @@ impl Judge {
         // On so slow a GPU launches count for nothing, and small tensors are rewritten as large ones are.
         let (core, mut target) = (g.core().unwrap(), Target::typical(90).unwrap());
         (target.bandwidth, target.flops) = (target.bandwidth / 1e7, target.flops / 1e7);
-        let costs = Costs { target: &target, sizes: &core.interface.hints() };
+        let costs = Costs { target: &target, sizes: &core.interface.hints(), options: &Default::default() };
         let mut simplify = |core: &Core| rewrite(core, costs, strict, &mut self.rewrites).unwrap();
         let rewritten = simplify(&core);
         let whole = Split { run: simplify(&differentiate(&rewritten).unwrap()), ahead: None };

@@ -15,10 +15,10 @@ pub(super) fn encode(address: Address, map: &TensorMap<u64>) -> Result<[u8; 128]
     struct Encoded([u8; 128]);
     let dtype = if map.element_bytes == 2 { CU_TENSOR_MAP_DATA_TYPE_UINT16 } else { CU_TENSOR_MAP_DATA_TYPE_UINT32 };
     // No box is ever copied from an empty tensor, but the driver refuses to describe one.
-    let extents: Vec<u64> = map.axes.iter().map(|&(extent, ..)| extent.max(1)).collect();
+    let extents: Vec<u64> = map.axes.iter().map(|axis| axis.extent.max(1)).collect();
     let strides: Vec<u64> =
-        map.axes[1..].iter().map(|(_, stride, _)| (stride * u64::from(map.element_bytes)).max(16)).collect();
-    let (sides, steps): (Vec<u32>, Vec<u32>) = map.axes.iter().map(|&(.., side)| (side, 1)).unzip();
+        map.axes[1..].iter().map(|axis| (axis.stride * u64::from(map.element_bytes)).max(16)).collect();
+    let (sides, steps): (Vec<u32>, Vec<u32>) = map.axes.iter().map(|axis| (axis.box_extent, 1)).unzip();
     let mut encoded = Encoded([0; 128]);
     // SAFETY: each array has an entry for every axis that the driver expects, and it does not follow the address.
     unsafe {

@@ -111,7 +111,7 @@ fn rewritten(core: &Core, strict: bool, identity: &Option<[String; 2]>) -> Resul
     // On so slow a GPU launches count for nothing, and small tensors are rewritten as large ones are.
     let (mut target, mut used) = (Target::typical(90)?, Rewrites::new());
     (target.bandwidth, target.flops) = (target.bandwidth / 1e7, target.flops / 1e7);
-    let costs = Costs { target: &target, sizes: &core.interface.hints() };
+    let costs = Costs { target: &target, sizes: &core.interface.hints(), options: &Default::default() };
     let forward = rewrite(&hoist_products(core, costs, &mut used)?, costs, strict, &mut used)?;
     let whole = rewrite(&differentiate(&forward)?, costs, strict, &mut used)?;
     let whole = if let Some([from, to]) = identity { rewrite_by(&whole, costs, from, to)? } else { whole };

@@ -1,0 +1,44 @@
+//! Reductions and matmuls so short that one thread computes each result in straight-line code.
+
+use crate::ir::{Core, Kind, Node, NodeId};
+use crate::size::Size;
+
+/// The most elements that one thread combines in straight-line code.
+const MAX_UNROLLED: i64 = 32;
+/// The same for a window, which shares most of them with the thread's other windows.
+const MAX_TAPS: i64 = 81;
+/// The most nodes that are searched for the view that makes the windows.
+const MAX_SEARCHED: usize = 16;
+
+/// How many elements a reduction or a matmul combines for each result, if they are few enough to be unrolled.
+pub fn unrolled_length(core: &Core, id: NodeId) -> Option<i64> {
+    let shape = &core[*core[id].args.first()?].ty.shape;
+    let length = match &core[id].kind {
+        Kind::Reduce(_, axes) => shape.select(axes).elements(),
+        Kind::Matmul => shape.last()?.clone(),
+        _ => return None,
+    };
+    length.as_constant().filter(|&length| length <= MAX_UNROLLED || (length <= MAX_TAPS && is_over_windows(core, id)))
+}
+
+/// Whether `id` reduces windows that overlap, as a depthwise convolution does. It is then a stencil in all but name.
+pub fn is_over_windows(core: &Core, id: NodeId) -> bool {
+    let (Kind::Reduce(_, axes), &[terms]) = (&core[id].kind, &core[id].args[..]) else { return false };
+    let shape = &core[terms].ty.shape;
+    let slides = |index: &Size| {
+        let Some((_, strides)) = index.as_strided(shape.len()) else { return false };
+        let steps_over = |a: usize, b: usize| (&strides[b] * &shape[b]).at_most(&strides[a]);
+        let overlap = |tap: usize, place: usize| !steps_over(tap, place) && !steps_over(place, tap);
+        let mut places = (0..shape.len()).filter(|axis| !axes.contains(axis));
+        places.any(|place| axes.iter().any(|&tap| overlap(tap, place)))
+    };
+    let mut pending = vec![terms];
+    for _ in 0..MAX_SEARCHED {
+        match pending.pop().map(|node| &core[node]) {
+            Some(Node { kind: Kind::View(view), .. }) if view.index.iter().any(slides) => return true,
+            Some(Node { kind: Kind::Map(_), args, .. }) => pending.extend(args),
+            _ => {}
+        }
+    }
+    false
+}

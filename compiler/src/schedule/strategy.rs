@@ -1,0 +1,168 @@
+//! The ways to schedule a fusion, and the dispatch to the folder that knows each.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use indexmap::IndexSet;
+
+use super::{
+    Builder, FusionAnalysis, Task, WARP, attention, custom, elementwise, linalg, loops, map, matmul, reduce, scan,
+    scatter, sort,
+};
+use crate::cost::Costs;
+use crate::error::{Error, Result};
+use crate::fuse::{FusedGraph, Fusion, FusionKind};
+use crate::ir::{Custom, Kind, Loop, Node, NodeId};
+use crate::lower::Place;
+use crate::size::Size;
+
+/// Indices stay in 32 bits while every tensor, and every step of their arithmetic, is below this. The margin covers a
+/// grid's overshoot.
+pub const NARROW_LIMIT: f64 = (1 << 30) as f64;
+
+/// All that the sizes decide about a fusion.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Variant {
+    pub strategy: Strategy,
+    /// Whether indices need 64 bits.
+    pub wide: bool,
+    /// The symbols that are multiples of the vector width, where that lets more accesses be whole vectors.
+    pub multiples: BTreeSet<Arc<str>>,
+}
+
+/// A skeleton with its tile sizes, or a library call.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Strategy {
+    Elementwise(elementwise::ElementwiseStrategy),
+    Reduce(reduce::Variant),
+    Matmul(matmul::MatmulStrategy),
+    Attention(attention::Variant),
+    Scatter(scatter::Variant),
+    Scan(Option<scan::Variant>),
+    Sort(sort::Variant),
+    Linalg(linalg::Variant),
+    /// One copy for each piece of a concat.
+    Concat,
+    Loop(Arc<Loop>),
+    Custom(Arc<Custom>),
+    Sample,
+}
+
+impl Strategy {
+    /// Whether its kernels gain by knowing which symbols are multiples of the vector width.
+    fn specialises_on_multiples(&self) -> bool {
+        match self {
+            Strategy::Matmul(it) => it.has_elementwise_epilogue(),
+            Strategy::Attention(_) | Strategy::Scatter(_) | Strategy::Scan(_) => false,
+            _ => true,
+        }
+    }
+}
+
+/// A fusion, with what its scheduling needs to know.
+#[derive(Clone, Copy)]
+pub struct Job<'a> {
+    pub fused: &'a FusedGraph,
+    pub fusion: &'a Fusion,
+    pub analysis: &'a FusionAnalysis,
+    pub costs: Costs<'a>,
+}
+
+impl<'a> Job<'a> {
+    /// The fusion's first node, which in an opaque fusion is the only one besides its tuple elements.
+    pub fn head(self) -> (NodeId, &'a Node) {
+        let id = self.fusion.members[0].node;
+        (id, &self.fused.core[id])
+    }
+
+    /// The least power of two that holds `size`. Small symbolic sizes share one, and so share a variant.
+    pub fn capacity(self, size: &Size) -> u32 {
+        let least = if size.symbols().is_empty() { 1 } else { WARP };
+        (self.costs.count(size).min(f64::from(1 << 30)) as u32).max(least).next_power_of_two()
+    }
+
+    /// `count` for each multiprocessor.
+    pub fn per_multiprocessor(self, count: u32) -> u32 {
+        count * self.costs.target.multiprocessors
+    }
+
+    /// Where the element at `position` of the head's tuple is written, whether or not anything reads it.
+    pub fn part(self, position: usize) -> Place {
+        let is_wanted =
+            |node: &NodeId| matches!(self.fused.core[*node].kind, Kind::TupleElement(at, _) if at == position);
+        let element = self.fusion.members.iter().map(|member| member.node).find(is_wanted);
+        element.map_or(Place::Scratch(self.head().0, position), Place::Node)
+    }
+
+    /// The variants that suit the sizes, of which the first is likely to be the quickest.
+    pub fn candidates(self) -> Result<Vec<Variant>> {
+        self.cached_candidates(&mut matmul::CandidateCache::default())
+    }
+
+    /// The same, with a `cache` that is valid at these sizes.
+    pub fn cached_candidates(self, cache: &mut matmul::CandidateCache) -> Result<Vec<Variant>> {
+        let multiples = self.multiples();
+        let strategies = match self.fusion.kind {
+            FusionKind::Elementwise | FusionKind::Stencil => wrap(elementwise::candidates(self), Strategy::Elementwise),
+            FusionKind::Reduction => wrap(reduce::candidates(self, &multiples), Strategy::Reduce),
+            FusionKind::Matmul if let Some(problem) = attention::Problem::of(self) => {
+                wrap(attention::candidates(self, &problem), Strategy::Attention)
+            }
+            FusionKind::Matmul => wrap(matmul::candidates(self, cache), Strategy::Matmul),
+            FusionKind::Opaque => self.opaque_candidates()?,
+        };
+        let location = &self.fused.core.origin(self.head().0).location;
+        let wide = self.analysis.is_wide(self.costs.sizes).map_err(|error| error.at(location))?;
+        let variant = |strategy: Strategy| {
+            let multiples = if strategy.specialises_on_multiples() { multiples.clone() } else { BTreeSet::new() };
+            Variant { strategy, wide, multiples }
+        };
+        Ok(strategies.into_iter().map(variant).collect::<IndexSet<_>>().into_iter().collect())
+    }
+
+    /// The symbols that are multiples of the vector width at these sizes, and of which that is worth knowing.
+    fn multiples(self) -> BTreeSet<Arc<str>> {
+        let width = self.analysis.vector_width;
+        let undecided = self.analysis.vector_extents.iter().filter(|extent| extent.exact_div(&width.into()).is_none());
+        let is_multiple = |name: &Arc<str>| self.costs.count(&Size::symbol(name)) % f64::from(width) == 0.0;
+        undecided.flat_map(Size::symbols).filter(is_multiple).collect()
+    }
+
+    /// The candidates for a node that has an algorithm of its own.
+    fn opaque_candidates(self) -> Result<Vec<Strategy>> {
+        Ok(match &self.head().1.kind {
+            Kind::Concat(_) => vec![Strategy::Concat],
+            Kind::Factor(_) | Kind::Solve(_) => wrap(linalg::candidates(self), Strategy::Linalg),
+            Kind::Custom(it) => vec![Strategy::Custom(it.clone())],
+            Kind::Sample => vec![Strategy::Sample],
+            Kind::Loop(it) => vec![Strategy::Loop(it.clone())],
+            Kind::Scatter(..) => vec![Strategy::Scatter(scatter::choose(self))],
+            Kind::Scan(..) => vec![Strategy::Scan(scan::choose(self))],
+            Kind::Sort(_) => vec![Strategy::Sort(sort::choose(self))],
+            kind => return Err(Error::internal(format!("no skeleton computes `{kind}`"))),
+        })
+    }
+
+    /// The tasks of `variant`, in order.
+    pub fn build(self, variant: &Variant) -> Vec<Task> {
+        let builder = || Builder::new(self, variant);
+        match &variant.strategy {
+            Strategy::Elementwise(it) => elementwise::build(builder(), it),
+            Strategy::Reduce(it) => reduce::build(builder, it),
+            Strategy::Matmul(it) => matmul::build(builder(), it),
+            Strategy::Attention(it) => attention::build(builder(), it),
+            Strategy::Scatter(it) => scatter::build(builder(), it),
+            Strategy::Scan(it) => scan::build(builder(), it.as_ref()),
+            Strategy::Sort(it) => sort::build(builder(), it),
+            Strategy::Linalg(it) => linalg::build(builder(), *it),
+            Strategy::Concat => map::build_pieces(builder),
+            Strategy::Loop(it) => loops::build(builder, it),
+            Strategy::Custom(it) => custom::build(builder(), it),
+            Strategy::Sample => custom::build_sample(builder()),
+        }
+    }
+}
+
+fn wrap<T>(candidates: Vec<T>, strategy: fn(T) -> Strategy) -> Vec<Strategy> {
+    candidates.into_iter().map(strategy).collect()
+}
