@@ -11,8 +11,9 @@ use crate::emit::{KernelSource, emit};
 use crate::error::{Error, Result};
 use crate::fuse::{FusedGraph, fuse, prepare, with_aligned_operands};
 use crate::ir::{Core, Kind, NodeId};
+use crate::lower::Place;
 use crate::options::Options;
-use crate::plan::{Action, KernelId, Plan, plan};
+use crate::plan::{Action, KernelId, Plan, Provenance, plan};
 use crate::rewrite::{Rewrites, Split, hoist_products, rewrite, split};
 use crate::schedule::{Choices, Cover, Kernel, Scheduler};
 use crate::size::Sizes;
@@ -138,6 +139,12 @@ impl Compiled {
     /// For the groups with each signature, a description of each candidate at `sizes`.
     pub fn candidates(&self, sizes: &Sizes) -> Result<BTreeMap<u64, Vec<String>>> {
         self.scheduler.candidates(self.costs(sizes))
+    }
+
+    /// The signature of the fusion that a step is from, by which its [candidates](Compiled::candidates) are chosen.
+    pub fn signature(&self, step: &Provenance) -> Option<u64> {
+        let (Place::Node(node) | Place::Scratch(node, _)) = *step.writes.first()?;
+        step.loops.iter().fold(&self.scheduler, |outer, node| &outer.bodies[node]).signature(node)
     }
 
     /// As [`Compiled::plan`], with other [candidates](Compiled::candidates) than the first.

@@ -1,16 +1,16 @@
 //! What is installed, where it was looked for, and how to get what is missing.
 
-use std::path::PathBuf;
+use std::collections::BTreeSet;
 use std::{fmt, fs};
 
 use serde::Serialize;
 
 use crate::device::{Properties, cuda};
 use crate::toolchain::host::HostCompiler;
-use crate::toolchain::library::{CUBLAS, CUBLASLT, CUDNN, CUSOLVER, Library, NVRTC};
+use crate::toolchain::library::{CUBLASLT, CUDNN, CUSOLVER, Library, NVRTC};
 pub use crate::toolchain::search::Folder;
 use crate::toolchain::{nvrtc, search};
-use crate::{Error, Result, cache};
+use crate::{Error, Result, Target, cache};
 
 /// What symfuse finds on this machine. Its `Display` is what `symfuse doctor` prints.
 #[derive(Clone, Debug, Serialize)]
@@ -62,34 +62,52 @@ impl Finding {
         let problem = match outcome {
             Ok(found) => return Finding::Found(found),
             Err(Error::Missing { problem, .. }) => problem,
-            Err(Error::Device(error)) => error.kind.to_string(),
+            Err(Error::Device(error)) => match error.detail {
+                Some(detail) => format!("{}: {detail}", error.kind),
+                None => error.kind.to_string(),
+            },
             Err(other) => other.to_string(),
         };
         Finding::Missing { problem, fix: fix.into() }
     }
 
-    fn library(library: &Library, describe: impl FnOnce(PathBuf) -> Result<String>) -> Finding {
-        Finding::new(library.find().and_then(describe), library.install())
+    fn library(library: &Library, load: fn() -> Result<()>) -> Finding {
+        let path = library.find().map_err(Error::from);
+        Finding::new(path.and_then(|path| load().map(|()| path.display().to_string())), library.install())
+    }
+
+    /// The NVRTC for each of the `gpus` that is supported, or with none the first that loads.
+    fn nvrtc(gpus: &[Properties]) -> Finding {
+        let supported = gpus.iter().filter(|gpu| is_supported(gpu));
+        let found = supported.map(|gpu| nvrtc::describe(Some(gpu.arch))).collect::<Result<BTreeSet<_>>>();
+        let found = found.and_then(|found| match found.is_empty() {
+            true => nvrtc::describe(None),
+            false => Ok(Vec::from_iter(found).join("; ")),
+        });
+        Finding::new(found, NVRTC.install())
     }
 }
 
-/// Looks for everything. It starts the driver and loads NVRTC, but takes no memory on a GPU.
+fn is_supported(gpu: &Properties) -> bool {
+    Target::typical(gpu.arch).is_ok()
+}
+
+/// Looks for everything. It starts the driver and loads the libraries, but takes no memory on a GPU.
 pub fn report() -> Report {
-    let describe = |gpu: Properties| {
-        format!("{}, sm_{}, {:.0} GiB", gpu.name, gpu.arch, gpu.memory_bytes as f64 / f64::from(1 << 30))
+    let describe = |gpu: &Properties| {
+        let remark = if is_supported(gpu) { "" } else { ", not supported: sm_75 to sm_121 are" };
+        format!("{}, sm_{}, {:.0} GiB{remark}", gpu.name, gpu.arch, gpu.memory_bytes as f64 / f64::from(1 << 30))
     };
-    let gpus = cuda::list().map(|gpus| Vec::from_iter(gpus.into_iter().map(describe)));
+    let gpus = cuda::list();
     let version = cuda::driver_version().map(|(major, minor)| format!("for CUDA {major}.{minor}")).unwrap_or_default();
     let [install_driver, install_compiler] = installers(&fs::read_to_string("/etc/os-release").unwrap_or_default());
     Report {
-        gpus: gpus.as_deref().unwrap_or_default().to_vec(),
+        gpus: gpus.iter().flatten().map(describe).collect(),
+        nvrtc: Finding::nvrtc(gpus.as_deref().unwrap_or_default()),
         driver: Finding::new(gpus.map(|_| version), install_driver),
-        nvrtc: Finding::library(&NVRTC, |path| {
-            nvrtc::version(&path).map(|(major, minor)| format!("{major}.{minor}, {}", path.display()))
-        }),
-        cublaslt: Finding::library(&CUBLASLT, |path| Ok(path.display().to_string())),
-        cudnn: Finding::library(&CUDNN, |path| CUBLASLT.find().map(|_| path.display().to_string())),
-        cusolver: Finding::library(&CUSOLVER, |path| CUBLAS.find().map(|_| path.display().to_string())),
+        cublaslt: Finding::library(&CUBLASLT, cuda::cublaslt::load),
+        cudnn: Finding::library(&CUDNN, cuda::cudnn::load),
+        cusolver: Finding::library(&CUSOLVER, cuda::solver::load),
         host_compiler: Finding::new(
             HostCompiler::find().map(|found| found.path.display().to_string()),
             install_compiler,

@@ -40,6 +40,7 @@ mod program;
 mod sync;
 mod threads;
 mod toolchain;
+mod warning;
 
 pub use batches::Batches;
 pub use buffer::{Buffer, Value};

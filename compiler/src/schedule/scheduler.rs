@@ -69,6 +69,12 @@ impl Scheduler {
         Ok(tasks)
     }
 
+    /// The signature of the first fusion that computes `node`.
+    pub fn signature(&self, node: NodeId) -> Option<u64> {
+        let at = self.fused.fusions.iter().position(|it| it.members.iter().any(|member| member.node == node))?;
+        Some(self.analyses[at].signature)
+    }
+
     /// For each signature of a fusion here or in a loop, a description of each of its candidates.
     pub fn candidates(&self, costs: Costs<'_>) -> Result<BTreeMap<u64, Vec<String>>> {
         let mut all = BTreeMap::new();

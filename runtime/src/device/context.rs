@@ -33,6 +33,7 @@ impl Context {
 
     /// The stream that the calling thread has [`entered`], or else its own.
     pub fn stream(&'static self) -> Result<Arc<Queue>> {
+        self.driver.check_process()?;
         let innermost =
             |entered: &RefCell<Vec<Arc<Queue>>>| entered.borrow().iter().rfind(|it| it.context() == self).cloned();
         match ENTERED.try_with(innermost) {
@@ -43,6 +44,7 @@ impl Context {
     }
 
     pub(super) fn stream_at(&'static self, seat: usize) -> Result<Arc<Queue>> {
+        self.driver.check_process()?;
         let mut streams = lock(&self.streams);
         if streams.len() <= seat {
             streams.resize(seat + 1, None);
@@ -53,27 +55,28 @@ impl Context {
         }
     }
 
-    fn streams(&self) -> Vec<Arc<Queue>> {
-        lock(&self.streams).iter().flatten().cloned().collect()
+    fn streams(&self) -> Result<Vec<Arc<Queue>>> {
+        self.driver.check_process()?;
+        Ok(lock(&self.streams).iter().flatten().cloned().collect())
     }
 
     /// Waits for every stream, and reports a fault.
     ///
     /// Streams are waited for one by one because `cuCtxSynchronize` would break a capture on another thread.
     pub fn wait(&self) -> Result<()> {
-        let outcomes: Vec<_> = self.streams().iter().map(|stream| stream.wait(None)).collect();
+        let outcomes: Vec<_> = self.streams()?.iter().map(|stream| stream.wait(None)).collect();
         outcomes.into_iter().collect()
     }
 
     /// Reports a fault in the work that `thread` queued, on whichever stream. It waits only for work that can fault.
     pub(super) fn report_faults(&self, thread: ThreadId) -> Result<()> {
-        let mut streams = self.streams().into_iter().filter(|stream| stream.may_have_fault(thread));
+        let mut streams = self.streams()?.into_iter().filter(|stream| stream.may_have_fault(thread));
         streams.try_for_each(|stream| stream.wait(Some(thread)))
     }
 
     /// Waits until nothing queued so far can touch memory or code that is about to be freed.
     pub(super) fn drain(&self) {
-        for stream in self.streams() {
+        for stream in self.streams().unwrap_or_default() {
             // A stream that fails here has stopped for good, and says so again at its next wait.
             let _ = stream.synchronize();
         }

@@ -33,6 +33,9 @@ pub enum ErrorKind {
     /// The driver is shutting down.
     #[error("the driver is shutting down")]
     Deinitialized,
+    /// This process is a child that was forked after its parent had started the driver.
+    #[error("this process was forked after its parent had started CUDA, and cannot use a GPU")]
+    Forked,
     /// The context is not one, or has been destroyed.
     #[error("the GPU's context is not valid")]
     InvalidContext,
@@ -128,6 +131,7 @@ impl fmt::Display for Error {
                 f.write_str("\n  help: install NVIDIA's driver, or use the `cpu` or `emulated` device")
             }
             ErrorKind::InvalidDevice => f.write_str("\n  help: `symfuse doctor` lists the GPUs, which count from 0"),
+            ErrorKind::Forked => f.write_str("\n  help: fork before the first use of a GPU, or spawn a new process"),
             _ => Ok(()),
         }
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, CudaViewMut, DevicePtrMut};
 
+use super::cuda::ContextGuard;
 use super::driver::{Address, RawStream, Space};
 use super::view::invalid;
 use super::{Access, Context, Device, DeviceVec, Id, Memory, View};
@@ -30,6 +31,26 @@ fn adopt(
         ));
     }
     Ok(Memory::owned_by(context, Space::Device, start, bytes, Box::new(owner)))
+}
+
+/// Makes `context` current until the result is dropped. cudarc would make it current for good.
+fn make_current(context: &CudaContext) -> Result<ContextGuard> {
+    // SAFETY: it has been checked to be the primary context of an open device, which is retained for good.
+    unsafe { ContextGuard::enter(context.cu_ctx()) }
+}
+
+/// A slice that was taken over from cudarc, until it is given back.
+struct Adopted<T>(Option<CudaSlice<T>>);
+
+impl<T> Drop for Adopted<T> {
+    fn drop(&mut self) {
+        let Some(slice) = self.0.take() else { return };
+        match make_current(slice.context()) {
+            Ok(_current) => drop(slice),
+            // A forked child must not free its parent's memory.
+            Err(_) => std::mem::forget(slice),
+        }
+    }
 }
 
 /// Does `work`, which queues on `inner`, as though it were queued on `outer`.
@@ -114,10 +135,12 @@ impl<T: Pod + Send + Sync> DeviceVec<T> {
     pub fn from_cudarc(device: &Device, mut slice: CudaSlice<T>) -> Result<DeviceVec<T>> {
         located(|| {
             device.check_cudarc(slice.context())?;
+            let _current = make_current(slice.context())?;
             let (context, theirs, len) = (device.gpu()?, slice.stream().clone(), slice.len());
             // This puts the slice's own stream behind all its users.
             let (start, _) = slice.device_ptr_mut(&theirs);
-            let (memory, ours) = (adopt(context, start, len * size_of::<T>(), slice)?, context.stream()?);
+            let (memory, ours) =
+                (adopt(context, start, len * size_of::<T>(), Adopted(Some(slice)))?, context.stream()?);
             // SAFETY: both streams are alive, and of this context.
             unsafe { context.driver.follow(ours.raw(), RawStream(theirs.cu_stream().expose_provenance()))? };
             Access::on(&ours).write(&memory)?;
@@ -130,8 +153,9 @@ impl<T: Pod + Send + Sync> DeviceVec<T> {
     pub fn into_cudarc(self) -> Result<CudaSlice<T>> {
         located(|| {
             self.memory.settle()?;
-            let slice = Arc::into_inner(self.memory).and_then(|memory| memory.into_owner()?.downcast().ok());
-            slice.map(|slice| *slice).ok_or_else(|| invalid("into_cudarc", "the memory did not come from cudarc"))
+            let owner = Arc::into_inner(self.memory).and_then(Memory::into_owner);
+            let slice = owner.and_then(|owner| owner.downcast::<Adopted<T>>().ok()?.0.take());
+            slice.ok_or_else(|| invalid("into_cudarc", "the memory did not come from cudarc"))
         })
     }
 
@@ -150,7 +174,8 @@ impl<T: Pod + Send + Sync> DeviceVec<T> {
                 self.0.take().map(CudaSlice::leak);
             }
         }
-        located(|| self.device().check_cudarc(stream.context()))?;
+        let _current =
+            located(|| self.device().check_cudarc(stream.context()).and_then(|()| make_current(stream.context())))?;
         let len = self.len();
         // SAFETY: the stream is of this context, and cudarc keeps to a slice of the vector's length that cannot escape.
         unsafe {

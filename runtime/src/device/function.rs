@@ -40,6 +40,7 @@ impl Context {
     /// # Safety
     /// Loading may run code of the sources' on the host.
     pub unsafe fn kernels(&'static self, sources: &[Source<'_>]) -> Result<Vec<Arc<Function>>> {
+        self.driver.check_process()?;
         let digests: Vec<Hash> = sources.iter().map(Source::digest).collect();
         let mut found: HashMap<Hash, Arc<Function>> = {
             let loaded = lock(&self.loaded);

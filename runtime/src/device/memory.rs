@@ -173,6 +173,8 @@ impl Memory {
 
     /// Waits for the last write, and reports a fault in the work of the thread that queued it.
     pub fn settle(&self) -> Result<()> {
+        // A forked child does not inherit pinned memory either.
+        self.context.driver.check_process()?;
         let Some((writer, thread)) = lock(&self.uses).writer.clone() else { return Ok(()) };
         writer.wait()?;
         writer.stream.context().report_faults(thread)

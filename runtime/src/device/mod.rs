@@ -22,6 +22,7 @@ mod function;
 mod memory;
 mod queue;
 
+mod best;
 mod copy;
 mod foreign;
 mod kernels;
@@ -94,15 +95,6 @@ impl Shared {
 }
 
 impl Device {
-    /// The first GPU, or `cpu` if there is none.
-    #[track_caller]
-    pub fn best() -> Result<Device> {
-        match Device::cuda(0) {
-            Err(crate::Error::Device(Error { kind: ErrorKind::NoDevice, .. })) => Ok(Device::cpu()),
-            result => result,
-        }
-    }
-
     /// The reference evaluator, which computes the unoptimised graph node by node.
     pub fn cpu() -> Device {
         static CPU: LazyLock<Shared> = LazyLock::new(|| Shared::new(Id::Cpu, "reference evaluator".into(), None));
@@ -118,7 +110,7 @@ impl Device {
     /// The GPU with the number `ordinal`, counted from 0.
     #[track_caller]
     pub fn cuda(ordinal: usize) -> Result<Device> {
-        located(|| Device::open(Id::Cuda(ordinal), || cuda::open(ordinal)))
+        located(|| cuda::check_process().and_then(|()| Device::open(Id::Cuda(ordinal), || cuda::open(ordinal))))
     }
 
     fn open(id: Id, open: impl FnOnce() -> Result<(String, Context)>) -> Result<Device> {

@@ -3,10 +3,11 @@
 use std::sync::{Arc, Mutex};
 
 use symfuse_compiler::Compiled;
+use symfuse_compiler::schedule::Choices;
 
-use super::Program;
 use super::prepared::{Addresses, Prepared};
 use super::runner::upload_constants;
+use super::{Program, fallback};
 use crate::buffer::bytes_of;
 use crate::device::driver::Address;
 use crate::device::{Context, Memory, StatusWord};
@@ -30,7 +31,10 @@ impl Folded {
         let (mut plan, none) = (lock(&self.plan), Sizes::new());
         match &*plan {
             Some(plan) => Ok(plan.clone()),
-            None => Ok(plan.insert(Arc::new(Prepared::new(self.context, folding.plan(&none)?, &none)?)).clone()),
+            None => {
+                let prepared = fallback::prepare(self.context, folding, Compiled::plan_with, &none, &Choices::new())?;
+                Ok(plan.insert(Arc::new(prepared)).clone())
+            }
         }
     }
 

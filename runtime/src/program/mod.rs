@@ -4,6 +4,7 @@ mod arguments;
 mod bounds;
 mod call;
 mod checkpoint;
+mod fallback;
 mod folded;
 mod fuzzing;
 mod lane;
@@ -184,10 +185,17 @@ impl Program {
     }
 
     /// The plan at `sizes`, which are given as to [`Program::prepare`], and why it is so. It builds no kernel.
+    /// Once those sizes are prepared it is the plan that runs, without any call that a library declined.
     pub fn explain(&self, sizes: &Sizes) -> Result<Explanation> {
         match &self.engine {
             Engine::Reference(_) => Err(Error::refused("the cpu device has no plan", "compile for emulated or cuda")),
-            Engine::Planned(runner) => Ok(runner.compiled.explain(&self.bind(sizes, &[])?)?),
+            Engine::Planned(runner) => {
+                let sizes = self.bind(sizes, &[])?;
+                match runner.known(&sizes) {
+                    Some(prepared) => Ok(runner.compiled.report(prepared.executable(), &sizes)),
+                    None => Ok(runner.compiled.explain(&sizes)?),
+                }
+            }
         }
     }
 

@@ -189,7 +189,7 @@ impl Prepared {
 
 /// All that a library's choice depends on: the product without its ranges, and the alignment of `a`, `b`, what is added
 /// to their product, and `c`.
-fn essence(gemm: &Gemm) -> (Gemm, [u32; 4]) {
+pub(super) fn essence(gemm: &Gemm) -> (Gemm, [u32; 4]) {
     let added = Matrix { range: gemm.epilogue.residual.unwrap_or(gemm.c.range), ..gemm.c };
     let alignments = [&gemm.a, &gemm.b, &added, &gemm.c].map(|matrix| {
         let base = if matrix.range.buffer == Buffer::Arena { ALIGNMENT as u64 } else { BUFFER_ALIGNMENT };

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use symfuse_compiler::Compiled;
 use symfuse_compiler::schedule::Choices;
 
+use super::fallback;
 use super::folded::Folded;
 use super::lane::Lane;
 use super::prepared::Prepared;
@@ -59,14 +60,19 @@ impl Runner {
         })
     }
 
+    /// The plan for `sizes`, if it has been prepared.
+    pub fn known(&self, sizes: &Sizes) -> Option<Arc<Prepared>> {
+        lock(&self.plans).find(|prepared| prepared.sizes == *sizes).cloned()
+    }
+
     /// The plan for `sizes`, which are bound.
     pub fn prepared(&self, sizes: &Sizes) -> Result<Arc<Prepared>> {
-        let known = || lock(&self.plans).find(|prepared| prepared.sizes == *sizes).cloned();
-        if let Some(prepared) = known() {
+        self.context.driver.check_process()?;
+        if let Some(prepared) = self.known(sizes) {
             return Ok(prepared);
         }
         let _alone = lock(&self.preparing);
-        if let Some(prepared) = known() {
+        if let Some(prepared) = self.known(sizes) {
             return Ok(prepared);
         }
         let choices = lock(&self.choices).get(sizes).cloned().unwrap_or_default();
@@ -74,12 +80,12 @@ impl Runner {
         let mut prepared = std::thread::scope(|scope| {
             let folding = self.compiled.folding().filter(|_| is_first);
             let folding = folding.map(|folding| scope.spawn(|| self.folded.prepared(folding)));
-            let prepared = Prepared::new(self.context, self.compiled.plan_with(sizes, &choices)?, sizes);
+            let prepared = fallback::prepare(self.context, &self.compiled, Compiled::plan_with, sizes, &choices);
             folding.map(joined).transpose().and(prepared)
         })?;
         // Streams give way to a promise not to grow the arena.
         if (1..prepared.arena_bytes).contains(&self.reserved()) {
-            let lean = Prepared::new(self.context, self.compiled.plan_in_line(sizes, &choices)?, sizes)?;
+            let lean = fallback::prepare(self.context, &self.compiled, Compiled::plan_in_line, sizes, &choices)?;
             prepared = if lean.arena_bytes <= self.reserved() { lean } else { prepared };
         }
         let prepared = Arc::new(prepared);

@@ -3,11 +3,14 @@
 //! cudarc opens a library by its bare name, which misses pip's wheels and may find an older copy than the one that
 //! was chosen. So functions are looked up here, in one known file, and only their types come from cudarc.
 
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
+use libloading::os::unix::{self, RTLD_LOCAL, RTLD_NOW};
+
 use super::search::{self, Folder};
+use crate::Error;
 use crate::device::cuda;
-use crate::{Error, Result};
 
 /// One of NVIDIA's libraries.
 pub(crate) struct Library {
@@ -18,6 +21,19 @@ pub(crate) struct Library {
     major: fn(u32) -> u32,
     /// The requirement that pip installs it by, for CUDA 13 and for CUDA 12.
     wheels: [&'static str; 2],
+}
+
+/// Why a library cannot be used. Unlike an [`Error`] it can be kept, and given to everyone who asks.
+#[derive(Clone, Debug)]
+pub(crate) struct Missing {
+    pub problem: String,
+    pub help: String,
+}
+
+impl From<Missing> for Error {
+    fn from(Missing { problem, help }: Missing) -> Error {
+        Error::Missing { problem, help }
+    }
 }
 
 pub(crate) const NVRTC: Library = Library {
@@ -56,8 +72,13 @@ fn majors() -> &'static [u32] {
 }
 
 impl Library {
-    /// Its file.
-    pub fn find(&self) -> Result<PathBuf> {
+    /// The best of its files.
+    pub fn find(&self) -> Result<PathBuf, Missing> {
+        self.find_all().map(|mut files| files.swap_remove(0))
+    }
+
+    /// Those of its files that the driver can run, best first. There is at least one.
+    pub fn find_all(&self) -> Result<Vec<PathBuf>, Missing> {
         self.find_in(search::folders(), majors())
     }
 
@@ -66,16 +87,16 @@ impl Library {
         format!("lib{}.so.{}", self.stem, (self.major)(major))
     }
 
-    fn find_in(&self, folders: &[Folder], majors: &[u32]) -> Result<PathBuf> {
+    fn find_in(&self, folders: &[Folder], majors: &[u32]) -> Result<Vec<PathBuf>, Missing> {
         let mut names: Vec<_> = majors.iter().map(|&major| self.file(major)).collect();
         names.dedup();
-        let first = |majors: &[u32]| {
-            let mut files =
+        let all = |majors: &[u32]| -> Vec<PathBuf> {
+            let files =
                 folders.iter().flat_map(|folder| majors.iter().map(|&major| folder.path.join(self.file(major))));
-            files.find(|file| file.is_file())
+            files.filter(|file| file.is_file()).collect()
         };
-        first(majors).ok_or_else(|| Error::Missing {
-            problem: match (first(&[13]), first(&[11])) {
+        Some(all(majors)).filter(|files| !files.is_empty()).ok_or_else(|| Missing {
+            problem: match (all(&[13]).first(), all(&[11]).first()) {
                 (Some(newer), _) => {
                     format!("the driver is too old for {}, which is for CUDA 13 and needs driver 580", newer.display())
                 }
@@ -100,20 +121,35 @@ impl Library {
         format!("python3 -m pip install --upgrade --target ~/{}/{folder} \"{wheel}\"", search::OUR_WHEELS)
     }
 
-    /// Opens the file at `path`, for as long as the process lives.
-    pub fn open(&self, path: &Path) -> Result<&'static libloading::Library> {
-        // SAFETY: the file is NVIDIA's library of this name, from a folder that the user or the system chose.
-        let library = unsafe { libloading::Library::new(path) }.map_err(|error| self.broken(&error))?;
-        Ok(Box::leak(Box::new(library)))
+    /// Opens the best of its files, and looks up its functions with `bind`.
+    pub fn load<Api>(&self, bind: Bind<Api>) -> Result<Api, Missing> {
+        self.load_from(&self.find()?, bind)
     }
 
-    pub fn broken(&self, error: &libloading::Error) -> Error {
-        Error::Missing {
-            problem: format!("{} does not load: {}", self.name, describe(error)),
+    /// The same for the file at `path`.
+    pub fn load_from<Api>(&self, path: &Path, bind: Bind<Api>) -> Result<Api, Missing> {
+        bind(self.open(path)?).map_err(|error| self.broken(describe(&error)))
+    }
+
+    /// Opens the file at `path`, for as long as the process lives.
+    pub fn open(&self, path: &Path) -> Result<&'static libloading::Library, Missing> {
+        // With lazy binding, a symbol that the library wants and another lacks would end the process at the first call.
+        // SAFETY: the file is NVIDIA's library of this name, from a folder that the user or the system chose.
+        let library = unsafe { unix::Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) };
+        Ok(Box::leak(Box::new(library.map_err(|error| self.broken(describe(&error)))?.into())))
+    }
+
+    /// The error for a library that is there, but is of no use because of `cause`.
+    pub fn broken(&self, cause: impl Display) -> Missing {
+        Missing {
+            problem: format!("{} does not load: {cause}", self.name),
             help: format!("install it again with `{}`", self.install()),
         }
     }
 }
+
+/// What [`functions`] declares to look up a library's functions.
+type Bind<Api> = fn(&'static libloading::Library) -> Result<Api, libloading::Error>;
 
 /// What the loader said.
 pub(crate) fn describe(error: &libloading::Error) -> String {
@@ -153,25 +189,25 @@ mod tests {
         let file = folder.path().join("libnvrtc.so.13");
         std::fs::write(&file, "not a library").unwrap();
         let folders = [Folder { path: folder.path().into(), reason: "a test" }];
-        assert_eq!(NVRTC.find_in(&folders, &[13, 12]).unwrap(), file);
+        assert_eq!(NVRTC.find_in(&folders, &[13, 12]).unwrap(), [file.as_path()]);
 
-        let message = NVRTC.find_in(&folders, &[12]).unwrap_err().to_string();
+        let message = NVRTC.find_in(&folders, &[12]).map_err(Error::from).unwrap_err().to_string();
         assert!(message.starts_with(&format!("the driver is too old for {}", file.display())), "{message}");
         assert!(message.contains("--target ~/.local/share/symfuse/nvrtc \"nvidia-cuda-nvrtc-cu12\""), "{message}");
 
-        let message = CUBLASLT.find_in(&folders, &[12]).unwrap_err().to_string();
+        let message = CUBLASLT.find_in(&folders, &[12]).map_err(Error::from).unwrap_err().to_string();
         assert!(message.starts_with("cuBLASLt (libcublasLt.so.12) was not found"), "{message}");
         std::fs::write(folder.path().join("libcublasLt.so.11"), "").unwrap();
-        let message = CUBLASLT.find_in(&folders, &[13, 12]).unwrap_err().to_string();
+        let message = CUBLASLT.find_in(&folders, &[13, 12]).map_err(Error::from).unwrap_err().to_string();
         assert!(message.contains("libcublasLt.so.11 is for CUDA 11"), "{message}");
 
-        let message = CUDNN.find_in(&folders, &[13, 12]).unwrap_err().to_string();
+        let message = CUDNN.find_in(&folders, &[13, 12]).map_err(Error::from).unwrap_err().to_string();
         assert!(
             message.starts_with("cuDNN (libcudnn.so.9) was not found") && message.contains("cudnn-cu13"),
             "{message}"
         );
 
-        let message = NVRTC.open(&file).unwrap_err().to_string();
+        let message = NVRTC.open(&file).map_err(Error::from).unwrap_err().to_string();
         assert!(message.starts_with("NVRTC does not load") && message.contains("libnvrtc.so.13"), "{message}");
     }
 }

@@ -1,25 +1,28 @@
 //! CUDA source to cubins, by NVRTC.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::path::{Path, PathBuf};
 use std::ptr;
-use std::sync::OnceLock;
+use std::sync::Mutex;
 
 use blake3::Hash;
 use cudarc::nvrtc::sys::{self, nvrtcProgram, nvrtcResult};
 
 use symfuse_templates::{prelude, users_prelude};
 
-use super::library::{NVRTC, functions};
+use super::library::{Missing, NVRTC, functions};
 use super::lines::Lines;
-use super::{Source, Toolchain, digest, fingerprint, search};
-use crate::Result;
+use super::{Source, Toolchain, digest, fingerprint};
 use crate::device::ErrorKind;
+use crate::sync::lock;
+use crate::{Error, Result, cache};
 
 functions! {
     struct Api from sys {
         nvrtcVersion(*mut c_int, *mut c_int) -> nvrtcResult;
+        nvrtcGetNumSupportedArchs(*mut c_int) -> nvrtcResult;
+        nvrtcGetSupportedArchs(*mut c_int) -> nvrtcResult;
         nvrtcCreateProgram(
             *mut nvrtcProgram, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char
         ) -> nvrtcResult;
@@ -63,7 +66,7 @@ pub(crate) fn lowered_names(image: &[u8]) -> HashMap<String, String> {
     names.chunks_exact(2).map(|pair| (pair[0].to_string(), pair[1].to_string())).collect()
 }
 
-/// NVRTC, set to one architecture. The library is not loaded until something is built.
+/// NVRTC, set to one architecture. A library that the cache knows is not loaded until something is built.
 pub(crate) struct Nvrtc {
     path: PathBuf,
     architecture: String,
@@ -77,16 +80,17 @@ pub(crate) struct Nvrtc {
 impl Nvrtc {
     pub fn find(arch: u32) -> Result<Nvrtc> {
         // Hopper's own instructions need the suffix. The cubin is for this one architecture either way.
-        Nvrtc::targeting(format!("sm_{arch}{}", if arch == 90 { "a" } else { "" }), Lines::asked_for()?)
+        Nvrtc::targeting(arch, &format!("sm_{arch}{}", if arch == 90 { "a" } else { "" }), Lines::asked_for()?)
     }
 
     /// The compiler that stops at PTX, which the driver translates for `arch` or any later one.
     pub fn portable(arch: u32) -> Result<Nvrtc> {
-        Nvrtc::targeting(format!("compute_{arch}"), Lines::asked_for()?)
+        Nvrtc::targeting(arch, &format!("compute_{arch}"), Lines::asked_for()?)
     }
 
-    fn targeting(name: String, lines: Option<Lines>) -> Result<Nvrtc> {
-        let (path, architecture) = (NVRTC.find()?, format!("--gpu-architecture={name}"));
+    fn targeting(arch: u32, name: &str, lines: Option<Lines>) -> Result<Nvrtc> {
+        let (path, architecture) =
+            (choose(Some(arch), remembered_architectures)?, format!("--gpu-architecture={name}"));
         let parts = [fingerprint(&path)?, architecture.clone(), format!("{OPTIONS:?} {lines:?}"), users_prelude()];
         Ok(Nvrtc {
             path,
@@ -100,7 +104,7 @@ impl Nvrtc {
 
     /// The compiler that stops at the PTX of a cubin for `arch`, and puts kernels after another version's `prelude`.
     pub fn ptx_after(arch: u32, prelude: &str) -> Result<Nvrtc> {
-        let usual = Nvrtc::targeting(format!("compute_{arch}{}", if arch == 90 { "a" } else { "" }), None)?;
+        let usual = Nvrtc::targeting(arch, &format!("compute_{arch}{}", if arch == 90 { "a" } else { "" }), None)?;
         let identity = digest([usual.identity.as_bytes(), prelude.as_bytes()]);
         Ok(Nvrtc { identity, prelude: Some(prelude.into()), ..usual })
     }
@@ -175,26 +179,83 @@ impl Toolchain for Nvrtc {
     }
 }
 
-/// The major and minor version of the NVRTC at `path`, which this loads.
-pub(crate) fn version(path: &Path) -> Result<(c_int, c_int)> {
-    Api::load(path)?.version()
+/// The version and path of the NVRTC that builds for `arch`, or without one of the first that loads.
+pub(crate) fn describe(arch: Option<u32>) -> Result<String> {
+    let path = choose(arch, |path| Api::load(path)?.architectures())?;
+    let (major, minor) = Api::load(&path)?.version()?;
+    Ok(format!("{major}.{minor}, {}", path.display()))
+}
+
+/// The first NVRTC that loads and has `arch` among its `architectures`.
+fn choose(arch: Option<u32>, architectures: impl Fn(&Path) -> Result<Vec<u32>>) -> Result<PathBuf> {
+    let mut reasons = Vec::new();
+    for path in NVRTC.find_all()? {
+        reasons.push(match architectures(&path) {
+            Ok(known) if arch.is_none_or(|arch| known.contains(&arch)) => return Ok(path),
+            Ok(known) => {
+                let [oldest, newest] = [known.first(), known.last()].map(|arch| arch.copied().unwrap_or(0));
+                format!("{} is for sm_{oldest} to sm_{newest}", path.display())
+            }
+            Err(Error::Missing { problem, .. }) => problem,
+            Err(error) => format!("{}: {error}", path.display()),
+        });
+    }
+    let subject = arch.map_or(String::new(), |arch| format!("no NVRTC that was found knows sm_{arch}: "));
+    let help = format!("run `{}`, or add the folder of one to SYMFUSE_CUDA_PATH", NVRTC.install());
+    Err(Error::Missing { problem: subject + &reasons.join("; "), help })
+}
+
+/// The architectures of the NVRTC at `path`. The answer is cached, so that a run whose kernels are need not load it.
+fn remembered_architectures(path: &Path) -> Result<Vec<u32>> {
+    let key = digest(["architectures".as_bytes(), fingerprint(path)?.as_bytes()]);
+    if let Some(known) = cache::recall(&key).and_then(|bytes| serde_json::from_slice(&bytes).ok()) {
+        return Ok(known);
+    }
+    let known = Api::load(path)?.architectures()?;
+    cache::remember(&key, serde_json::json!(known).to_string().as_bytes());
+    Ok(known)
 }
 
 impl Api {
-    /// The search gives one path for the life of the process, so the first is kept.
-    fn load(path: &Path) -> Result<&'static Api> {
-        static API: OnceLock<Api> = OnceLock::new();
-        if let Some(api) = API.get() {
-            return Ok(api);
+    /// Several may be loaded at once, for GPUs that no one of them knows all of.
+    fn load(path: &Path) -> Result<&'static Api, Missing> {
+        static LOADED: Mutex<BTreeMap<PathBuf, Result<&'static Api, Missing>>> = Mutex::new(BTreeMap::new());
+        let open = || {
+            let api: &Api = Box::leak(Box::new(NVRTC.load_from(path, Api::bind)?));
+            api.open_builtins(path).map(|()| api)
+        };
+        lock(&LOADED).entry(path.to_owned()).or_insert_with(open).clone()
+    }
+
+    /// NVRTC opens its builtins by their bare name, which only works in a wheel if they are open already.
+    fn open_builtins(&'static self, path: &Path) -> Result<(), Missing> {
+        let (major, minor) = self.version().map_err(|error| NVRTC.broken(error))?;
+        let builtins = path.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"));
+        if builtins.exists() {
+            return NVRTC.open(&builtins).map(drop);
         }
-        let api = Api::bind(NVRTC.open(path)?).map_err(|error| NVRTC.broken(&error))?;
-        // NVRTC opens its builtins by their bare name, which only works in a wheel if they are open already.
-        let (major, minor) = api.version()?;
-        let builtins = format!("libnvrtc-builtins.so.{major}.{minor}");
-        for file in path.parent().iter().flat_map(|folder| search::expand(folder, &builtins)) {
-            NVRTC.open(&file)?;
+        // They may be elsewhere on the loader's path, which compiling an empty program shows.
+        let mut program = Unit { api: self, raw: ptr::null_mut() };
+        // SAFETY: the source ends in NUL, the counts are those of the arrays, and a null program is only refused.
+        let compiled = unsafe {
+            (self.nvrtcCreateProgram)(&mut program.raw, c"".as_ptr(), ptr::null(), 0, ptr::null(), ptr::null());
+            (self.nvrtcCompileProgram)(program.raw, 0, ptr::null())
+        };
+        if compiled == nvrtcResult::NVRTC_ERROR_BUILTIN_OPERATION_FAILURE {
+            return Err(NVRTC.broken(format_args!("{} is missing", builtins.display())));
         }
-        Ok(API.get_or_init(|| api))
+        Ok(())
+    }
+
+    /// What it can compile for, in ascending order, as 90 for `sm_90`.
+    fn architectures(&self) -> Result<Vec<u32>> {
+        let mut count = 0;
+        // SAFETY: the pointer is to an integer.
+        check("nvrtcGetNumSupportedArchs", unsafe { (self.nvrtcGetNumSupportedArchs)(&mut count) })?;
+        let mut known = vec![0u32; count as usize];
+        // SAFETY: there is room for as many integers as NVRTC said that it would write.
+        check("nvrtcGetSupportedArchs", unsafe { (self.nvrtcGetSupportedArchs)(known.as_mut_ptr().cast()) })?;
+        Ok(known)
     }
 
     fn version(&self) -> Result<(c_int, c_int)> {
@@ -249,7 +310,7 @@ fn check(call: &'static str, result: nvrtcResult) -> Result<()> {
 #[test]
 fn line_information_points_to_files_that_are_there() {
     let folder = tempfile::tempdir().unwrap();
-    let Ok(nvrtc) = Nvrtc::targeting("sm_90".into(), Some(Lines(folder.path().into()))) else {
+    let Ok(nvrtc) = Nvrtc::targeting(90, "sm_90", Some(Lines(folder.path().into()))) else {
         return eprintln!("not run: line information, because there is no NVRTC");
     };
     let text = "extern \"C\" __global__ void one(f32* out) { *out = 1.0f; }";
@@ -259,5 +320,5 @@ fn line_information_points_to_files_that_are_there() {
         assert!(image.windows(part.len()).any(|window| window == part.as_bytes()), "{part}");
     }
     assert_eq!(std::fs::read_to_string(folder.path().join("one.cu")).unwrap(), text);
-    assert_ne!(nvrtc.identity(), Nvrtc::targeting("sm_90".into(), None).unwrap().identity());
+    assert_ne!(nvrtc.identity(), Nvrtc::targeting(90, "sm_90", None).unwrap().identity());
 }

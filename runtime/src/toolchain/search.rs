@@ -65,7 +65,7 @@ fn folders_from(variables: &dyn Fn(&str) -> Vec<PathBuf>, root: &Path) -> Vec<Fo
 }
 
 /// The paths under `base` that match `pattern`, whose components may each have one `*`.
-pub(super) fn expand(base: &Path, pattern: &str) -> Vec<PathBuf> {
+fn expand(base: &Path, pattern: &str) -> Vec<PathBuf> {
     pattern.split('/').fold(vec![base.to_owned()], |paths, component| {
         let Some((prefix, suffix)) = component.split_once('*') else {
             return paths.iter().map(|path| path.join(component)).filter(|path| path.exists()).collect();

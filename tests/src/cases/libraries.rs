@@ -176,6 +176,8 @@ fn run(runner: &Runner, [candidate, step]: Library, dtype: DType, build: Build) 
         for (at, verdict) in reference.judge(&reference.run(&feed, &mut program)?).iter().enumerate() {
             ensure!(verdict.is_right(), "result {at}: {verdict}\n{report}");
         }
+        let ran = program.explain(&sizes)?;
+        ensure!(ran.steps.iter().filter(|it| it.name == step).count() == calls.len(), "a call was declined:\n{ran}");
     }
     Ok(())
 }

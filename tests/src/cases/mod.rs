@@ -29,6 +29,7 @@ topics!(
     formulas,
     functions,
     gradients,
+    host,
     indexing,
     inspecting,
     integers,

@@ -43,7 +43,31 @@ pub(super) fn check(call: &'static str, result: CUresult) -> Result<()> {
         | CUDA_ERROR_ASSERT => ErrorKind::LaunchFailed(format!("{result:?}")),
         _ => ErrorKind::Other(format!("{result:?}")),
     };
-    Err(kind.of(call.trim_end_matches("_v2")))
+    let call = call.trim_end_matches("_v2");
+    Err(match usual_cause(call, result) {
+        Some(cause) => kind.because(call, cause),
+        None => kind.of(call),
+    })
+}
+
+/// What lies behind the codes with which a GPU that is there fails to start.
+fn usual_cause(call: &str, result: CUresult) -> Option<&'static str> {
+    use CUresult::*;
+    Some(match result {
+        CUDA_ERROR_SYSTEM_DRIVER_MISMATCH => {
+            "error 803, the driver's library and its kernel module are of different versions, as they are after an \
+             update until the next reboot"
+        }
+        CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE => {
+            "error 804, the `cuda-compat` library that was loaded does not support this GPU"
+        }
+        CUDA_ERROR_SYSTEM_NOT_READY => "error 802, a service such as the fabric manager is not running",
+        CUDA_ERROR_DEVICE_UNAVAILABLE => "error 46, another process has the GPU to itself, or its use is prohibited",
+        CUDA_ERROR_NOT_INITIALIZED if call == "cuInit" => {
+            "it cannot start in a process that was forked after its parent had used CUDA"
+        }
+        _ => return None,
+    })
 }
 
 pub(super) fn stream(raw: RawStream) -> sys::CUstream {

@@ -4,7 +4,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::OnceLock;
+use std::sync::{LazyLock, OnceLock};
 
 use cudarc::cublas::sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
 use cudarc::cublaslt::sys::cublasLtEpilogue_t::*;
@@ -23,7 +23,7 @@ use symfuse_compiler::plan::{Epilogue, Gemm, Matrix};
 use super::{Handle, Owned, pointer};
 use crate::device::ErrorKind;
 use crate::device::driver::{Address, LIBRARY_WORKSPACE, Product};
-use crate::toolchain::library::{CUBLASLT, functions};
+use crate::toolchain::library::{CUBLASLT, Missing, functions};
 use crate::{DType, Result};
 
 functions! {
@@ -69,35 +69,46 @@ macro_rules! set {
     }};
 }
 
+/// Loads the library, which takes long and does not touch the GPU.
+pub(crate) fn load() -> Result<()> {
+    api().map(drop)
+}
+
+fn api() -> Result<&'static Api> {
+    static API: LazyLock<Result<Api, Missing>> = LazyLock::new(|| CUBLASLT.load(Api::bind));
+    Ok(API.as_ref().map_err(Missing::clone)?)
+}
+
 /// cuBLASLt on one GPU, whose context must be current in every call.
 pub(super) struct CublasLt {
     /// What NVIDIA advises for the architecture. A plan only takes what the chosen algorithms need.
     most_workspace: u64,
-    loaded: OnceLock<(Api, Handle<sys::cublasLtContext>)>,
+    handle: OnceLock<Handle<sys::cublasLtContext>>,
 }
 
 impl CublasLt {
     pub fn new(arch: u32) -> CublasLt {
         CublasLt {
             most_workspace: if arch >= 90 { LIBRARY_WORKSPACE as u64 } else { 4 << 20 },
-            loaded: OnceLock::new(),
+            handle: OnceLock::new(),
         }
     }
 
-    fn load(&self) -> Result<&(Api, Handle<sys::cublasLtContext>)> {
-        if let Some(loaded) = self.loaded.get() {
-            return Ok(loaded);
+    fn handle(&self) -> Result<&Handle<sys::cublasLtContext>> {
+        if let Some(handle) = self.handle.get() {
+            return Ok(handle);
         }
-        let api = Api::bind(CUBLASLT.open(&CUBLASLT.find()?)?).map_err(|error| CUBLASLT.broken(&error))?;
         let mut handle = ptr::null_mut();
         // SAFETY: the pointer is to a local. The handle is never destroyed.
-        unsafe { call!(api.cublasLtCreate(&mut handle))? };
-        Ok(self.loaded.get_or_init(|| (api, Handle(handle))))
+        match unsafe { (api()?.cublasLtCreate)(&mut handle) } {
+            Status::CUBLAS_STATUS_SUCCESS => Ok(self.handle.get_or_init(|| Handle(handle))),
+            status => Err(CUBLASLT.broken(format_args!("it does not start: {status:?}")).into()),
+        }
     }
 
     /// Asks the library's heuristic how to do `gemm`, whose `a`, `b`, residual and `c` start on multiples of `alignments` bytes.
     pub fn choose(&self, gemm: &Gemm, [a, b, residual, c]: [u32; 4]) -> Result<Product> {
-        let (api, handle) = self.load()?;
+        let (api, handle) = (api()?, self.handle()?);
         // The heuristic only looks at the alignment of the bias, which is that of any tensor.
         let problem = Problem::new(api, gemm, gemm.epilogue.bias.map(|_| 16))?;
         let [first, second, result] = problem.layouts.each_ref().map(|layout| layout.raw);
@@ -128,7 +139,7 @@ impl CublasLt {
                 handle.0, what, first, second, result, result, wanted, 1, &mut best, &mut found
             ))?;
             if found == 0 || best.state != Status::CUBLAS_STATUS_SUCCESS {
-                let reason = format!("no algorithm does {gemm:?}; turn off the `libraries` option");
+                let reason = format!("no algorithm does {gemm:?}");
                 return Err(ErrorKind::Other(reason).of("cublasLtMatmulAlgoGetHeuristic"));
             }
             Ok(Product { gemm: gemm.clone(), algorithm: best.algo.data, workspace_bytes: best.workspaceSize })
@@ -147,7 +158,7 @@ impl CublasLt {
         epilogue: &Epilogue<Address>,
         workspace: Address,
     ) -> Result<()> {
-        let (api, handle) = self.load()?;
+        let (api, handle) = (api()?, self.handle()?);
         let problem = Problem::new(api, &product.gemm, epilogue.bias)?;
         let [first, second, result] = problem.layouts.each_ref().map(|layout| layout.raw);
         let [a, b, c] = matrices.map(pointer::<c_void>);

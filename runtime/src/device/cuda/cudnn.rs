@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{LazyLock, Mutex};
 
 use cudarc::driver::sys::CUstream;
 use symfuse_compiler::plan::{Axis, Convolution, Geometry};
@@ -11,8 +11,8 @@ use super::{Handle, Owned, pointer};
 use crate::device::ErrorKind;
 use crate::device::driver::{Address, LIBRARY_WORKSPACE};
 use crate::sync::lock;
-use crate::toolchain::library::{CUBLASLT, CUDNN, functions};
-use crate::{DType, Error, Result};
+use crate::toolchain::library::{CUBLASLT, CUDNN, Missing, functions};
+use crate::{DType, Result};
 
 /// The handle or a descriptor.
 type Object = *mut c_void;
@@ -66,33 +66,37 @@ macro_rules! call {
     };
 }
 
+/// The files that cuDNN opens at the first call to each, and without which it aborts the process.
+const PARTS: [&str; 3] = ["libcudnn_graph.so.9", "libcudnn_ops.so.9", "libcudnn_cnn.so.9"];
+
+/// Loads the library, which takes long and does not touch the GPU.
+pub(crate) fn load() -> Result<()> {
+    api().map(drop)
+}
+
+fn api() -> Result<&'static Api> {
+    static API: LazyLock<Result<Api, Missing>> = LazyLock::new(|| {
+        // cuDNN finds its own parts beside itself, and cuBLASLt by its name once that is loaded.
+        CUBLASLT.load(Ok)?;
+        let api = CUDNN.load(Api::bind)?;
+        let file = CUDNN.find()?.canonicalize().map_err(|error| CUDNN.broken(error))?;
+        PARTS.iter().try_for_each(|part| CUDNN.open(&file.with_file_name(part)).map(drop))?;
+        Ok(api)
+    });
+    Ok(API.as_ref().map_err(Missing::clone)?)
+}
+
 /// cuDNN on one GPU, whose context must be current in every call.
 #[derive(Default)]
 pub(super) struct Cudnn {
-    api: OnceLock<Api>,
     /// It remembers its stream, so only one call may use it at a time.
     handle: Mutex<Option<Handle<c_void>>>,
 }
 
 impl Cudnn {
-    /// Loads the library, which does not touch the GPU.
-    pub fn preload(&self) -> Result<()> {
-        self.load().map(drop)
-    }
-
-    fn load(&self) -> Result<&Api> {
-        if let Some(api) = self.api.get() {
-            return Ok(api);
-        }
-        // cuDNN finds its own parts beside itself, and cuBLASLt by its name once that is loaded.
-        CUBLASLT.open(&CUBLASLT.find()?)?;
-        let api = Api::bind(CUDNN.open(&CUDNN.find()?)?).map_err(|error| CUDNN.broken(&error))?;
-        Ok(self.api.get_or_init(|| api))
-    }
-
     /// The bytes of workspace that `convolution` needs. It must be asked before a capture, as it may make the handle.
     pub fn workspace(&self, convolution: &Convolution) -> Result<usize> {
-        let (api, mut handle) = (self.load()?, lock(&self.handle));
+        let (api, mut handle) = (api()?, lock(&self.handle));
         let handle = match &mut *handle {
             Some(handle) => handle,
             none => none.insert(api.start()?),
@@ -111,7 +115,7 @@ impl Cudnn {
         tensors: [Address; 3],
         workspace: Address,
     ) -> Result<()> {
-        let (api, handle) = (self.load()?, lock(&self.handle));
+        let (api, handle) = (api()?, lock(&self.handle));
         let handle = handle.as_ref().ok_or_else(|| ErrorKind::InvalidValue.of("cudnnConvolutionForward"))?;
         let problem = Problem::new(api, convolution)?;
         let (algorithm, bytes) = problem.algorithm(api, handle)?;
@@ -156,10 +160,7 @@ impl Api {
         // SAFETY: the pointer is to a local.
         match unsafe { (self.cudnnCreate)(&mut handle) } {
             0 => Ok(Handle(handle)),
-            status => Err(Error::Missing {
-                problem: format!("cuDNN does not start: {}", self.name(status)),
-                help: format!("install it again with `{}`, or turn off the `libraries` option", CUDNN.install()),
-            }),
+            status => Err(CUDNN.broken(format_args!("it does not start: {}", self.name(status))).into()),
         }
     }
 }

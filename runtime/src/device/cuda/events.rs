@@ -45,7 +45,7 @@ impl Drop for Event<'_> {
 
 impl Events for Gpu {
     unsafe fn mark(&self, on: RawStream, timed: bool) -> Result<RawEvent> {
-        self.bind()?;
+        let _current = self.make_current()?;
         let flags = if timed { CUevent_flags::CU_EVENT_DEFAULT } else { CUevent_flags::CU_EVENT_DISABLE_TIMING };
         let mut made = ptr::null_mut();
         // SAFETY: the pointer is to a local, and the caller vouches for the stream.
@@ -58,29 +58,29 @@ impl Events for Gpu {
 
     unsafe fn destroy_event(&self, raw: RawEvent) {
         // SAFETY: the caller vouches for the event. Waits for it that are queued still hold.
-        let _ = self.bind().and_then(|()| unsafe { call!(cuEventDestroy_v2(event(raw))) });
+        let _ = self.make_current().and_then(|_current| unsafe { call!(cuEventDestroy_v2(event(raw))) });
     }
 
     unsafe fn has_passed(&self, raw: RawEvent) -> Result<bool> {
-        self.bind()?;
+        let _current = self.make_current()?;
         // SAFETY: the caller vouches for the event.
         is_ready("cuEventQuery", unsafe { sys::cuEventQuery(event(raw)) })
     }
 
     unsafe fn wait_for(&self, raw: RawEvent) -> Result<()> {
-        self.bind()?;
+        let _current = self.make_current()?;
         // SAFETY: the caller vouches for the event.
         unsafe { call!(cuEventSynchronize(event(raw))) }
     }
 
     unsafe fn hold_up(&self, on: RawStream, raw: RawEvent) -> Result<()> {
-        self.bind()?;
+        let _current = self.make_current()?;
         // SAFETY: the caller vouches for both.
         unsafe { call!(cuStreamWaitEvent(stream(on), event(raw), 0)) }
     }
 
     unsafe fn between(&self, start: RawEvent, end: RawEvent) -> Result<Duration> {
-        self.bind()?;
+        let _current = self.make_current()?;
         let mut milliseconds = 0.0;
         // SAFETY: the type is that of NVIDIA's header, the pointer is to a local, and the caller vouches for the events.
         unsafe {
@@ -94,7 +94,7 @@ impl Events for Gpu {
     }
 
     unsafe fn is_idle(&self, on: RawStream) -> Result<bool> {
-        self.bind()?;
+        let _current = self.make_current()?;
         // SAFETY: the caller vouches for the stream.
         is_ready("cuStreamQuery", unsafe { sys::cuStreamQuery(stream(on)) })
     }

@@ -29,7 +29,7 @@ impl Graph {
     /// # Safety
     /// As for [`Driver`](crate::device::driver::Driver).
     pub unsafe fn capture(gpu: &'static Gpu, commands: &[Command]) -> Result<Graph> {
-        gpu.bind()?;
+        let _current = gpu.make_current()?;
         let _alone = lock(&gpu.capture);
         let (mut graph, mut executable) = (ptr::null_mut(), ptr::null_mut());
         let mut attempts = 1..ATTEMPTS;
@@ -125,7 +125,7 @@ impl Drop for Branch<'_> {
 
 impl Recording for Graph {
     unsafe fn replay(&mut self, on: RawStream) -> Result<()> {
-        self.gpu.bind()?;
+        let _current = self.gpu.make_current()?;
         // SAFETY: the graph is alive, and the caller vouches for the stream and for what the graph touches.
         unsafe { call!(cuGraphLaunch(self.executable.0, stream(on))) }
     }
@@ -134,6 +134,6 @@ impl Recording for Graph {
 impl Drop for Graph {
     fn drop(&mut self) {
         // SAFETY: the graph is not used again. The driver frees one that is running when it has finished.
-        let _ = self.gpu.bind().and_then(|()| unsafe { call!(cuGraphExecDestroy(self.executable.0)) });
+        let _ = self.gpu.make_current().and_then(|_current| unsafe { call!(cuGraphExecDestroy(self.executable.0)) });
     }
 }

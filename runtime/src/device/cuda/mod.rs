@@ -1,16 +1,18 @@
 //! An NVIDIA GPU, through its driver.
 //!
 //! It uses the GPU's primary context, which it shares with any other library in the process, and makes that current
-//! before every call. Its streams do not synchronise with the legacy default stream.
+//! for the length of each call. Its streams do not synchronise with the legacy default stream.
 
 mod calls;
-mod cublaslt;
-mod cudnn;
+pub(crate) mod cublaslt;
+pub(crate) mod cudnn;
+mod current;
 mod events;
+mod fork;
 mod graph;
 mod module;
 mod properties;
-mod solver;
+pub(crate) mod solver;
 mod storage;
 mod tensor_map;
 
@@ -22,15 +24,15 @@ use calls::{call, stream};
 use cublaslt::CublasLt;
 use cudarc::driver::sys;
 use cudnn::Cudnn;
+pub(crate) use current::ContextGuard;
 use events::Event;
 use properties::Properties;
-pub(crate) use properties::{driver_version, list};
+pub(crate) use properties::{count, driver_version, list};
 use solver::Solvers;
 use symfuse_compiler::plan::{Action, Gemm, TensorMap};
 
 use super::Context;
 use super::driver::{Address, Command, Driver, Launch, Module, Operation, Product, RawStream, Recording};
-use crate::sync::lock;
 use crate::toolchain::Toolchain;
 use crate::toolchain::nvrtc::Nvrtc;
 use crate::{Error, Result, Target};
@@ -38,11 +40,7 @@ use crate::{Error, Result, Target};
 /// The GPU's name, and the GPU.
 pub(super) fn open(ordinal: usize) -> Result<(String, Context)> {
     let properties = Properties::of(ordinal)?;
-    let mut target = properties.target()?;
-    let older = older_architecture(target.arch)?;
-    if let Some(older) = &older {
-        (target.arch, target.shared_bytes) = (older.arch, older.shared_bytes.min(target.shared_bytes));
-    }
+    let (target, translates) = target(&properties)?;
     let mut context = ptr::null_mut();
     // SAFETY: the device is one that the driver gave. The context is never released.
     unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, properties.device))? };
@@ -50,7 +48,7 @@ pub(super) fn open(ordinal: usize) -> Result<(String, Context)> {
         context: Handle(context),
         ordinal,
         arch: target.arch,
-        translates: older.is_some(),
+        translates,
         shared_bytes: target.shared_bytes as c_int,
         // Before 12.3 a capture cannot hold the overlap.
         overlaps_launches: target.arch >= 90 && driver_version() >= Some((12, 3)),
@@ -61,6 +59,27 @@ pub(super) fn open(ordinal: usize) -> Result<(String, Context)> {
         capture: Mutex::new(()),
     };
     Ok((properties.name, Context::new(gpu, target)))
+}
+
+/// Checks that the GPU is one that we plan for and that an NVRTC knows it, without opening it.
+pub(super) fn check_usable(ordinal: usize) -> Result<()> {
+    let (target, _) = target(&Properties::of(ordinal)?)?;
+    Nvrtc::find(target.arch).map(drop)
+}
+
+/// Fails in a child that was forked after the driver started.
+pub(super) fn check_process() -> Result<()> {
+    fork::check("a call to CUDA")
+}
+
+/// What to plan for, and whether that is an older architecture than the GPU's own.
+fn target(properties: &Properties) -> Result<(Target, bool)> {
+    let mut target = properties.target()?;
+    let older = older_architecture(target.arch)?;
+    if let Some(older) = &older {
+        (target.arch, target.shared_bytes) = (older.arch, older.shared_bytes.min(target.shared_bytes));
+    }
+    Ok((target, older.is_some()))
 }
 
 /// The GPU that the environment asks this one to stand in for, to try that one's kernels.
@@ -125,9 +144,10 @@ struct Gpu {
 }
 
 impl Gpu {
-    fn bind(&self) -> Result<()> {
+    /// It comes before any lock is taken: in a forked child, a thread that no longer exists may hold that.
+    fn make_current(&self) -> Result<ContextGuard> {
         // SAFETY: the context is retained for good.
-        unsafe { call!(cuCtxSetCurrent(self.context.0)) }
+        unsafe { ContextGuard::enter(self.context.0) }
     }
 
     /// Queues `operation`. If it is a kernel that awaits its predecessors and `overlap` is set, it may start early.
@@ -191,6 +211,10 @@ impl Driver for Gpu {
         Properties::of(self.ordinal)?.listed()
     }
 
+    fn check_process(&self) -> Result<()> {
+        check_process()
+    }
+
     fn toolchain(&self) -> Result<&dyn Toolchain> {
         if let Some(nvrtc) = self.nvrtc.get() {
             return Ok(nvrtc);
@@ -212,35 +236,34 @@ impl Driver for Gpu {
     }
 
     unsafe fn free(&self, address: Address, _: usize) {
-        let _no_capture = lock(&self.capture);
         // SAFETY: the caller vouches for the address. This fails only if the context is lost, with all its memory.
-        let _ = self.bind().and_then(|()| unsafe { call!(cuMemFree_v2(address)) });
+        let _ = self.alone(|| unsafe { call!(cuMemFree_v2(address)) });
     }
 
     fn create_stream(&self) -> Result<RawStream> {
-        self.bind()?;
+        let _current = self.make_current()?;
         Ok(RawStream(calls::create_stream()?.expose_provenance()))
     }
 
     unsafe fn destroy_stream(&self, raw: RawStream) {
         // SAFETY: the caller vouches for the stream. The driver lets its work finish.
-        let _ = self.bind().and_then(|()| unsafe { call!(cuStreamDestroy_v2(stream(raw))) });
+        let _ = self.make_current().and_then(|_current| unsafe { call!(cuStreamDestroy_v2(stream(raw))) });
     }
 
     unsafe fn synchronize(&self, raw: RawStream) -> Result<()> {
-        self.bind()?;
+        let _current = self.make_current()?;
         // SAFETY: the caller vouches for the stream.
         unsafe { call!(cuStreamSynchronize(stream(raw))) }
     }
 
     unsafe fn follow(&self, raw: RawStream, leader: RawStream) -> Result<()> {
-        self.bind()?;
+        let _current = self.make_current()?;
         // SAFETY: the caller vouches for the streams.
         unsafe { Event::after(self, leader)?.hold_up(raw) }
     }
 
     unsafe fn write(&self, raw: RawStream, to: Address, from: &[u8]) -> Result<()> {
-        self.bind()?;
+        let _current = self.make_current()?;
         // SAFETY: the caller vouches for the stream and the range, and the slice outlives the copy.
         unsafe {
             if !from.is_empty() {
@@ -251,7 +274,7 @@ impl Driver for Gpu {
     }
 
     unsafe fn read(&self, raw: RawStream, from: Address, to: &mut [u8]) -> Result<()> {
-        self.bind()?;
+        let _current = self.make_current()?;
         // SAFETY: as in `write`.
         unsafe {
             if !to.is_empty() {
@@ -262,7 +285,7 @@ impl Driver for Gpu {
     }
 
     unsafe fn issue(&self, raw: RawStream, operation: &Operation) -> Result<()> {
-        self.bind()?;
+        let _current = self.make_current()?;
         // SAFETY: the caller vouches for the operation, and the context is current.
         unsafe { self.enqueue(stream(raw), operation, false) }
     }
@@ -273,20 +296,18 @@ impl Driver for Gpu {
     }
 
     fn tensor_map(&self, address: Address, map: &TensorMap<u64>) -> Result<[u8; 128]> {
-        self.bind()?;
+        let _current = self.make_current()?;
         tensor_map::encode(address, map)
     }
 
     fn product(&self, gemm: &Gemm, alignments: [u32; 4]) -> Result<Product> {
-        self.bind()?;
-        let _no_capture = lock(&self.capture);
-        self.cublaslt.choose(gemm, alignments)
+        cublaslt::load().and_then(|()| self.alone(|| self.cublaslt.choose(gemm, alignments)))
     }
 
     fn workspace(&self, call: &Action) -> Result<usize> {
         match call {
-            Action::Convolution(it) => self.cudnn.preload().and_then(|()| self.alone(|| self.cudnn.workspace(it))),
-            Action::Solver(it) => self.solvers.preload().and_then(|()| self.alone(|| self.solvers.workspace(it))),
+            Action::Convolution(it) => cudnn::load().and_then(|()| self.alone(|| self.cudnn.workspace(it))),
+            Action::Solver(it) => solver::load().and_then(|()| self.alone(|| self.solvers.workspace(it))),
             _ => Ok(0),
         }
     }

@@ -25,7 +25,7 @@ impl Cubin {
     /// # Safety
     /// The image must be one that NVRTC built.
     pub unsafe fn load(gpu: &'static Gpu, image: &[u8]) -> Result<Cubin> {
-        gpu.bind()?;
+        let _current = gpu.make_current()?;
         let _no_capture = lock(&gpu.capture);
         let mut module = ptr::null_mut();
         // SAFETY: the image starts with a whole cubin, which the driver copies.
@@ -42,7 +42,7 @@ impl Module for Cubin {
     fn kernel(&self, name: &str) -> Result<RawKernel> {
         let name = self.lowered.get(name).map_or(name, String::as_str);
         let name = CString::new(name).map_err(|_| ErrorKind::NotFound.of("cuModuleGetFunction"))?;
-        self.gpu.bind()?;
+        let _current = self.gpu.make_current()?;
         // The driver may only now load the function's code.
         let _no_capture = lock(&self.gpu.capture);
         let (mut function, mut fixed) = (ptr::null_mut(), 0);
@@ -59,7 +59,7 @@ impl Module for Cubin {
 
     fn symbol(&self, name: &str) -> Result<(Address, usize)> {
         let name = CString::new(name).map_err(|_| ErrorKind::NotFound.of("cuModuleGetGlobal"))?;
-        self.gpu.bind()?;
+        let _current = self.gpu.make_current()?;
         let _no_capture = lock(&self.gpu.capture);
         let (mut address, mut bytes) = (0, 0);
         // SAFETY: the module is loaded, the name ends in NUL, and the pointers are to locals.
@@ -68,7 +68,7 @@ impl Module for Cubin {
     }
 
     unsafe fn limits(&self, kernel: RawKernel) -> Result<Limits> {
-        self.gpu.bind()?;
+        let _current = self.gpu.make_current()?;
         let get = |attribute| {
             let mut value = 0;
             // SAFETY: the caller vouches for the kernel, and the pointer is to a local.
@@ -81,7 +81,7 @@ impl Module for Cubin {
     }
 
     unsafe fn fullest_block(&self, kernel: RawKernel, shared_bytes: usize) -> Result<usize> {
-        self.gpu.bind()?;
+        let _current = self.gpu.make_current()?;
         let (mut blocks, mut threads, kernel) = (0, 0, function(kernel));
         // SAFETY: the caller vouches for the kernel, and the pointers are to locals.
         unsafe { call!(cuOccupancyMaxPotentialBlockSize(&mut blocks, &mut threads, kernel, None, shared_bytes, 0))? };
@@ -91,8 +91,7 @@ impl Module for Cubin {
 
 impl Drop for Cubin {
     fn drop(&mut self) {
-        let _no_capture = lock(&self.gpu.capture);
         // SAFETY: no stream is running the module's kernels, and none will.
-        let _ = self.gpu.bind().and_then(|()| unsafe { call!(cuModuleUnload(self.module.0)) });
+        let _ = self.gpu.alone(|| unsafe { call!(cuModuleUnload(self.module.0)) });
     }
 }

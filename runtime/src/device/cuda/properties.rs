@@ -7,6 +7,7 @@ use cudarc::driver::sys::CUdevice_attribute::*;
 use cudarc::driver::sys::{self, CUdevice_attribute};
 
 use super::calls::call;
+use super::fork;
 use crate::device::{self, ErrorKind};
 use crate::toolchain::library::{CUBLAS, CUBLASLT, CUDNN, CUSOLVER};
 use crate::{Error, Result, Target};
@@ -15,19 +16,29 @@ use crate::{Error, Result, Target};
 pub(crate) fn driver_version() -> Option<(c_int, c_int)> {
     static VERSION: LazyLock<Option<c_int>> = LazyLock::new(|| {
         let mut version = 0;
-        // SAFETY: this loads NVIDIA's driver. cudarc would panic on a call if it were absent, so that is asked first.
-        let known = unsafe { sys::is_culib_present() && call!(cuDriverGetVersion(&mut version)).is_ok() };
+        // SAFETY: this loads NVIDIA's driver. cudarc would panic on a call if the library or the function were absent, so
+        // that is asked first.
+        let known = unsafe {
+            sys::is_culib_present()
+                && sys::culib().get::<unsafe extern "C" fn()>("cuDriverGetVersion").is_ok()
+                && call!(cuDriverGetVersion(&mut version)).is_ok()
+        };
         known.then_some(version)
     });
     VERSION.map(|version| (version / 1000, version % 1000 / 10))
 }
 
 /// Starts the driver, and counts the GPUs, of which there is at least one.
-fn count() -> Result<usize> {
+pub(crate) fn count() -> Result<usize> {
+    fork::check("cuInit")?;
     let (major, minor) = driver_version().ok_or_else(|| ErrorKind::NoDevice.of("cuInit"))?;
     let mut count = 0;
     // SAFETY: the driver is loaded, and the pointer is to a local.
-    unsafe { call!(cuInit(0)).and_then(|()| call!(cuDeviceGetCount(&mut count)))? };
+    unsafe {
+        call!(cuInit(0))?;
+        fork::watch();
+        call!(cuDeviceGetCount(&mut count))?;
+    }
     if count == 0 {
         return Err(ErrorKind::NoDevice.of("cuDeviceGetCount"));
     }

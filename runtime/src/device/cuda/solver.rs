@@ -5,7 +5,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{LazyLock, Mutex};
 
 use cudarc::cublas::sys::cublasDiagType_t::{self as Diagonal, CUBLAS_DIAG_NON_UNIT, CUBLAS_DIAG_UNIT};
 use cudarc::cublas::sys::cublasFillMode_t::{self as Half, CUBLAS_FILL_MODE_LOWER, CUBLAS_FILL_MODE_UPPER};
@@ -20,7 +20,7 @@ use super::{Handle, pointer};
 use crate::device::ErrorKind;
 use crate::device::driver::Address;
 use crate::sync::lock;
-use crate::toolchain::library::{CUBLAS, CUBLASLT, CUSOLVER, Library, functions};
+use crate::toolchain::library::{CUBLAS, CUBLASLT, CUSOLVER, Missing, functions};
 use crate::{DType, Result};
 
 /// What cuBLAS is given for one call. Without it, a capture would hold an allocation.
@@ -29,6 +29,7 @@ const BLAS_WORKSPACE: usize = 4 << 20;
 functions! {
     struct Cublas from sys {
         cublasCreate_v2(*mut Blas) -> Status;
+        cublasDestroy_v2(Blas) -> Status;
         cublasSetStream_v2(Blas, sys::cudaStream_t) -> Status;
         cublasSetWorkspace_v2(Blas, *mut c_void, usize) -> Status;
         cublasStrsv_v2(Blas, Half, Transpose, Diagonal, c_int, *const f32, c_int, *mut f32, c_int) -> Status;
@@ -73,11 +74,23 @@ macro_rules! call {
     };
 }
 
+/// Loads the libraries, which takes long and does not touch the GPU.
+pub(crate) fn load() -> Result<()> {
+    apis().map(drop)
+}
+
+fn apis() -> Result<&'static (Cublas, Cusolver)> {
+    static APIS: LazyLock<Result<(Cublas, Cusolver), Missing>> = LazyLock::new(|| {
+        // Each needs the one before, and finds it by its name once it is loaded.
+        CUBLASLT.load(Ok)?;
+        Ok((CUBLAS.load(Cublas::bind)?, CUSOLVER.load(Cusolver::bind)?))
+    });
+    Ok(APIS.as_ref().map_err(Missing::clone)?)
+}
+
 /// The two libraries on one GPU, whose context must be current in every call.
 #[derive(Default)]
 pub(super) struct Solvers {
-    cublas: OnceLock<Cublas>,
-    cusolver: OnceLock<Cusolver>,
     /// A handle remembers its stream, so only one call may use it at a time.
     handles: Mutex<Option<Handles>>,
 }
@@ -87,34 +100,28 @@ struct Handles {
     dense: Handle<c_void>,
 }
 
-impl Solvers {
-    /// Loads the libraries, which takes long and does not touch the GPU.
-    pub fn preload(&self) -> Result<()> {
-        self.load().map(drop)
-    }
-
-    fn load(&self) -> Result<(&Cublas, &Cusolver)> {
-        if let (Some(cublas), Some(cusolver)) = (self.cublas.get(), self.cusolver.get()) {
-            return Ok((cublas, cusolver));
+impl Handles {
+    /// They are never destroyed.
+    fn new(cublas: &Cublas, cusolver: &Cusolver) -> Result<Handles, Missing> {
+        let (mut blas, mut dense) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the pointers are to locals, and a handle that is destroyed has not been shared.
+        unsafe {
+            call!(cublas.cublasCreate_v2(&mut blas)).map_err(|error| CUBLAS.broken(error))?;
+            if let Err(error) = call!(cusolver.cusolverDnCreate(&mut dense)) {
+                (cublas.cublasDestroy_v2)(blas);
+                return Err(CUSOLVER.broken(error));
+            }
         }
-        // Each needs the one before, and finds it by its name once it is loaded.
-        let open = |library: &Library| library.open(&library.find()?);
-        open(&CUBLASLT)?;
-        let cublas = Cublas::bind(open(&CUBLAS)?).map_err(|error| CUBLAS.broken(&error))?;
-        let cusolver = Cusolver::bind(open(&CUSOLVER)?).map_err(|error| CUSOLVER.broken(&error))?;
-        Ok((self.cublas.get_or_init(|| cublas), self.cusolver.get_or_init(|| cusolver)))
+        Ok(Handles { blas: Handle(blas), dense: Handle(dense) })
     }
+}
 
+impl Solvers {
     /// The bytes of workspace that `solver` needs. It must be asked before a capture, as it may make the handles.
     pub fn workspace(&self, solver: &Solver) -> Result<usize> {
-        let ((cublas, cusolver), mut handles) = (self.load()?, lock(&self.handles));
+        let ((cublas, cusolver), mut handles) = (apis()?, lock(&self.handles));
         if handles.is_none() {
-            let (mut blas, mut dense) = (ptr::null_mut(), ptr::null_mut());
-            // SAFETY: the pointers are to locals. The handles are never destroyed.
-            unsafe {
-                call!(cublas.cublasCreate_v2(&mut blas)).and_then(|()| call!(cusolver.cusolverDnCreate(&mut dense)))?
-            };
-            *handles = Some(Handles { blas: Handle(blas), dense: Handle(dense) });
+            *handles = Some(Handles::new(cublas, cusolver)?);
         }
         match (solver.routine, &*handles) {
             (Routine::Factor(kind), Some(handles)) => {
@@ -135,7 +142,7 @@ impl Solvers {
         tensors: &[Address],
         workspace: Address,
     ) -> Result<()> {
-        let ((cublas, cusolver), handles) = (self.load()?, lock(&self.handles));
+        let ((cublas, cusolver), handles) = (apis()?, lock(&self.handles));
         let bytes = solver.dtype.bytes() as u64;
         let (batch, n, result) = (0..solver.batch, solver.n, solver.n * solver.k * bytes);
         // SAFETY: the handles are alive and locked, and the caller vouches for the rest.

@@ -26,7 +26,7 @@ fn flag(set: bool, bit: u32) -> u32 {
 impl Gpu {
     /// Makes a call that may synchronise the whole context.
     pub(super) fn alone<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.bind()?;
+        let _current = self.make_current()?;
         let _no_capture = lock(&self.capture);
         call()
     }
@@ -51,7 +51,7 @@ impl Storage for Gpu {
     }
 
     fn free_bytes(&self) -> Result<usize> {
-        self.bind()?;
+        let _current = self.make_current()?;
         let (mut free, mut total) = (0, 0);
         // SAFETY: the pointers are to locals.
         unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total))? };
@@ -85,7 +85,7 @@ impl Storage for Gpu {
     }
 
     fn mapping(&self, start: Address) -> Result<Address> {
-        self.bind()?;
+        let _current = self.make_current()?;
         let mut mapped = 0;
         // SAFETY: the first pointer is to a local, and the second is only looked up.
         unsafe { call!(cuMemHostGetDevicePointer_v2(&mut mapped, pointer(start), 0))? };

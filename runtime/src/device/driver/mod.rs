@@ -120,6 +120,12 @@ pub(crate) struct Command {
 pub(crate) trait Driver: Events + Storage + Send + Sync {
     fn properties(&self) -> Result<Properties>;
 
+    /// Fails if this process cannot use the device at all, as a forked child cannot use its parent's GPU. Locks are taken
+    /// only after it, since a thread that the child lacks may hold them.
+    fn check_process(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// What builds this device's modules.
     fn toolchain(&self) -> Result<&dyn Toolchain>;
 

@@ -1,0 +1,64 @@
+//! Planning around a library that does not load, or that has no algorithm for a problem.
+//!
+//! A library call is one of several candidates for its fusion, among which there is always a generated kernel. A fusion
+//! whose call is declined takes its next candidate, and the other fusions keep theirs.
+
+use symfuse_compiler::plan::{Action, Step};
+use symfuse_compiler::schedule::Choices;
+use symfuse_compiler::{Compiled, Executable};
+
+use super::prepared::{Prepared, essence};
+use crate::device::Context;
+use crate::warning::warn_once;
+use crate::{Error, Refusal, Result, Sizes};
+
+/// One of [`Compiled`]'s ways to plan.
+type Planner = fn(&Compiled, &Sizes, &Choices) -> Result<Executable, Refusal>;
+
+/// Prepares the plan that `choices` lead to, or the nearest one whose calls the libraries accept.
+pub(super) fn prepare(
+    context: &'static Context,
+    compiled: &Compiled,
+    plan: Planner,
+    sizes: &Sizes,
+    choices: &Choices,
+) -> Result<Prepared> {
+    let (mut choices, mut tried) = (choices.clone(), Vec::new());
+    loop {
+        let error = match Prepared::new(context, plan(compiled, sizes, &choices)?, sizes) {
+            Ok(prepared) => return Ok(prepared),
+            Err(error) => error,
+        };
+        let (steps, candidates) = (plan(compiled, sizes, &choices)?.plan.steps, compiled.candidates(sizes)?);
+        let declined = steps.iter().filter(|step| is_declined(context, step));
+        let next = declined.filter_map(|step| {
+            let signature = compiled.signature(&step.provenance)?;
+            let count = candidates.get(&signature)?.len();
+            let chosen = choices.get(&signature).copied().filter(|&chosen| chosen < count).unwrap_or(0);
+            Some((signature, (chosen + 1) % count))
+        });
+        let next = choices.clone().into_iter().chain(next).collect();
+        tried.push(std::mem::replace(&mut choices, next));
+        if tried.contains(&choices) {
+            return Err(error);
+        }
+    }
+}
+
+/// Whether `step` calls a library that cannot do it.
+fn is_declined(context: &Context, step: &Step) -> bool {
+    let answer = match &step.action {
+        Action::Gemm(gemm) => {
+            let (gemm, alignments) = essence(gemm);
+            context.driver.product(&gemm, alignments).map(drop)
+        }
+        Action::Convolution(_) | Action::Solver(_) => context.driver.workspace(&step.action).map(drop),
+        _ => Ok(()),
+    };
+    match &answer {
+        Ok(()) => {}
+        Err(error @ Error::Missing { .. }) => warn_once(format!("symfuse uses generated kernels, because {error}")),
+        Err(error) => tracing::debug!(%error, "a library declined a call"),
+    }
+    answer.is_err()
+}
