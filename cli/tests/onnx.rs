@@ -96,6 +96,41 @@ fn a_snapshot_of_links_loads() {
 }
 
 #[test]
+fn weights_come_from_the_blobs_of_hugging_faces_cache_and_no_other_file() {
+    let shared = |cache: &str, prefix: &str| format!("{cache}/blobs/{prefix}/{}", prefix.repeat(32));
+    let own = |name: &str| format!("hub/models--a--tiny/blobs/{name}");
+    for (weights, status) in [
+        (shared("hub", "cd"), 0),
+        (own("small"), 0),
+        (shared("other", "cd"), 1),
+        (shared("hub", "cd") + ".refs", 1),
+        ("hub/models--b--private/blobs/abc".into(), 1),
+        ("hub/token".into(), 1),
+    ] {
+        for graph in [shared("hub", "ab"), own("large"), "hub/models--a--tiny/snapshots/1/onnx/model.onnx".into()] {
+            let folder = folder("weights");
+            let path = |name: &str| {
+                let path = folder.path().join(name);
+                fs::create_dir_all(path.parent().unwrap()).unwrap();
+                path
+            };
+            for (name, source, contents) in
+                [("model.onnx", "model/tiny.onnx", &graph), ("weights", "model/w.bin", &weights)]
+            {
+                fs::rename(path(source), path(contents)).unwrap();
+                let entry = path(&format!("hub/models--a--tiny/snapshots/1/onnx/{name}"));
+                if !entry.exists() {
+                    symlink(path(contents), path(&own(name))).unwrap();
+                    symlink(format!("../../../blobs/{name}"), entry).unwrap();
+                }
+            }
+            let line = "run hub/models--a--tiny/snapshots/1/onnx/model.onnx data.npz --device cpu";
+            run(&folder, line, status, if status == 0 { "" } else { "beneath the model's folder" });
+        }
+    }
+}
+
+#[test]
 fn pointers_and_damage_are_named() {
     let folder = folder("w.bin");
     for (name, damage) in [("model/w.bin", "cut short"), ("model/tiny.onnx", "damaged")] {

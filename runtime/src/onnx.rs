@@ -55,10 +55,33 @@ fn beneath(model: &Path, name: &str) -> io::Result<Bytes> {
         return Err(outside());
     }
     let target = model.with_file_name(name).canonicalize()?;
-    // In Hugging Face's cache both are links into one other folder.
-    let folders = [model.with_file_name(".").canonicalize()?, model.canonicalize()?.with_file_name("")];
-    if !(target.is_file() && folders.iter().any(|folder| target.starts_with(folder))) {
+    // The model may be a link, whose data is then a link into the same folder.
+    let (folder, model) = (model.with_file_name(".").canonicalize()?, model.canonicalize()?);
+    let is_near = target.starts_with(&folder) || target.starts_with(model.with_file_name(""));
+    if !(target.is_file() && (is_near || is_blob_of(&target, &folder, &model))) {
         return Err(outside());
     }
     contents(&target)
+}
+
+/// Whether `file` is where Hugging Face's cache keeps the contents of a file that lies in `folder`, beside `model`.
+/// None of the paths has a link in it.
+///
+/// A file `CACHE/models--NAME/snapshots/COMMIT/..` is a link to `CACHE/models--NAME/blobs/ETAG`, which is the contents
+/// or a link to the store that all repositories share, `CACHE/blobs/<2 hex>/<hash>`.
+fn is_blob_of(file: &Path, folder: &Path, model: &Path) -> bool {
+    let repositories = [folder, model].into_iter().flat_map(Path::ancestors).filter_map(|part| {
+        let repository = part.parent().filter(|_| part.ends_with("snapshots") || part.ends_with("blobs"))?;
+        repository.file_name()?.to_str()?.contains("--").then_some(repository)
+    });
+    let is_own = repositories.clone().any(|repository| file.parent() == Some(&repository.join("blobs")));
+    let mut caches = repositories.filter_map(Path::parent).chain(cache_of_shared_blob(model));
+    is_own || cache_of_shared_blob(file).is_some_and(|cache| caches.any(|known| known == cache))
+}
+
+/// `CACHE`, if `file` is `CACHE/blobs/<2 hex>/<hash>`.
+fn cache_of_shared_blob(file: &Path) -> Option<&Path> {
+    let (hash, prefix) = (file.file_name()?.to_str()?, file.parent()?.file_name()?.to_str()?);
+    let is_hashed = prefix.len() == 2 && prefix.chars().chain(hash.chars()).all(|digit| digit.is_ascii_hexdigit());
+    file.ancestors().nth(2).filter(|store| is_hashed && store.ends_with("blobs"))?.parent()
 }
