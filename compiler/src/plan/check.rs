@@ -1,7 +1,7 @@
 //! Proves a plan free of races, from the plan alone.
 //!
-//! It shares no code with the planner. It replays the steps, keeping for each byte who wrote it last and who has read
-//! it since, and demands that:
+//! It shares no logic with the planner. It replays the steps with vector clocks and shadow memory, as a dynamic race
+//! detector would, and demands that:
 //! - two steps that touch the same bytes, one of them writing, are ordered by a stream or a wait;
 //! - each read finds the value that it expects;
 //! - a step writes over what it reads only where its kernel allows that;
@@ -9,26 +9,29 @@
 
 use std::collections::BTreeMap;
 
-use super::{Action, Arg, Buffer, Plan, Range, ValueId};
+use super::{Action, Alias, Arg, Buffer, Plan, Range, ValueId};
 use crate::error::{Error, Result};
 use crate::ir::{Interface, Role};
 
-/// What has happened to a run of bytes.
+/// What has happened to some bytes.
 #[derive(Clone, Default)]
 struct History {
     value: Option<ValueId>,
+    /// The last step to have written them.
     writer: Option<usize>,
-    /// The last step on each stream to have read them since.
+    /// For each stream, its last step to have read them since.
     readers: BTreeMap<usize, usize>,
 }
 
-/// Each run of bytes, by its buffer and its start. It lasts until the next run starts.
+/// The history of each segment of memory, by its buffer and its start. A segment lasts until the next one starts.
 #[derive(Default)]
-struct Memory(BTreeMap<(Buffer, u64), History>);
+struct ShadowMemory(BTreeMap<(Buffer, u64), History>);
 
-impl Memory {
-    fn runs(&mut self, range: &Range) -> impl Iterator<Item = &mut History> {
-        let [start, end] = [range.offset, range.offset.saturating_add(range.bytes)].map(|at| (range.buffer, at));
+impl ShadowMemory {
+    /// The segments that make up `range`, after splitting those at its two ends.
+    fn segments(&mut self, range: &Range) -> impl Iterator<Item = &mut History> {
+        let start = (range.buffer, range.offset);
+        let end = (range.buffer, end(range));
         for cut in [start, end] {
             let history = self.0.range((range.buffer, 0)..=cut).next_back().map(|(_, history)| history.clone());
             self.0.insert(cut, history.unwrap_or_default());
@@ -37,98 +40,88 @@ impl Memory {
     }
 }
 
+/// For each stream, its last step that is known to have finished.
+type VectorClock = Vec<Option<usize>>;
+
 /// Fails with an internal error that names the first step at fault, if there is one.
 pub fn check(plan: &Plan, interface: &Interface) -> Result<()> {
-    let mut memory = Memory::default();
-    // For each step and each stream, the last step there that is sure to have finished when this one has.
-    let mut finished: Vec<Vec<Option<usize>>> = Vec::new();
-    let mut last = vec![None; plan.streams];
-    for (at, step) in plan.steps.iter().enumerate() {
-        let refuse = |what: String| Err(Error::internal(format!("step {at} of the plan {what}")));
+    let mut memory = ShadowMemory::default();
+    // What is known when each step has finished.
+    let mut clocks: Vec<VectorClock> = Vec::new();
+    let mut last_on_stream = vec![None; plan.streams];
+    for (index, step) in plan.steps.iter().enumerate() {
+        let refuse = |what: String| Err(Error::internal(format!("step {index} of the plan {what}")));
         let stream = step.stream.index();
-        if stream >= plan.streams || step.waits.iter().any(|wait| wait.index() >= at) {
+        if stream >= plan.streams || step.waits.iter().any(|wait| wait.index() >= index) {
             return refuse("names a stream or a step that does not exist yet".into());
         }
-        let earlier: Vec<usize> = step.waits.iter().map(|wait| wait.index()).chain(last[stream]).collect();
-        let mut known: Vec<_> =
-            (0..plan.streams).map(|on| earlier.iter().filter_map(|&it| finished[it][on]).max()).collect();
-        known[stream] = Some(at);
-        let races = |other: &usize| known[plan.steps[*other].stream.index()] < Some(*other);
+        let predecessors = step.waits.iter().map(|wait| wait.index()).chain(last_on_stream[stream]);
+        let last_finished = |stream: usize| predecessors.clone().filter_map(|earlier| clocks[earlier][stream]).max();
+        let mut clock: VectorClock = (0..plan.streams).map(last_finished).collect();
+        clock[stream] = Some(index);
+        let is_unordered = |other: &usize| clock[plan.steps[*other].stream.index()] < Some(*other);
 
-        let (reads, writes) = accesses(&step.action);
-        for (_, range) in &reads {
-            for history in memory.runs(range) {
-                if let Some(writer) = history.writer.filter(races) {
+        let args = step.action.args();
+        for arg in &args {
+            let Arg::Read(range) = arg else { continue };
+            for history in memory.segments(range) {
+                if let Some(writer) = history.writer.filter(is_unordered) {
                     return refuse(format!("does not wait for step {writer}, which writes what it reads"));
                 }
-                if history.value != range.value || (range.value.is_none() && range.buffer == Buffer::Arena) {
-                    return refuse(format!(
-                        "expects value {:?} at {range:?} but finds {:?}",
-                        range.value, history.value
-                    ));
+                let is_uninitialised = range.value.is_none() && range.buffer == Buffer::Arena;
+                let found = history.value;
+                if found != range.value || is_uninitialised {
+                    return refuse(format!("expects value {:?} at {range:?} but finds {found:?}", range.value));
                 }
-                history.readers.insert(stream, at);
+                history.readers.insert(stream, index);
             }
         }
-        for (position, range) in &writes {
-            let is_writable = match range.buffer {
-                Buffer::Arena => range.offset.saturating_add(range.bytes) <= plan.arena_bytes,
-                Buffer::Source(source) => interface[source].role == Role::Variable,
-                Buffer::Output(_) => true,
-                Buffer::Constant(_) => false,
+        for (write, arg) in args.iter().enumerate() {
+            let Arg::Write(range) = arg else { continue };
+            let clobbers = |position: usize| {
+                let Some(other) = args[position].range().filter(|_| position != write) else { return false };
+                let is_same = other.offset == range.offset && other.bytes == range.bytes;
+                overlap(&other, range) && !(is_same && allows(&step.action, Alias { read: position, write }))
             };
-            let clashes = |(other, with): &(usize, Range)| {
-                let allowed = match &step.action {
-                    Action::Launch(launch) => launch.in_place.contains(&(*other, *position)),
-                    // The residual comes after the two operands.
-                    Action::Gemm(gemm) => gemm.epilogue.residual.is_some() && *other == 2,
-                    action => matches!(action, Action::Copy { .. }),
-                };
-                let same = (with.offset, with.bytes) == (range.offset, range.bytes);
-                other != position && overlap(with, range) && !(allowed && same)
-            };
-            if !is_writable || reads.iter().chain(&writes).any(clashes) {
+            if !is_writable(range, plan, interface) || (0..args.len()).any(clobbers) {
                 return refuse(format!("may not write {range:?}"));
             }
-            for history in memory.runs(range) {
-                if let Some(other) = history.writer.iter().chain(history.readers.values()).find(|other| races(other)) {
+            for history in memory.segments(range) {
+                if let Some(other) = history.writer.iter().chain(history.readers.values()).copied().find(is_unordered) {
                     return refuse(format!("does not wait for step {other}, which uses what it overwrites"));
                 }
-                *history = History { value: range.value, writer: Some(at), readers: BTreeMap::new() };
+                *history = History { value: range.value, writer: Some(index), readers: BTreeMap::new() };
             }
         }
-        finished.push(known);
-        last[stream] = Some(at);
+        clocks.push(clock);
+        last_on_stream[stream] = Some(index);
     }
     Ok(())
 }
 
-type Accesses = Vec<(usize, Range)>;
-
-/// What an action reads and what it writes, each with its position among the arguments.
-fn accesses(action: &Action) -> (Accesses, Accesses) {
-    let args = match action {
-        Action::Launch(launch) => launch.args.clone(),
-        Action::Gemm(gemm) => {
-            let reads = [gemm.a.range, gemm.b.range].into_iter().chain(gemm.epilogue.addends().copied());
-            reads.map(Arg::Read).chain([Arg::Write(gemm.c.range)]).collect()
-        }
-        Action::Convolution(it) => vec![Arg::Read(it.image), Arg::Read(it.filters), Arg::Write(it.result)],
-        Action::Solver(solver) => solver.args().collect(),
-        Action::Copy { from, to } => vec![Arg::Read(*from), Arg::Write(*to)],
-    };
-    let (mut reads, mut writes) = (Vec::new(), Vec::new());
-    for (position, arg) in args.into_iter().enumerate() {
-        match arg {
-            Arg::Read(range) => reads.push((position, range)),
-            Arg::Write(range) => writes.push((position, range)),
-            Arg::Int(_) | Arg::Status => {}
-        }
+fn is_writable(range: &Range, plan: &Plan, interface: &Interface) -> bool {
+    match range.buffer {
+        Buffer::Arena => end(range) <= plan.arena_bytes,
+        Buffer::Source(source) => interface[source].role == Role::Variable,
+        Buffer::Output(_) => true,
+        Buffer::Constant(_) => false,
     }
-    (reads, writes)
+}
+
+/// Whether `action` works if these two of its arguments are the same range.
+fn allows(action: &Action, alias: Alias) -> bool {
+    match action {
+        Action::Launch(launch) => launch.in_place.contains(&alias),
+        // The residual comes after the two operands.
+        Action::Gemm(gemm) => gemm.epilogue.residual.is_some() && alias.read == 2,
+        action => matches!(action, Action::Copy { .. }),
+    }
 }
 
 fn overlap(a: &Range, b: &Range) -> bool {
-    let end = |range: &Range| range.offset.saturating_add(range.bytes);
     a.buffer == b.buffer && a.offset.max(b.offset) < end(a).min(end(b))
+}
+
+fn end(range: &Range) -> u64 {
+    range.offset.saturating_add(range.bytes)
 }

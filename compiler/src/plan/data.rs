@@ -66,6 +66,14 @@ pub struct Step {
     pub provenance: Arc<Provenance>,
 }
 
+impl Step {
+    /// A step on stream 0 that waits for nothing and computes none of the user's operations.
+    pub(super) fn new(action: Action, bytes: u64) -> Step {
+        let stream = StreamId::new(0);
+        Step { action, stream, waits: Vec::new(), origins: Vec::new(), flops: 0, bytes, provenance: Arc::default() }
+    }
+}
+
 /// What leads a report from a [`Step`] back to the fused graph. A copy that the planner added has none of it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Provenance {
@@ -98,6 +106,25 @@ pub enum Action {
 }
 
 impl Action {
+    /// What it reads and writes, as the arguments of a kernel that did the same. Reads come before writes.
+    pub fn args(&self) -> Vec<Arg> {
+        match self {
+            Action::Launch(launch) => launch.args.clone(),
+            Action::Gemm(gemm) => {
+                let reads = [gemm.a.range, gemm.b.range].into_iter().chain(gemm.epilogue.addends().copied());
+                reads.map(Arg::Read).chain([Arg::Write(gemm.c.range)]).collect()
+            }
+            Action::Convolution(it) => vec![Arg::Read(it.image), Arg::Read(it.filters), Arg::Write(it.result)],
+            Action::Solver(solver) => solver.args().collect(),
+            Action::Copy { from, to } => vec![Arg::Read(*from), Arg::Write(*to)],
+        }
+    }
+
+    /// Whether it is a copy of a range onto itself, which moves nothing.
+    pub fn is_in_place_copy(&self) -> bool {
+        matches!(self, Action::Copy { from, to } if from.buffer == to.buffer && from.offset == to.offset)
+    }
+
     /// Every range that the action names.
     pub fn ranges_mut(&mut self) -> Vec<&mut Range> {
         match self {
@@ -127,19 +154,44 @@ pub struct Launch {
     pub blocks: u32,
     /// The number of threads in a block.
     pub threads: u32,
-    /// The blocks and the threads along x, y and z, if they are not all along x.
-    pub extents: Option<[[u32; 3]; 2]>,
+    /// How the blocks and the threads are arranged, if they are not all along x.
+    pub dims: Option<LaunchDims>,
     /// The shape of the first argument's `f32`s, if they are copied into a texture that is passed after the arguments.
     pub texture: Option<Vec<usize>>,
     /// The dynamic shared memory of a block, in bytes.
     pub shared_bytes: u32,
     /// One argument for each of the kernel's parameters. Every one is 8 bytes wide.
     pub args: Vec<Arg>,
-    /// The parameters after those. A map's slot is the position of its tensor among the arguments.
+    /// The TMA descriptors that follow those parameters. A `slot` is the position of a tensor among the arguments.
     pub tensor_maps: Vec<TensorMap<u64>>,
-    /// Pairs of a read and a written argument, by position, that may be the same range: each thread has read its own
-    /// elements of the first, and no others, before it writes the same elements of the second.
-    pub in_place: Vec<(usize, usize)>,
+    /// The pairs of arguments that may be the same range.
+    pub in_place: Vec<Alias>,
+}
+
+impl Launch {
+    /// The blocks and the threads along x, y and z.
+    pub fn dims(&self) -> LaunchDims {
+        self.dims.unwrap_or(LaunchDims { grid: [self.blocks, 1, 1], block: [self.threads, 1, 1] })
+    }
+}
+
+/// The extents of a launch along x, y and z.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LaunchDims {
+    /// CUDA's `gridDim`.
+    pub grid: [u32; 3],
+    /// CUDA's `blockDim`.
+    pub block: [u32; 3],
+}
+
+/// Two arguments of a kernel that may be the same range, because each thread has read its own elements of the one, and
+/// no others, before it writes the same elements of the other.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Alias {
+    /// The position of the argument that is read.
+    pub read: usize,
+    /// The position of the argument that is written.
+    pub write: usize,
 }
 
 /// An argument of a kernel.
@@ -155,12 +207,22 @@ pub enum Arg {
     Status,
 }
 
-/// `batch` products `c = a @ b` with an epilogue, of `[m, k]` by `[k, n]`. Halves accumulate in `f32`.
+impl Arg {
+    /// The range that it reads or writes.
+    pub fn range(&self) -> Option<Range> {
+        match self {
+            Arg::Read(range) | Arg::Write(range) => Some(*range),
+            Arg::Int(_) | Arg::Status => None,
+        }
+    }
+}
+
+/// `batch` matmuls `c = a @ b` with an epilogue, of `[m, k]` by `[k, n]`. Halves accumulate in `f32`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Gemm {
     /// The dtype of all three matrices, a float.
     pub dtype: DType,
-    /// The number of products.
+    /// The number of matmuls.
     pub batch: u64,
     /// The rows of `a` and `c`.
     pub m: u64,
@@ -174,7 +236,7 @@ pub struct Gemm {
     pub b: Matrix,
     /// The result, which is never transposed.
     pub c: Matrix,
-    /// What follows the product.
+    /// What follows the matmul.
     pub epilogue: Epilogue<Range>,
     /// Whether `f32` may be cut to TF32.
     pub tf32: bool,

@@ -1,37 +1,47 @@
-//! Stage 5: the order of the steps, their streams, and the memory of their values.
+//! Planning: the order of the steps, their streams, and the memory of their values.
 //!
-//! Each pass has a file: `flow` finds what depends on what and where results live, `order` puts the steps in
-//! line, `streams` lets small ones run side by side, and `arena` packs the other values. `steps` writes the
-//! plan down, with `unroll` for its loops. `check` then proves it right, knowing nothing of how it was made.
+//! | File | Does |
+//! | --- | --- |
+//! | `dataflow` | builds the dependency graph of the jobs, and binds outputs and updates to their buffers |
+//! | `order` | sorts the jobs topologically, for a low peak of memory |
+//! | `streams` | assigns streams and waits, by the times from `estimate` |
+//! | `liveness` | finds the live range of each temporary, and coalesces those that are updated in place |
+//! | `arena` | gives each live range an offset in the arena |
+//! | `steps` | writes the [`Plan`], with `unroll` for its loops |
+//! | `check` | proves the plan free of races, knowing nothing of how it was made |
 
 mod arena;
 mod check;
 mod data;
-mod flow;
+mod dataflow;
+mod estimate;
+mod liveness;
 mod order;
 mod steps;
 mod streams;
 mod unroll;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use check::check;
 pub use data::*;
 use indexmap::IndexSet;
 
-use self::arena::{Arena, SLACK, Sharing};
-use self::flow::Flow;
-use self::streams::{Streams, Timeline};
+use self::arena::{Arena, Reuse};
+use self::dataflow::Dataflow;
+use self::streams::{StreamPolicy, Timeline};
 use crate::cost::Costs;
 use crate::error::Result;
 use crate::options::Options;
 use crate::schedule::{Choices, Kernel, Scheduler};
 
-/// How much faster streams must make a run, by the cost model, to be used at all and to be given more memory.
+/// The estimated speedup that justifies more than one stream.
 const MIN_SPEEDUP: f64 = 1.03;
+/// The estimated speedup that justifies a larger arena.
 const MIN_SPEEDUP_FOR_MEMORY: f64 = 1.1;
-/// A plan of more jobs than this stays on one stream, since packing for several takes quadratic time.
-const MAX_SPREAD: usize = 8192;
+/// A plan of more jobs than this stays on one stream, since packing the arena for several takes quadratic time.
+const MAX_CONCURRENT_JOBS: usize = 8192;
 
 /// The plan that runs a graph at the sizes in `costs`, and the kernels that its [`KernelId`]s stand for.
 pub fn plan(
@@ -40,66 +50,89 @@ pub fn plan(
     options: &Options,
     choices: &Choices,
 ) -> Result<(Plan, Vec<Arc<Kernel>>)> {
-    let mut kernels = IndexSet::new();
-    let plan = plan_graph(scheduler, costs, options, choices, false, &mut kernels)?;
+    let mut planner = Planner { costs, options, choices, kernels: IndexSet::new() };
+    let plan = planner.plan(scheduler, Scope::Graph)?;
     check(&plan, &scheduler.fused.core.interface)?;
-    Ok((plan, kernels.into_iter().collect()))
+    Ok((plan, planner.kernels.into_iter().collect()))
 }
 
-/// Plans a graph or the body of a loop.
-fn plan_graph(
-    scheduler: &Scheduler,
-    costs: Costs<'_>,
-    options: &Options,
-    choices: &Choices,
-    is_body: bool,
-    kernels: &mut IndexSet<Arc<Kernel>>,
-) -> Result<Plan> {
-    // A loop is one job, on one stream.
-    let in_line = Options { streams: false, ..options.clone() };
-    let bodies = scheduler.bodies.iter().map(|(&node, body)| {
-        let mut body = plan_graph(body, costs, &in_line, choices, true, kernels)?;
-        body.steps.iter_mut().for_each(|step| Arc::make_mut(&mut step.provenance).loops.insert(0, node));
-        Ok((node, body))
-    });
-    let bodies = bodies.collect::<Result<_>>()?;
-
-    let (core, tasks) = (&scheduler.fused.core, scheduler.tasks(costs, choices)?);
-    let mut flow = Flow::new(core, &tasks, &bodies, costs.sizes)?;
-    flow.lends_outputs = !is_body;
-    let (timeline, arena) = lay_out(&flow, costs, options)?;
-    steps::write(core, &flow, &timeline, &arena, costs.sizes, kernels)
+/// What is being planned.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Scope {
+    Graph,
+    LoopBody,
 }
 
-/// Settles the contest between streams and memory: jobs that run side by side cannot take turns in one range.
-fn lay_out(flow: &Flow<'_>, costs: Costs<'_>, options: &Options) -> Result<(Timeline, Arena)> {
-    let order = order::low_memory(flow);
-    let pack = |timeline: &Timeline, sharing| {
-        arena::pack(flow, timeline, if options.reuse_memory { sharing } else { Sharing::Never })
-    };
-    let in_line = streams::assign(flow, &order, &[], costs, Streams::First);
-    let tight = pack(&in_line, Sharing::Ordered)?;
-    let allowed = if options.streams && order.len() <= MAX_SPREAD { Streams::Any } else { Streams::First };
-    let spread = streams::assign(flow, &order, &[], costs, allowed);
-    if spread.seconds() >= in_line.seconds() / MIN_SPEEDUP {
-        return Ok((in_line, tight));
+struct Planner<'a> {
+    costs: Costs<'a>,
+    options: &'a Options,
+    choices: &'a Choices,
+    /// The distinct kernels so far, which a graph shares with the bodies of its loops.
+    kernels: IndexSet<Arc<Kernel>>,
+}
+
+/// When and where each job runs, and where each value lies.
+struct Assignment {
+    timeline: Timeline,
+    arena: Arena,
+}
+
+impl Planner<'_> {
+    fn plan(&mut self, scheduler: &Scheduler, scope: Scope) -> Result<Plan> {
+        let mut bodies = BTreeMap::new();
+        for (&node, body) in &scheduler.bodies {
+            let mut body = self.plan(body, Scope::LoopBody)?;
+            body.steps.iter_mut().for_each(|step| Arc::make_mut(&mut step.provenance).loops.insert(0, node));
+            bodies.insert(node, body);
+        }
+        let tasks = scheduler.tasks(self.costs, self.choices)?;
+        let flow = Dataflow::new(&scheduler.fused.core, &tasks, &bodies, self.costs.sizes, scope)?;
+        let assignment = self.assign(&flow)?;
+        steps::write(&flow, &assignment, &mut self.kernels)
     }
-    let loose = pack(&spread, Sharing::Ordered)?;
-    if loose.bytes as f64 <= tight.bytes as f64 * SLACK {
-        return Ok((spread, loose));
+
+    /// Assigns streams and memory together, because they compete: jobs that run concurrently cannot share memory.
+    ///
+    /// Take two independent chains of kernels with a 1 MiB temporary each. On one stream they need 1 MiB, and on two
+    /// they need 2 MiB. In between lie plans on two streams where a job waits for the memory that it reuses.
+    fn assign(&self, flow: &Dataflow<'_>) -> Result<Assignment> {
+        let order = order::for_low_memory(flow);
+        let schedule = |policy, waits: &[_]| streams::assign(flow, &order, waits, self.costs, policy);
+        let pack = |timeline: &Timeline, reuse| {
+            arena::pack(flow, timeline, if self.options.reuse_memory { reuse } else { Reuse::Never })
+        };
+
+        let serial = schedule(StreamPolicy::Single, &[]);
+        let serial_arena = pack(&serial, Reuse::WhenOrdered)?;
+        // A whole loop is one job of the graph around it, so its body has one stream.
+        let may_overlap = self.options.streams && flow.scope == Scope::Graph && order.len() <= MAX_CONCURRENT_JOBS;
+        let timeline = may_overlap.then(|| schedule(StreamPolicy::EarliestStart, &[]));
+        let Some(timeline) = timeline.filter(|timeline| timeline.is_faster_than(&serial, MIN_SPEEDUP)) else {
+            return Ok(Assignment { timeline: serial, arena: serial_arena });
+        };
+        let concurrent = Assignment { arena: pack(&timeline, Reuse::WhenOrdered)?, timeline };
+        if concurrent.arena.is_about_as_small_as(serial_arena.bytes) {
+            return Ok(concurrent);
+        }
+
+        // The streams cost memory. Try the serial plan's arena, with a wait wherever memory is reused.
+        let with_reuse_waits = |arena: Arena, policy| Assignment {
+            timeline: schedule(policy, &arena.reuse_dependencies(flow, &serial)),
+            arena,
+        };
+        let smallest = with_reuse_waits(serial_arena, StreamPolicy::EarliestStart);
+        if !concurrent.timeline.is_faster_than(&smallest.timeline, MIN_SPEEDUP_FOR_MEMORY) {
+            return Ok(smallest);
+        }
+        if concurrent.arena.is_about_as_small_as(concurrent.arena.live_bytes) {
+            return Ok(concurrent);
+        }
+
+        // Those waits cost too much time. Keep the streams, and add only the waits that should cost nothing.
+        let arena = pack(&concurrent.timeline, Reuse::WhenLikelyFree)?;
+        let compromise = with_reuse_waits(arena, StreamPolicy::SameAs(&concurrent.timeline));
+        let is_smaller = compromise.arena.bytes < concurrent.arena.bytes;
+        let is_slower = concurrent.timeline.is_faster_than(&compromise.timeline, MIN_SPEEDUP);
+        Ok(if is_smaller && !is_slower { compromise } else { concurrent })
     }
-    // A smaller arena will do if each job waits for the memory that it takes over.
-    let waiting_in = |arena: Arena, streams| {
-        (streams::assign(flow, &order, &arena.handovers(flow, &in_line), costs, streams), arena)
-    };
-    let (waiting, tight) = waiting_in(tight, Streams::Any);
-    if spread.seconds() >= waiting.seconds() / MIN_SPEEDUP_FOR_MEMORY {
-        return Ok((waiting, tight));
-    }
-    if loose.bytes as f64 <= loose.live_bytes as f64 * SLACK {
-        return Ok((spread, loose));
-    }
-    let (waiting, snug) = waiting_in(pack(&spread, Sharing::Expected)?, Streams::AsIn(&spread));
-    let is_better = snug.bytes < loose.bytes && spread.seconds() >= waiting.seconds() / MIN_SPEEDUP;
-    Ok(if is_better { (waiting, snug) } else { (spread, loose) })
 }

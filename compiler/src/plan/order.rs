@@ -1,44 +1,56 @@
-//! Puts the jobs in an order that keeps few bytes alive at once.
+//! Sorts the jobs topologically, by list scheduling for a low peak of memory.
+//!
+//! If the user writes `a = exp(x); b = sin(x); s = cumsum(a)[-1]; t = cumsum(b)[-1]`, that order has `a` and `b` alive
+//! together. Preferring the job that frees memory gives `a, s, b, t`, in which `b` can reuse the memory of `a`.
 
 use std::collections::BTreeSet;
 
-use super::flow::{Flow, JobId};
+use super::ValueId;
+use super::dataflow::{Dataflow, JobId};
 
-/// How many of the jobs that are ready are looked at for the best one.
+/// How many of the jobs that are ready are compared at each step.
 const LOOKAHEAD: usize = 64;
 
-/// The better of two orders: the user's own, and the one that always takes the job which frees the most.
-pub fn low_memory(flow: &Flow<'_>) -> Vec<JobId> {
-    let (written, greedy) = (simulate(flow, 1), simulate(flow, LOOKAHEAD));
-    if greedy.1 < written.1 { greedy.0 } else { written.0 }
+struct Order {
+    jobs: Vec<JobId>,
+    /// The most bytes of temporaries that are alive at once.
+    peak_bytes: i128,
 }
 
-/// Runs the jobs one by one, choosing among the first `choices` that are ready. Returns their order and the peak.
-fn simulate(flow: &Flow<'_>, choices: usize) -> (Vec<JobId>, i128) {
-    let mut waiting: Vec<_> = flow.jobs.node_indices().map(|job| flow.predecessors(job).count()).collect();
-    let mut ready: BTreeSet<_> = flow.jobs.node_indices().filter(|job| waiting[job.index()] == 0).collect();
-    let mut uses: Vec<_> = flow.values.iter().map(|value| value.readers.len() + value.writers.len()).collect();
-    let (mut order, mut live, mut peak) = (Vec::new(), 0, 0);
+/// The better of two orders: the user's own, and the one that always takes the job which frees the most.
+pub fn for_low_memory(flow: &Dataflow<'_>) -> Vec<JobId> {
+    let as_written = list_schedule(flow, 1);
+    let greedy = list_schedule(flow, LOOKAHEAD);
+    if greedy.peak_bytes < as_written.peak_bytes { greedy.jobs } else { as_written.jobs }
+}
+
+/// Takes the jobs one by one, each time choosing among the first `lookahead` that are ready.
+fn list_schedule(flow: &Dataflow<'_>, lookahead: usize) -> Order {
+    let temporary_bytes = |id: ValueId| if flow[id].external.is_none() { i128::from(flow[id].bytes) } else { 0 };
+    let allocated = |job: JobId| -> i128 {
+        flow.jobs[job].writes.iter().copied().filter(|&value| flow[value].writers[0] == job).map(temporary_bytes).sum()
+    };
+    let mut waits_left = Vec::from_iter(flow.jobs.node_indices().map(|job| flow.predecessors(job).count()));
+    let mut uses_left = Vec::from_iter(flow.values.iter().map(|value| value.users().count()));
+    let mut ready = BTreeSet::from_iter(flow.jobs.node_indices().filter(|job| waits_left[job.index()] == 0));
+    let mut order = Order { jobs: Vec::new(), peak_bytes: 0 };
+    let mut live_bytes = 0;
     loop {
-        let bytes =
-            |value: &super::ValueId| if flow[*value].home.is_none() { i128::from(flow[*value].bytes) } else { 0 };
-        let touched = |job: JobId| flow.jobs[job].reads.iter().chain(&flow.jobs[job].writes);
-        let taken = |job: JobId| -> i128 {
-            flow.jobs[job].writes.iter().filter(|&&value| flow[value].writers[0] == job).map(bytes).sum()
+        let growth = |job: JobId| {
+            let last_uses = flow.jobs[job].operands().filter(|value| uses_left[value.index()] == 1);
+            allocated(job) - last_uses.map(temporary_bytes).sum::<i128>()
         };
-        let freed = |job: JobId| -> i128 { touched(job).filter(|value| uses[value.index()] == 1).map(bytes).sum() };
-        let Some(&job) = ready.iter().take(choices).min_by_key(|&&job| (taken(job) - freed(job)).min(1)) else {
-            return (order, peak);
-        };
-        peak = peak.max(live + taken(job));
-        live += taken(job) - freed(job);
-        touched(job).for_each(|value| uses[value.index()] -= 1);
+        // All jobs that need more memory than they free tie, so that they keep the order in which they were written.
+        let Some(&job) = ready.iter().take(lookahead).min_by_key(|&&job| growth(job).min(1)) else { return order };
+        order.jobs.push(job);
+        order.peak_bytes = order.peak_bytes.max(live_bytes + allocated(job));
+        live_bytes += growth(job);
+        flow.jobs[job].operands().for_each(|value| uses_left[value.index()] -= 1);
         ready.remove(&job);
-        order.push(job);
-        for next in flow.jobs.neighbors(job) {
-            waiting[next.index()] -= 1;
-            if waiting[next.index()] == 0 {
-                ready.insert(next);
+        for successor in flow.jobs.neighbors(job) {
+            waits_left[successor.index()] -= 1;
+            if waits_left[successor.index()] == 0 {
+                ready.insert(successor);
             }
         }
     }

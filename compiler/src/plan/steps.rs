@@ -4,152 +4,161 @@ use std::sync::Arc;
 
 use indexmap::IndexSet;
 
-use super::arena::Arena;
-use super::flow::{Flow, count};
-use super::streams::Timeline;
+use super::dataflow::{Dataflow, evaluate};
 use super::{
-    Action, Arg, Convolution, Gemm, KernelId, Launch, Matrix, Plan, Provenance, Range, Solver, Step, StepId, TensorMap,
-    ValueId,
+    Action, Alias, Arg, Assignment, Convolution, Gemm, KernelId, Launch, LaunchDims, Matrix, Plan, Provenance, Range,
+    Solver, Step, StepId, TensorMap, ValueId,
 };
 use crate::error::{Error, Result};
-use crate::ir::Core;
+use crate::ir::{NodeId, Type};
+use crate::lower::Place;
 use crate::schedule::{Call, Kernel, Strided, Task, TensorMapAxis, Unit};
-use crate::size::Sizes;
+use crate::size::{Size, Sizes};
 
-pub fn write(
-    core: &Core,
-    flow: &Flow<'_>,
-    timeline: &Timeline,
-    arena: &Arena,
-    sizes: &Sizes,
-    kernels: &mut IndexSet<Arc<Kernel>>,
-) -> Result<Plan> {
+/// The plan of `flow`. The kernels that it launches are added to `kernels`, which gives them their ids.
+pub fn write(flow: &Dataflow<'_>, assignment: &Assignment, kernels: &mut IndexSet<Arc<Kernel>>) -> Result<Plan> {
+    let Assignment { timeline, arena } = assignment;
     let range = |&id: &ValueId| Range {
         buffer: arena.buffers[id.index()],
         offset: arena.offsets[id.index()],
         bytes: flow[id].bytes,
         value: (!flow[id].writers.is_empty()).then_some(id),
     };
-    let (mut steps, mut values) = (Vec::new(), flow.values.len());
-    // For each slot, its last step.
-    let mut ends: Vec<StepId> = Vec::new();
+    let mut steps = Vec::new();
+    let mut next_value = flow.values.len();
+    // The last step of each job so far, which is what a wait for that job names.
+    let mut last_steps: Vec<StepId> = Vec::new();
     for slot in &timeline.slots {
-        let (job, first) = (&flow.jobs[slot.job], steps.len());
-        let [reads, writes] = [&job.reads, &job.writes].map(|values| values.iter().map(range).collect::<Vec<_>>());
-        if let (Some(unrolling), [parts @ .., workspace]) = (&job.unrolling, &writes[..]) {
-            unrolling.write(&reads, parts, *workspace, &mut values, &mut steps);
+        let job = &flow.jobs[slot.job];
+        let reads = Vec::from_iter(job.reads.iter().map(range));
+        let writes = Vec::from_iter(job.writes.iter().map(range));
+        let mut own_steps = if let Some(unrolling) = &job.unrolling
+            && let [results @ .., workspace] = &writes[..]
+        {
+            unrolling.steps(&reads, results, *workspace, &mut next_value)
+        } else if let Some(task) = job.task {
+            vec![Step {
+                origins: task.origins.clone(),
+                flops: evaluate(&task.flops, flow.sizes).unwrap_or(u64::MAX),
+                provenance: Arc::new(provenance(task)),
+                ..Step::new(action(task, &reads, &writes, kernels, flow.sizes)?, flow.traffic(slot.job))
+            }]
         } else {
-            steps.push(Step {
-                action: action(job.task, &reads, &writes, kernels, sizes)?,
-                stream: slot.stream,
-                waits: Vec::new(),
-                origins: job.task.map(|task| task.origins.clone()).unwrap_or_default(),
-                flops: job.task.map_or(0, |task| count(&task.flops, sizes).unwrap_or(u64::MAX)),
-                bytes: flow.traffic(slot.job),
-                provenance: Arc::new(job.task.map(provenance).unwrap_or_default()),
-            });
-        }
-        let Some(opening) = steps.get_mut(first) else { return Err(Error::internal("a job has no steps")) };
-        opening.waits = slot.waits.iter().map(|wait| ends[wait.index()]).collect();
-        steps[first..].iter_mut().for_each(|step| step.stream = slot.stream);
-        ends.push(StepId::new(steps.len() - 1));
+            vec![Step::new(Action::Copy { from: reads[0], to: writes[0] }, flow.traffic(slot.job))]
+        };
+        let first = own_steps.first_mut().ok_or_else(|| Error::internal("a job has no steps"))?;
+        first.waits = slot.waits.iter().map(|&position| last_steps[position]).collect();
+        steps.extend(own_steps.into_iter().map(|step| Step { stream: slot.stream, ..step }));
+        last_steps.push(StepId::new(steps.len() - 1));
     }
-    let shape = |node| core[node].ty.shape.iter().map(|size| Ok(count(size, sizes)? as usize)).collect::<Result<_>>();
-    let output_shapes = core.outputs.iter().map(|&(_, node)| shape(node)).collect::<Result<_>>()?;
+    let shape = |node: NodeId| -> Result<Vec<_>> {
+        flow.core[node].ty.shape.iter().map(|size| Ok(evaluate(size, flow.sizes)? as usize)).collect()
+    };
+    let output_shapes = flow.core.outputs.iter().map(|&(_, node)| shape(node)).collect::<Result<_>>()?;
     Ok(Plan { steps, streams: timeline.streams, arena_bytes: arena.bytes, live_bytes: arena.live_bytes, output_shapes })
 }
 
 fn provenance(task: &Task) -> Provenance {
-    let [reads, writes] = [&task.reads, &task.writes].map(|all| all.iter().map(|(place, _)| *place).collect());
-    Provenance { loops: Vec::new(), reads, writes }
+    let places = |tensors: &[(Place, Type)]| tensors.iter().map(|(place, _)| *place).collect();
+    Provenance { loops: Vec::new(), reads: places(&task.reads), writes: places(&task.writes) }
 }
 
+/// What `task` does when its tensors lie in `reads` and `writes`.
 fn action(
-    task: Option<&Task>,
+    task: &Task,
     reads: &[Range],
     writes: &[Range],
     kernels: &mut IndexSet<Arc<Kernel>>,
     sizes: &Sizes,
 ) -> Result<Action> {
-    let copy = || Action::Copy { from: reads[0], to: writes[0] };
-    let Some(task) = task else { return Ok(copy()) };
     let dtype = task.writes[0].1.dtype;
     let matrix = |whole: Range, strided: &Strided| -> Result<Matrix> {
-        let skipped = count(&(&strided.start * dtype.bytes()), sizes)?;
+        let skipped = evaluate(&(&strided.start * dtype.bytes()), sizes)?;
         Ok(Matrix {
             range: Range { offset: whole.offset + skipped, bytes: whole.bytes.saturating_sub(skipped), ..whole },
             transposed: strided.transposed,
-            leading: count(&strided.leading, sizes)?,
-            batch_stride: count(&strided.batch_stride, sizes)?,
+            leading: evaluate(&strided.leading, sizes)?,
+            batch_stride: evaluate(&strided.batch_stride, sizes)?,
         })
     };
     Ok(match &task.call {
-        Call::Copy => copy(),
+        Call::Copy => Action::Copy { from: reads[0], to: writes[0] },
         Call::Loop { .. } => return Err(Error::internal("a loop is not one step")),
         Call::Kernel { kernel, blocks, symbols } => {
-            let mut args: Vec<_> =
-                reads.iter().copied().map(Arg::Read).chain(writes.iter().copied().map(Arg::Write)).collect();
+            let mut args = Vec::from_iter(reads.iter().copied().map(Arg::Read));
+            args.extend(writes.iter().copied().map(Arg::Write));
             for symbol in symbols {
-                args.push(Arg::Int(count(symbol, sizes)? as i64));
+                args.push(Arg::Int(evaluate(symbol, sizes)? as i64));
             }
             args.extend(kernel.faults.then_some(Arg::Status));
-            let too_many = |_| Error::new(format!("`{}` needs more blocks than a GPU can launch", kernel.label));
-            let map = |map: &TensorMap<_>| {
-                let axes = map.axes.iter().map(|axis| {
-                    Ok(TensorMapAxis {
-                        extent: count(&axis.extent, sizes)?,
-                        stride: count(&axis.stride, sizes)?,
-                        box_extent: axis.box_extent,
-                    })
-                });
-                Ok(TensorMap { slot: map.slot, element_bytes: map.element_bytes, axes: axes.collect::<Result<_>>()? })
-            };
-            let (mut extents, mut texture, mut shared_bytes) = (None, None, kernel.skeleton.shared_bytes());
-            // The graph's constraints keep all of these within a GPU's limits.
-            match kernel.skeleton.unit() {
-                Unit::Shared => {}
-                Unit::Users(grid) => {
-                    let [x, y, z] = grid.blocks.each_ref().map(|extent| count(extent, sizes));
-                    extents = Some([[x?, y?, z?].map(|extent| extent as u32), grid.threads]);
-                    shared_bytes = count(&grid.shared_bytes, sizes)? as u32;
-                }
-                Unit::Sampling(shape) => texture = shape.eval(sizes),
-            }
-            Action::Launch(Launch {
-                tensor_maps: kernel.skeleton.tensor_maps().iter().map(map).collect::<Result<_>>()?,
-                blocks: i32::try_from(count(blocks, sizes)?).map_err(too_many)? as u32,
-                kernel: KernelId::new(kernels.insert_full(kernel.clone()).0),
-                threads: kernel.threads,
-                extents,
-                texture,
-                shared_bytes,
-                args,
-                in_place: task.in_place.iter().map(|&(read, write)| (read, reads.len() + write)).collect(),
-            })
+            let in_place = task.in_place.iter().map(|&(read, write)| Alias { read, write: reads.len() + write });
+            let id = KernelId::new(kernels.insert_full(kernel.clone()).0);
+            Action::Launch(launch(id, kernel, blocks, args, in_place.collect(), sizes)?)
         }
         Call::Solver { routine, extents, triangles } => {
-            let [batch, n, k] = extents.each_ref().map(|extent| count(extent, sizes));
+            let [batch, n, k] = evaluate_all(extents, sizes)?;
             let triangles = triangles.as_ref().map(|strided| matrix(reads[0], strided)).transpose()?;
-            Action::Solver(Solver {
-                routine: *routine,
-                dtype,
-                batch: batch?,
-                n: n?,
-                k: k?,
-                triangles,
-                writes: writes.to_vec(),
-            })
+            Action::Solver(Solver { routine: *routine, dtype, batch, n, k, triangles, writes: writes.to_vec() })
         }
         Call::Gemm { extents, operands: [a, b], epilogue, tf32 } => {
-            let [batch, m, n, k] = extents.each_ref().map(|extent| count(extent, sizes));
-            let (batch, m, n, k) = (batch?, m?, n?, k?);
+            let [batch, m, n, k] = evaluate_all(extents, sizes)?;
             let c = Matrix { range: writes[0], transposed: false, leading: n, batch_stride: m * n };
-            let (a, b) = (matrix(reads[0], a)?, matrix(reads[1], b)?);
+            let a = matrix(reads[0], a)?;
+            let b = matrix(reads[1], b)?;
             Action::Gemm(Gemm { dtype, batch, m, n, k, a, b, c, epilogue: epilogue.map(|&at| reads[at]), tf32: *tf32 })
         }
         Call::Convolution(geometry) => {
-            let geometry = geometry.evaluated(|size| count(size, sizes))?;
+            let geometry = geometry.evaluated(|size| evaluate(size, sizes))?;
             Action::Convolution(Convolution { dtype, geometry, image: reads[0], filters: reads[1], result: writes[0] })
         }
     })
+}
+
+fn launch(
+    id: KernelId,
+    kernel: &Kernel,
+    blocks: &Size,
+    args: Vec<Arg>,
+    in_place: Vec<Alias>,
+    sizes: &Sizes,
+) -> Result<Launch> {
+    let too_many = |_| Error::new(format!("`{}` needs more blocks than a GPU can launch", kernel.label));
+    let mut launch = Launch {
+        kernel: id,
+        blocks: i32::try_from(evaluate(blocks, sizes)?).map_err(too_many)? as u32,
+        threads: kernel.threads,
+        dims: None,
+        texture: None,
+        shared_bytes: kernel.skeleton.shared_bytes(),
+        args,
+        tensor_maps: kernel.skeleton.tensor_maps().iter().map(|map| tensor_map(map, sizes)).collect::<Result<_>>()?,
+        in_place,
+    };
+    match kernel.skeleton.unit() {
+        Unit::Shared => {}
+        Unit::Users(grid) => {
+            // The graph's constraints keep these within a GPU's limits.
+            let blocks = evaluate_all(&grid.blocks, sizes)?.map(|extent| extent as u32);
+            launch.dims = Some(LaunchDims { grid: blocks, block: grid.threads });
+            launch.shared_bytes = evaluate(&grid.shared_bytes, sizes)? as u32;
+        }
+        Unit::Sampling(shape) => launch.texture = shape.eval(sizes),
+    }
+    Ok(launch)
+}
+
+fn tensor_map(map: &TensorMap<Size>, sizes: &Sizes) -> Result<TensorMap<u64>> {
+    let axes = map.axes.iter().map(|axis| {
+        let extent = evaluate(&axis.extent, sizes)?;
+        Ok(TensorMapAxis { extent, stride: evaluate(&axis.stride, sizes)?, box_extent: axis.box_extent })
+    });
+    Ok(TensorMap { slot: map.slot, element_bytes: map.element_bytes, axes: axes.collect::<Result<_>>()? })
+}
+
+fn evaluate_all<const N: usize>(extents: &[Size; N], sizes: &Sizes) -> Result<[u64; N]> {
+    let mut values = [0; N];
+    for (value, extent) in values.iter_mut().zip(extents) {
+        *value = evaluate(extent, sizes)?;
+    }
+    Ok(values)
 }

@@ -1,35 +1,35 @@
-//! Puts independent jobs that leave the GPU underfilled on separate streams.
+//! Assigns streams by list scheduling: each job in turn goes to the stream on which it can start soonest.
+//!
+//! With `c = f(a, b)`, where `a` and `b` are independent kernels that each use a fraction of the GPU, `a` goes on stream
+//! 0 and `b` on stream 1, and `c` waits for `b`. A job that saturates the GPU gains nothing from another stream, so it
+//! stays on stream 0. Vector clocks leave out every wait that an earlier one implies.
 
-use super::flow::{Flow, Job, JobId};
-use super::{StepId, StreamId};
-use crate::cost::{Costs, LAUNCH, Work};
-use crate::schedule::{Call, Skeleton};
+use std::cmp::Reverse;
+
+use super::StreamId;
+use super::dataflow::{Dataflow, JobId};
+use super::estimate::{Estimate, estimate};
+use crate::cost::{Costs, LAUNCH};
 
 const MAX_STREAMS: usize = 8;
-/// A library call that should take less than this many seconds cannot be filling the GPU.
-const BRIEF: f64 = 8e-6;
-/// A kernel that keeps this share of the GPU busy leaves nothing worth having.
-const FULL: f64 = 0.95;
-/// About how many rows a factorisation or a substitution gets through in the time of a launch.
-const ROWS_PER_LAUNCH: f64 = 8.0;
-/// What a kernel loses by waiting for another stream: it cannot start early, and nor can those after it.
-pub const CROSSING: f64 = 3.0 * LAUNCH;
-/// The most bytes that a kernel is likely to move for each of its threads, and for each multiply-add of its loops.
-const BYTES_PER_THREAD: f64 = 64.0;
-const BYTES_PER_MULTIPLY_ADD: f64 = 8.0;
+/// The seconds that a wait for another stream costs, since it rules out programmatic dependent launch.
+pub const CROSS_STREAM_LATENCY: f64 = 3.0 * LAUNCH;
 
-/// For each stream, how many steps of the whole order are known to have finished on it.
-type Clock = [usize; MAX_STREAMS];
+/// For each stream, a position in the order. All the jobs of that stream before it are known to have finished.
+type VectorClock = [usize; MAX_STREAMS];
 
-/// A job's place in the plan.
-#[derive(Clone)]
+/// A job on its stream.
 pub struct Slot {
     pub job: JobId,
     pub stream: StreamId,
-    pub waits: Vec<StepId>,
-    /// When it should start and finish, in seconds.
-    pub span: (f64, f64),
-    clock: Clock,
+    /// The positions of the jobs on other streams that it waits for.
+    pub waits: Vec<usize>,
+    /// When it should start, in seconds.
+    pub start: f64,
+    /// When it should finish.
+    pub end: f64,
+    /// What is known once it has finished.
+    clock: VectorClock,
 }
 
 /// The jobs in order, on their streams.
@@ -37,151 +37,139 @@ pub struct Timeline {
     pub slots: Vec<Slot>,
     pub streams: usize,
     /// For each job, its position in `slots`.
-    steps: Vec<usize>,
+    positions: Vec<usize>,
+    /// For each stream, the position of its last job.
+    last: [Option<usize>; MAX_STREAMS],
 }
 
-impl Timeline {
-    /// The position of `job` in the order.
-    pub fn step(&self, job: JobId) -> usize {
-        self.steps[job.index()]
-    }
-
-    /// When the last job should finish.
-    pub fn seconds(&self) -> f64 {
-        self.slots.iter().map(|slot| slot.span.1).fold(0.0, f64::max)
-    }
-
-    /// Whether `first` is sure to have finished before `second` starts.
-    pub fn precedes(&self, first: JobId, second: JobId) -> bool {
-        let stream = self.slots[self.step(first)].stream;
-        first != second && self.slots[self.step(second)].clock[stream.index()] > self.step(first)
-    }
-}
-
-/// Which streams a job may be given.
+/// Which stream a job is given.
 #[derive(Clone, Copy)]
-pub enum Streams<'a> {
-    First,
-    Any,
+pub enum StreamPolicy<'a> {
+    /// Stream 0.
+    Single,
+    /// The one on which it can start soonest.
+    EarliestStart,
     /// The one that it has in another timeline of the same order.
-    AsIn(&'a Timeline),
+    SameAs(&'a Timeline),
 }
 
-/// Gives each job the stream on which it can start soonest, by the cost model's clock. The second job of each of
-/// `handovers` waits for the first, besides those that it reads from.
-pub fn assign(
-    flow: &Flow<'_>,
-    order: &[JobId],
-    handovers: &[(JobId, JobId)],
-    costs: Costs<'_>,
-    streams: Streams<'_>,
-) -> Timeline {
-    let mut timeline = Timeline { slots: Vec::new(), streams: 1, steps: vec![0; order.len()] };
-    let mut last: [Option<usize>; MAX_STREAMS] = [None; MAX_STREAMS];
-    let mut also = vec![Vec::new(); order.len()];
-    handovers.iter().for_each(|&(before, after)| also[after.index()].push(before));
-    order.iter().enumerate().for_each(|(step, job)| timeline.steps[job.index()] = step);
-    let needed = |&job: &JobId| {
-        let jobs = flow.predecessors(job).chain(also[job.index()].iter().copied());
-        Vec::from_iter(jobs.map(|earlier| timeline.step(earlier)))
-    };
-    let needs = Vec::from_iter(order.iter().map(needed));
-    let appraisals = Vec::from_iter(order.iter().map(|&job| appraise(flow, job, costs)));
-    let (asides, after) = asides(&needs, &appraisals);
-    for (step, (&job, mut needed)) in order.iter().zip(needs).enumerate() {
-        needed.sort_by(|a, b| b.cmp(a));
-        let start = |stream: usize| {
-            let crossing =
-                |earlier: usize| if timeline.slots[earlier].stream.index() == stream { 0.0 } else { CROSSING };
-            let ready =
-                needed.iter().chain(&last[stream]).map(|&earlier| timeline.slots[earlier].span.1 + crossing(earlier));
-            ready.fold(if stream == 0 { 0.0 } else { CROSSING }, f64::max)
-        };
-        let (seconds, fills) = appraisals[step];
-        let gives_way = asides[step] && last[0].is_some_and(|first| seconds + after[step] < after[first]);
-        let choices = usize::from(gives_way)..(timeline.streams + 1).min(MAX_STREAMS);
-        let stream = match streams {
-            Streams::Any if !fills => choices.min_by(|&a, &b| start(a).total_cmp(&start(b))).unwrap_or(0),
-            Streams::AsIn(other) => other.slots[step].stream.index(),
-            Streams::First | Streams::Any => 0,
-        };
-        let span = (start(stream), start(stream) + seconds);
+/// Says that one job must finish before another starts.
+#[derive(Clone, Copy)]
+pub struct Dependency {
+    pub before: JobId,
+    pub after: JobId,
+}
 
-        let mut clock = last[stream].map_or([0; MAX_STREAMS], |previous| timeline.slots[previous].clock);
-        let mut waits = Vec::new();
-        for earlier in needed {
-            let other = &timeline.slots[earlier];
-            if clock[other.stream.index()] <= earlier {
-                waits.push(StepId::new(earlier));
-                clock = std::array::from_fn(|stream| clock[stream].max(other.clock[stream]));
+/// Puts the jobs on streams in `order`. They wait for their predecessors in `flow`, and as `extra` says.
+pub fn assign(
+    flow: &Dataflow<'_>,
+    order: &[JobId],
+    extra: &[Dependency],
+    costs: Costs<'_>,
+    policy: StreamPolicy<'_>,
+) -> Timeline {
+    let mut positions = vec![0; order.len()];
+    order.iter().enumerate().for_each(|(position, job)| positions[job.index()] = position);
+    let position = |job: JobId| positions[job.index()];
+    let mut predecessors =
+        Vec::from_iter(order.iter().map(|&job| Vec::from_iter(flow.predecessors(job).map(position))));
+    extra.iter().for_each(|edge| predecessors[position(edge.after)].push(position(edge.before)));
+    // The latest comes first, since waiting for it is the likeliest to imply the other waits.
+    predecessors.iter_mut().for_each(|earlier| earlier.sort_by_key(|&position| Reverse(position)));
+    let estimates = Vec::from_iter(order.iter().map(|&job| estimate(flow, job, costs)));
+    let criticality = criticality(&predecessors, &estimates);
+
+    let mut timeline = Timeline { slots: Vec::new(), streams: 1, positions, last: [None; MAX_STREAMS] };
+    for (position, predecessors) in predecessors.iter().enumerate() {
+        let Estimate { seconds, saturates } = estimates[position];
+        let stream = match policy {
+            StreamPolicy::EarliestStart if !saturates => {
+                // A job off the critical path leaves stream 0 to the longer chain that is running there.
+                let Criticality { has_slack, seconds_after } = criticality[position];
+                let is_more_urgent = |other: usize| seconds + seconds_after < criticality[other].seconds_after;
+                let first = if has_slack && timeline.last[0].is_some_and(is_more_urgent) { 1 } else { 0 };
+                let start = |stream: usize| timeline.earliest_start(stream, predecessors);
+                let candidates = first..(timeline.streams + 1).min(MAX_STREAMS);
+                candidates.min_by(|&a, &b| start(a).total_cmp(&start(b))).unwrap_or(0)
             }
-        }
-        clock[stream] = step + 1;
-        last[stream] = Some(step);
-        timeline.streams = timeline.streams.max(stream + 1);
-        timeline.slots.push(Slot { job, stream: StreamId::new(stream), waits, span, clock });
+            StreamPolicy::SameAs(other) => other.slots[position].stream.index(),
+            StreamPolicy::Single | StreamPolicy::EarliestStart => 0,
+        };
+        timeline.push(order[position], stream, predecessors, seconds);
     }
     timeline
 }
 
-/// For each step, whether it may give way to others on the first stream: it is small, longer work is yet to come, and
-/// only such steps need it. Then for each step, the seconds of the longest chain that waits for it.
-fn asides(needs: &[Vec<usize>], appraisals: &[(f64, bool)]) -> (Vec<bool>, Vec<f64>) {
-    let (mut asides, mut after, mut longest) = (vec![true; needs.len()], vec![0.0; needs.len()], 0.0);
-    for (step, &(seconds, fills)) in appraisals.iter().enumerate().rev() {
-        let tail = seconds + after[step];
-        asides[step] &= !fills && tail + CROSSING <= longest;
-        longest = f64::max(longest, tail);
-        for &earlier in &needs[step] {
-            (asides[earlier], after[earlier]) = (asides[earlier] && asides[step], tail.max(after[earlier]));
-        }
+impl Timeline {
+    /// The position of `job` in the order.
+    pub fn position(&self, job: JobId) -> usize {
+        self.positions[job.index()]
     }
-    (asides, after)
-}
 
-/// The seconds that `job` takes, and whether it keeps the whole GPU busy.
-fn appraise(flow: &Flow<'_>, job: JobId, costs: Costs<'_>) -> (f64, bool) {
-    let task = flow.jobs[job].task;
-    let flops = task.map_or(0.0, |task| costs.count(&task.flops) / 2.0);
-    let uses_tensor_cores = task.is_some_and(|task| match &task.call {
-        Call::Gemm { .. } | Call::Convolution(_) => task.writes[0].1.dtype.is_half(),
-        Call::Kernel { kernel, .. } => kernel.skeleton.uses_tensor_cores(),
-        _ => false,
-    });
-    let flops = if uses_tensor_cores { flops / costs.half_speedup() } else { flops };
-    // A kernel is never done within its launch: it waits for memory at least once.
-    let work = Work { bytes: flow.traffic(job) as f64, flops, launches: 2.0 };
-    match task.map(|task| &task.call) {
-        Some(Call::Kernel { kernel, blocks, .. }) => {
-            let (blocks, target) = (costs.count(blocks), costs.target);
-            // Such a block keeps its multiprocessor busy with few threads.
-            let share = if uses_tensor_cores { target.threads_per_multiprocessor / 2 } else { kernel.threads };
-            let threads = blocks * f64::from(share);
-            // A thread's first loads are made together. Those of its loops wait their turn, so few threads are slow.
-            let looped = match kernel.skeleton {
-                Skeleton::Map(_) | Skeleton::Horizontal(_) => 0.0,
-                _ if uses_tensor_cores => work.bytes,
-                _ => BYTES_PER_MULTIPLY_ADD * flops,
-            };
-            // A gather or a scatter touches little of its table.
-            let at_most = |bytes: f64| Work { bytes: work.bytes.min(bytes), ..work };
-            let seconds = costs.seconds(at_most(BYTES_PER_THREAD * threads + looped));
-            (seconds.max(costs.seconds_on(at_most(looped), threads)), 2.0 * threads >= FULL * target.threads() as f64)
+    pub fn slot(&self, job: JobId) -> &Slot {
+        &self.slots[self.position(job)]
+    }
+
+    /// Whether this should finish sooner than `other`, by more than a factor of `speedup`.
+    pub fn is_faster_than(&self, other: &Timeline, speedup: f64) -> bool {
+        let makespan = |timeline: &Timeline| timeline.slots.iter().map(|slot| slot.end).fold(0.0, f64::max);
+        makespan(self) < makespan(other) / speedup
+    }
+
+    /// Whether `first` is sure to have finished before `second` starts.
+    pub fn happens_before(&self, first: JobId, second: JobId) -> bool {
+        first != second && self.slot(second).clock[self.slot(first).stream.index()] > self.position(first)
+    }
+
+    /// When a job with these `predecessors` could start, if it came next on `stream`.
+    fn earliest_start(&self, stream: usize, predecessors: &[usize]) -> f64 {
+        let latency = |from: usize| if from == stream { 0.0 } else { CROSS_STREAM_LATENCY };
+        let earlier = predecessors.iter().chain(&self.last[stream]).map(|&position| &self.slots[position]);
+        // Every stream waits for the start of the run, which is on stream 0.
+        earlier.map(|slot| slot.end + latency(slot.stream.index())).fold(latency(0), f64::max)
+    }
+
+    /// Appends `job` to `stream`, with a wait for each of `predecessors` that is not yet known to have finished.
+    fn push(&mut self, job: JobId, stream: usize, predecessors: &[usize], seconds: f64) {
+        let start = self.earliest_start(stream, predecessors);
+        let mut clock = self.last[stream].map_or([0; MAX_STREAMS], |previous| self.slots[previous].clock);
+        let mut waits = Vec::new();
+        for &position in predecessors {
+            let other = &self.slots[position];
+            if clock[other.stream.index()] <= position {
+                waits.push(position);
+                clock = std::array::from_fn(|stream| clock[stream].max(other.clock[stream]));
+            }
         }
-        // It is a chain of kernels, each a step down the diagonal, and most of them are small.
-        Some(Call::Solver { extents: [batch, n, _], .. }) => {
-            (costs.seconds(Work { launches: costs.count(&(batch * n)) / ROWS_PER_LAUNCH, ..work }), false)
-        }
-        Some(Call::Loop { of, .. }) => (costs.seconds(Work { launches: costs.count(&of.trips), ..work }), false),
-        Some(Call::Copy) if is_likely_in_place(flow, job) => (0.0, true),
-        _ => (costs.seconds(work), costs.seconds(work) > BRIEF),
+        clock[stream] = self.slots.len() + 1;
+        self.last[stream] = Some(self.slots.len());
+        self.streams = self.streams.max(stream + 1);
+        self.slots.push(Slot { job, stream: StreamId::new(stream), waits, start, end: start + seconds, clock });
     }
 }
 
-/// Whether `copy` is the only reader of a value that it may write over.
-fn is_likely_in_place(flow: &Flow<'_>, copy: JobId) -> bool {
-    let Job { reads, writes, .. } = &flow.jobs[copy];
-    reads.iter().zip(writes).all(|(&from, &to)| {
-        flow[from].readers.len() == 1 && flow[from].home.is_none_or(|home| flow[to].home == Some(home))
-    })
+/// How a job stands to the critical path.
+#[derive(Clone, Copy)]
+struct Criticality {
+    /// Whether it can afford another stream. It and all that depend on it must leave room on the GPU, and a chain that
+    /// is longer by the cost of a cross-stream wait must be yet to start.
+    has_slack: bool,
+    /// The time of the longest chain of jobs that depends on it.
+    seconds_after: f64,
+}
+
+/// The criticality of the job at each position, found from the last to the first.
+fn criticality(predecessors: &[Vec<usize>], estimates: &[Estimate]) -> Vec<Criticality> {
+    let mut jobs = vec![Criticality { has_slack: true, seconds_after: 0.0 }; estimates.len()];
+    let mut longest_later_chain = 0.0;
+    for (position, estimate) in estimates.iter().enumerate().rev() {
+        let chain = estimate.seconds + jobs[position].seconds_after;
+        jobs[position].has_slack &= !estimate.saturates && chain + CROSS_STREAM_LATENCY <= longest_later_chain;
+        longest_later_chain = f64::max(longest_later_chain, chain);
+        for &earlier in &predecessors[position] {
+            jobs[earlier].has_slack &= jobs[position].has_slack;
+            jobs[earlier].seconds_after = chain.max(jobs[earlier].seconds_after);
+        }
+    }
+    jobs
 }

@@ -143,7 +143,7 @@ impl Prepared {
             Ok(arguments)
         };
         let launch = |it: &plan::Launch, stream: usize| {
-            let [grid, block] = it.extents.unwrap_or([[it.blocks, 1, 1], [it.threads, 1, 1]]);
+            let plan::LaunchDims { grid, block } = it.dims();
             let (kernel, shared_bytes) = (self.kernels[it.kernel.index()].raw, it.shared_bytes);
             let launch = Launch { kernel, grid, block, shared_bytes, args: arguments(it)?, awaits: true };
             match &it.texture {

@@ -50,7 +50,7 @@ fn action(action: &Action, hashes: &[String]) -> String {
             it.blocks,
             it.threads,
             it.shared_bytes,
-            values(&it.extents),
+            values(&it.dims),
             list(&it.args, argument),
             values(&it.texture),
             values(&it.tensor_maps),

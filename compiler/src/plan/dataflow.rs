@@ -1,0 +1,258 @@
+//! The dependency graph of the jobs, and the buffers that the graph's results must end up in.
+//!
+//! A job depends on the last writer of each value that it touches. Updates add write-after-read dependencies: with
+//! `y = x @ w` and the update `w = w - g`, the subtraction writes straight over `w`, and so must wait for the matmul.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::{Index, IndexMut};
+
+use petgraph::algo::{DfsSpace, has_path_connecting};
+use petgraph::graph::{DiGraph, NodeIndex};
+
+use super::unroll::Unrolling;
+use super::{Buffer, Plan, Scope, ValueId};
+use crate::error::{Error, Result};
+use crate::ir::{Core, Kind, NodeId, SourceId, Type};
+use crate::lower::Place;
+use crate::schedule::{Call, Task};
+use crate::size::{Size, Sizes};
+
+pub type JobId = NodeIndex;
+
+/// A tensor in memory.
+#[derive(Default)]
+pub struct TensorValue {
+    pub bytes: u64,
+    /// The source, constant or output that it fills. Without one it is a temporary.
+    pub external: Option<Buffer>,
+    /// The jobs that write it, in order. There are none if it is there before the run.
+    pub writers: Vec<JobId>,
+    pub readers: Vec<JobId>,
+}
+
+impl TensorValue {
+    /// The jobs that read or write it.
+    pub fn users(&self) -> impl Iterator<Item = JobId> {
+        self.readers.iter().chain(&self.writers).copied()
+    }
+}
+
+/// A task or a copy that has no stream and no addresses yet.
+pub struct Job<'a> {
+    /// What it does. A job without a task copies its one read to its one write.
+    pub task: Option<&'a Task>,
+    pub reads: Vec<ValueId>,
+    pub writes: Vec<ValueId>,
+    /// If it is a loop, how to unroll it. Its last write is then its workspace.
+    pub unrolling: Option<Unrolling<'a>>,
+}
+
+impl Job<'_> {
+    /// The values that it reads or writes.
+    pub fn operands(&self) -> impl Iterator<Item = ValueId> {
+        self.reads.iter().chain(&self.writes).copied()
+    }
+
+    /// Whether the job may write `new` over `old`.
+    pub fn may_overwrite(&self, old: ValueId, new: ValueId) -> bool {
+        let mut pairs = self.task.into_iter().flat_map(|task| &task.in_place);
+        pairs.any(|&(read, write)| self.reads[read] == old && self.writes[write] == new)
+    }
+}
+
+/// The jobs of a graph at one set of sizes, and the values that pass between them.
+pub struct Dataflow<'a> {
+    pub core: &'a Core,
+    pub sizes: &'a Sizes,
+    pub scope: Scope,
+    /// An edge leads from a job to one that must wait for it.
+    pub jobs: DiGraph<Job<'a>, ()>,
+    pub values: Vec<TensorValue>,
+    value_of_place: HashMap<Place, ValueId>,
+}
+
+/// The values of a variable before and after the run.
+#[derive(Clone, Copy)]
+struct Update {
+    variable: SourceId,
+    /// `None` if the graph never reads the variable.
+    old: Option<ValueId>,
+    new: ValueId,
+}
+
+/// The value of `size`, which must be neither negative nor too large to count.
+pub fn evaluate(size: &Size, sizes: &Sizes) -> Result<u64> {
+    let value = size.eval(sizes).and_then(|value| u64::try_from(value).ok());
+    value.ok_or_else(|| Error::new(format!("the size {size} is negative or too large at {sizes:?}")))
+}
+
+impl<'a> Dataflow<'a> {
+    /// `bodies` has the plan of the body of each loop among `tasks`.
+    pub fn new(
+        core: &'a Core,
+        tasks: &'a [Task],
+        bodies: &'a BTreeMap<NodeId, Plan>,
+        sizes: &'a Sizes,
+        scope: Scope,
+    ) -> Result<Dataflow<'a>> {
+        let mut flow =
+            Dataflow { core, sizes, scope, jobs: DiGraph::new(), values: Vec::new(), value_of_place: HashMap::new() };
+        let constants = core.ids().filter(|&id| matches!(core[id].kind, Kind::Constant(_)));
+        for (position, constant) in constants.enumerate() {
+            let value = flow.node_value(constant)?;
+            flow[value].external = Some(Buffer::Constant(position));
+        }
+        for task in tasks {
+            flow.add_task(task, bodies)?;
+        }
+        for (position, (_, node)) in core.outputs.iter().enumerate() {
+            let value = flow.node_value(*node)?;
+            let value = if flow[value].external.is_some() { flow.add_copy(value) } else { value };
+            flow[value].external = Some(Buffer::Output(position));
+        }
+        flow.bind_updates()?;
+        Ok(flow)
+    }
+
+    /// The jobs that `job` must wait for.
+    pub fn predecessors(&self, job: JobId) -> impl Iterator<Item = JobId> {
+        self.jobs.neighbors_directed(job, petgraph::Incoming)
+    }
+
+    /// The memory traffic of `job`, if it touches all of each of its tensors once.
+    pub fn traffic(&self, job: JobId) -> u64 {
+        self.jobs[job].operands().map(|value| self[value].bytes).fold(0, u64::saturating_add)
+    }
+
+    /// Adds a job for `task`, unless its grid or its results are empty at these sizes.
+    fn add_task(&mut self, task: &'a Task, bodies: &'a BTreeMap<NodeId, Plan>) -> Result<()> {
+        let mut values = |tensors: &[(Place, Type)]| -> Result<Vec<_>> {
+            tensors.iter().map(|(place, ty)| self.place_value(*place, ty)).collect()
+        };
+        let mut job =
+            Job { task: Some(task), reads: values(&task.reads)?, writes: values(&task.writes)?, unrolling: None };
+        let has_empty_grid = matches!(&task.call, Call::Kernel { blocks, .. } if evaluate(blocks, self.sizes)? == 0);
+        if has_empty_grid || job.writes.iter().all(|&value| self[value].bytes == 0) {
+            return Ok(());
+        }
+        if let Call::Loop { node, of } = &task.call {
+            let bytes = |values: &[ValueId]| Vec::from_iter(values.iter().map(|&value| self[value].bytes));
+            let trips = evaluate(&of.trips, self.sizes)?;
+            let unrolling = Unrolling::new(of, &bodies[node], trips, &bytes(&job.reads), &bytes(&job.writes))?;
+            job.writes.push(self.add_value(unrolling.workspace_bytes, None));
+            job.unrolling = Some(unrolling);
+        }
+        self.add_job(job);
+        Ok(())
+    }
+
+    /// Has each update written straight over its variable if every other read of the variable can come first.
+    /// Otherwise it is computed elsewhere and copied there at the end.
+    fn bind_updates(&mut self) -> Result<()> {
+        let mut search = DfsSpace::default();
+        let mut to_copy = Vec::new();
+        for update in self.updates()? {
+            let writers = &self[update.new].writers;
+            let mut can_come_first = |old: ValueId, reader: JobId| match writers[..] {
+                [first, ..] if first == reader => self.jobs[reader].may_overwrite(old, update.new),
+                _ => !writers.iter().any(|&writer| has_path_connecting(&self.jobs, writer, reader, Some(&mut search))),
+            };
+            if self[update.new].external.is_none()
+                && update.old.is_none_or(|old| self[old].readers.iter().all(|&reader| can_come_first(old, reader)))
+            {
+                self.overwrite(update);
+            } else {
+                to_copy.push(update);
+            }
+        }
+        for update in to_copy {
+            let new = self.add_copy(update.new);
+            self.overwrite(Update { new, ..update });
+        }
+        Ok(())
+    }
+
+    /// The updates that change their variables.
+    fn updates(&mut self) -> Result<Vec<Update>> {
+        let core = self.core;
+        let source_of = |node: NodeId| if let Kind::Source(source, _) = core[node].kind { Some(source) } else { None };
+        let source_nodes: HashMap<_, _> = core.ids().filter_map(|node| Some((source_of(node)?, node))).collect();
+        let mut updates = Vec::new();
+        for &(variable, node) in core.updates.iter().filter(|&&(variable, node)| source_of(node) != Some(variable)) {
+            let old = source_nodes.get(&variable).map(|&old| self.node_value(old)).transpose()?;
+            let new = self.node_value(node)?;
+            // A value that is another variable is set aside first, since that one may be updated too.
+            let new = if source_of(node).is_some() { self.add_copy(new) } else { new };
+            updates.push(Update { variable, old, new });
+        }
+        Ok(updates)
+    }
+
+    /// Puts the new value in the variable's buffer, and has its writer wait for every reader of the old one.
+    fn overwrite(&mut self, Update { variable, old, new }: Update) {
+        self[new].external = Some(Buffer::Source(variable));
+        if let Some(old) = old
+            && let Some(&writer) = self[new].writers.first()
+        {
+            for &reader in self.values[old.index()].readers.iter().filter(|&&reader| reader != writer) {
+                self.jobs.add_edge(reader, writer, ());
+            }
+        }
+    }
+
+    fn node_value(&mut self, node: NodeId) -> Result<ValueId> {
+        self.place_value(Place::Node(node), &self.core[node].ty)
+    }
+
+    fn place_value(&mut self, place: Place, ty: &Type) -> Result<ValueId> {
+        if let Some(&value) = self.value_of_place.get(&place) {
+            return Ok(value);
+        }
+        let external = match place {
+            Place::Node(node) if let Kind::Source(source, _) = self.core[node].kind => Some(Buffer::Source(source)),
+            _ => None,
+        };
+        let too_large = || Error::new(format!("the size of {ty} is negative or too large at {:?}", self.sizes));
+        let value = self.add_value(ty.bytes(self.sizes).ok_or_else(too_large)?, external);
+        self.value_of_place.insert(place, value);
+        Ok(value)
+    }
+
+    fn add_value(&mut self, bytes: u64, external: Option<Buffer>) -> ValueId {
+        self.values.push(TensorValue { bytes, external, ..TensorValue::default() });
+        ValueId::new(self.values.len() - 1)
+    }
+
+    /// Adds a temporary that is a copy of `from`.
+    fn add_copy(&mut self, from: ValueId) -> ValueId {
+        let to = self.add_value(self[from].bytes, None);
+        if self[from].bytes > 0 {
+            self.add_job(Job { task: None, reads: vec![from], writes: vec![to], unrolling: None });
+        }
+        to
+    }
+
+    fn add_job(&mut self, job: Job<'a>) {
+        let last_writers = Vec::from_iter(job.operands().filter_map(|value| self[value].writers.last().copied()));
+        let id = self.jobs.add_node(job);
+        self.jobs[id].reads.iter().for_each(|value| self.values[value.index()].readers.push(id));
+        self.jobs[id].writes.iter().for_each(|value| self.values[value.index()].writers.push(id));
+        for writer in last_writers {
+            self.jobs.add_edge(writer, id, ());
+        }
+    }
+}
+
+impl Index<ValueId> for Dataflow<'_> {
+    type Output = TensorValue;
+
+    fn index(&self, id: ValueId) -> &TensorValue {
+        &self.values[id.index()]
+    }
+}
+
+impl IndexMut<ValueId> for Dataflow<'_> {
+    fn index_mut(&mut self, id: ValueId) -> &mut TensorValue {
+        &mut self.values[id.index()]
+    }
+}
