@@ -49,4 +49,6 @@ mod explain;
 
 pub use compile::{Compiled, Executable, compile};
 pub use emit::KernelSource;
-pub use explain::{Anatomy, Bound, BoundaryReport, Explanation, RuleUse, StepReport, Vertex, source_lines};
+pub use explain::{
+    Bound, BoundaryReport, Diagram, Explanation, RuleUse, StepReport, Vertex, VertexClass, source_lines,
+};

@@ -2,7 +2,7 @@
 
 use crate::plan::{Axis, Gemm, Geometry};
 
-pub fn product(Gemm { batch, m, n, k, epilogue, .. }: &Gemm) -> String {
+pub fn matmul(Gemm { batch, m, n, k, epilogue, .. }: &Gemm) -> String {
     let parts = [
         (epilogue.scale() != 1.0, " * scale"),
         (epilogue.bias.is_some(), " + bias"),

@@ -1,26 +1,30 @@
 //! What the compiler made of a graph, and why.
+//!
+//! An [`Explanation`] is put together here from a plan. `fusions` leads from a step back to the nodes that it computes,
+//! `roofline` bounds its time, `text` prints the report, and `diagram` collects what the HTML page draws.
 
-mod anatomy;
+mod diagram;
+mod fusions;
 mod library;
+mod roofline;
 mod text;
-mod work;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-pub use anatomy::{Anatomy, Vertex};
+pub use diagram::{Diagram, Vertex, VertexClass};
+pub use roofline::Bound;
 use serde::Serialize;
 pub use text::source_lines;
-pub use work::Bound;
 
-use self::work::Groups;
+use self::roofline::RooflineModel;
 use crate::compile::{Compiled, Executable};
 use crate::emit::KernelSource;
 use crate::error::Result;
 use crate::ir::{Factor, Origin};
-use crate::plan::Action;
+use crate::plan::{Action, Step};
 use crate::schedule::Routine;
-use crate::size::{Size, Sizes};
+use crate::size::Sizes;
 
 /// A report on a graph's plan at one set of sizes. It prints as text and serialises as one object.
 #[derive(Clone, Debug, Serialize)]
@@ -55,7 +59,7 @@ pub struct Explanation {
     pub sources: Vec<Arc<KernelSource>>,
     #[doc(hidden)]
     #[serde(skip)]
-    pub anatomy: Arc<Anatomy>,
+    pub diagram: Arc<Diagram>,
 }
 
 /// A rule that shaped the graph.
@@ -76,7 +80,7 @@ pub struct RuleUse {
 pub struct StepReport {
     /// The kernel, the library or `copy`.
     pub name: String,
-    /// The grid, the product's extents or the bytes copied.
+    /// The grid, the matmul's extents or the bytes copied.
     pub extent: String,
     /// Its stream.
     pub stream: usize,
@@ -88,7 +92,7 @@ pub struct StepReport {
     pub bytes: u64,
     /// The time of those bytes or those flops at the GPU's peak, whichever is longer.
     pub roofline_microseconds: f64,
-    /// Which that is.
+    /// Which of the two is longer.
     pub bound: Bound,
     /// The user's operations that it computes, with those first that do the most.
     pub operations: Vec<Origin>,
@@ -114,57 +118,18 @@ impl Compiled {
 
     /// Reports on one of the graph's plans at `sizes`.
     pub fn report(&self, executable: &Executable, sizes: &Sizes) -> Explanation {
-        let (plan, fused, costs) = (&executable.plan, self.fused(), self.costs(sizes));
+        let plan = &executable.plan;
+        let fused = self.fused();
         let core = &fused.core;
-        // The iterations of a loop share the provenance of their steps.
-        let (mut bodies, mut studied) = (HashMap::new(), HashMap::new());
-        let steps = plan.steps.iter().map(|step| {
-            let (name, extent) = match &step.action {
-                Action::Launch(it) => (
-                    executable.kernels[it.kernel.index()].name.clone(),
-                    format!("{} x {} threads", it.blocks, it.threads),
-                ),
-                Action::Gemm(it) => ("cublasLtMatmul".into(), library::product(it)),
-                Action::Convolution(it) => ("cudnnConvolutionForward".into(), library::convolution(&it.geometry)),
-                Action::Solver(it) => {
-                    let name = match it.routine {
-                        Routine::Factor(Factor::Cholesky) => "cuSOLVER potrf",
-                        Routine::Factor(Factor::Lu) => "cuSOLVER getrf",
-                        Routine::Solve(_) if it.k == 1 => "cuBLAS trsv",
-                        Routine::Solve(_) => "cuBLAS trsm",
-                    };
-                    (name.into(), format!("{} x [{}, {}]", it.batch, it.n, it.k))
-                }
-                Action::Copy { from, to } if (from.buffer, from.offset) == (to.buffer, to.offset) => {
-                    ("copy".into(), "in place, so nothing moves".into())
-                }
-                Action::Copy { from, .. } => ("copy".into(), format!("{} bytes", from.bytes)),
-            };
-            let waits = step.waits.iter().map(|wait| wait.index()).collect();
-            let (roofline, origins) = studied.entry(Arc::as_ptr(&step.provenance)).or_insert_with(|| {
-                let loops = &step.provenance.loops;
-                let groups = bodies.entry(loops).or_insert_with(|| Groups::new(self.body(loops)));
-                (groups.roofline(step, costs), groups.operations(step))
-            });
-            StepReport {
-                name,
-                extent,
-                stream: step.stream.index(),
-                waits,
-                flops: step.flops,
-                bytes: roofline.bytes,
-                roofline_microseconds: roofline.seconds * 1e6,
-                bound: roofline.bound,
-                operations: origins.iter().map(|&origin| core.interface.operation(origin)).collect(),
-            }
-        });
         let boundaries = fused.boundaries.iter().map(|(&node, reason)| BoundaryReport {
             operation: core.interface.operation(core[node].origin),
             tensor: core[node].ty.to_string(),
             reason: reason.to_string(),
         });
-        let folding = self.folding().map(|folding| &folding.fused().core);
-        let folded = folding.iter().flat_map(|core| core.results().map(|node| &core[node].ty));
+        let folded_bytes = self.folding().map_or(0, |folding| {
+            let core = &folding.fused().core;
+            core.results().filter_map(|node| core[node].ty.bytes(sizes)).fold(0, u64::saturating_add)
+        });
         let rewrites = self.rewrites.iter().map(|(&rule, benefit)| RuleUse {
             rule,
             count: benefit.count,
@@ -178,14 +143,69 @@ impl Compiled {
             streams: plan.streams,
             arena_bytes: plan.arena_bytes,
             live_bytes: plan.live_bytes,
-            folded_bytes: folded.map(|ty| ty.shape.elements() * ty.dtype.bytes()).sum::<Size>().eval(sizes).unwrap_or(0)
-                as u64,
-            flops: plan.steps.iter().fold(0, |sum, step| step.flops.saturating_add(sum)),
+            folded_bytes,
+            flops: plan.steps.iter().map(|step| step.flops).fold(0, u64::saturating_add),
             rewrites: rewrites.collect(),
-            steps: steps.collect(),
+            steps: self.report_steps(executable, sizes),
             boundaries: boundaries.collect(),
             sources: executable.kernels.clone(),
-            anatomy: Arc::new(Anatomy::new(self, plan)),
+            diagram: Arc::new(Diagram::new(self, plan)),
         }
+    }
+
+    fn report_steps(&self, executable: &Executable, sizes: &Sizes) -> Vec<StepReport> {
+        let interface = &self.fused().core.interface;
+        // One model for the graph, and one for the body of each loop.
+        let mut models = HashMap::new();
+        // The iterations of a loop share the provenance of their steps, which are therefore analysed only once.
+        let mut analysed = HashMap::new();
+        let reports = executable.plan.steps.iter().map(|step| {
+            let (roofline, origins) = analysed.entry(Arc::as_ptr(&step.provenance)).or_insert_with(|| {
+                let loops = &step.provenance.loops;
+                let model =
+                    models.entry(loops).or_insert_with(|| RooflineModel::new(self.body(loops), self.costs(sizes)));
+                (model.roofline(step), model.fusions.operations(step))
+            });
+            StepReport {
+                name: name(step, executable).into(),
+                extent: extent(&step.action),
+                stream: step.stream.index(),
+                waits: step.waits.iter().map(|wait| wait.index()).collect(),
+                flops: step.flops,
+                bytes: roofline.bytes,
+                roofline_microseconds: roofline.seconds * 1e6,
+                bound: roofline.bound,
+                operations: origins.iter().map(|&origin| interface.operation(origin)).collect(),
+            }
+        });
+        reports.collect()
+    }
+}
+
+/// The kernel or the library routine that `step` runs.
+fn name<'a>(step: &Step, executable: &'a Executable) -> &'a str {
+    match &step.action {
+        Action::Launch(launch) => &executable.kernels[launch.kernel.index()].name,
+        Action::Gemm(_) => "cublasLtMatmul",
+        Action::Convolution(_) => "cudnnConvolutionForward",
+        Action::Solver(solver) => match solver.routine {
+            Routine::Factor(Factor::Cholesky) => "cuSOLVER potrf",
+            Routine::Factor(Factor::Lu) => "cuSOLVER getrf",
+            Routine::Solve(_) if solver.k == 1 => "cuBLAS trsv",
+            Routine::Solve(_) => "cuBLAS trsm",
+        },
+        Action::Copy { .. } => "copy",
+    }
+}
+
+/// The size of the grid, the problem or the copy.
+fn extent(action: &Action) -> String {
+    match action {
+        Action::Launch(launch) => format!("{} x {} threads", launch.blocks, launch.threads),
+        Action::Gemm(gemm) => library::matmul(gemm),
+        Action::Convolution(convolution) => library::convolution(&convolution.geometry),
+        Action::Solver(solver) => format!("{} x [{}, {}]", solver.batch, solver.n, solver.k),
+        Action::Copy { .. } if action.is_in_place_copy() => "in place, so nothing moves".into(),
+        Action::Copy { from, .. } => format!("{} bytes", from.bytes),
     }
 }

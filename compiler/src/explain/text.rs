@@ -13,26 +13,26 @@ impl Explanation {
     pub fn summary(&self) -> String {
         let counted = |count: usize, one: &str, many: &str| format!("{count} {}", if count == 1 { one } else { many });
         let launches = counted(self.launches, "launch", "launches");
-        let (kernels, streams) =
-            (counted(self.kernels, "kernel", "kernels"), counted(self.streams, "stream", "streams"));
+        let kernels = counted(self.kernels, "kernel", "kernels");
+        let streams = counted(self.streams, "stream", "streams");
         format!("{launches}, {kernels}, {streams}, an arena of {} bytes, {} flops", self.arena_bytes, self.flops)
     }
 }
 
 /// The most operations that are named for one line of source.
-const MAX_WORDS: usize = 8;
+const MAX_OPERATIONS_PER_LINE: usize = 8;
 
-/// For each line of source among `operations`, where it is and what was written there.
+/// For each line of source among `operations`, where it is and what was written there, as in `mlp.ron:8: matmul "h", relu`.
 pub fn source_lines<'a>(operations: impl IntoIterator<Item = &'a Origin>) -> Vec<String> {
     let mut lines: IndexMap<_, IndexSet<String>> = IndexMap::new();
     for origin in operations {
         let Location { file, line, .. } = &origin.location;
         lines.entry((file, line, origin.gradient)).or_default().insert(describe(origin));
     }
-    let lines = lines.into_iter().map(|((file, &line, gradient), words)| {
+    let lines = lines.into_iter().map(|((file, &line, gradient), names)| {
         let place = if line == 0 { file.escape_debug().to_string() } else { format!("{file}:{line}") };
-        let named = Vec::from_iter(words.iter().take(MAX_WORDS).map(String::as_str)).join(", ");
-        let rest = if words.len() > MAX_WORDS { ", ..." } else { "" };
+        let named = Vec::from_iter(names.iter().take(MAX_OPERATIONS_PER_LINE).map(String::as_str)).join(", ");
+        let rest = if names.len() > MAX_OPERATIONS_PER_LINE { ", ..." } else { "" };
         format!("{place}: {}{named}{rest}", if gradient { "gradient of " } else { "" })
     });
     lines.collect()
@@ -60,11 +60,10 @@ impl fmt::Display for Explanation {
             }
         }
         write!(f, "\n\nsteps:")?;
-        for (at, StepReport { name, extent, stream, waits, flops, bytes, operations, .. }) in
-            self.steps.iter().enumerate()
-        {
+        for (index, step) in self.steps.iter().enumerate() {
+            let StepReport { name, extent, stream, waits, flops, bytes, operations, .. } = step;
             let waits = if waits.is_empty() { String::new() } else { format!(" after {waits:?}") };
-            write!(f, "\n  {at}: {name} on stream {stream}{waits}\n     {extent}, {bytes} bytes, {flops} flops")?;
+            write!(f, "\n  {index}: {name} on stream {stream}{waits}\n     {extent}, {bytes} bytes, {flops} flops")?;
             source_lines(operations).iter().try_for_each(|line| write!(f, "\n     {line}"))?;
         }
         if !self.boundaries.is_empty() {

@@ -40,7 +40,7 @@ pub struct Timing {
     pub steps: Vec<usize>,
     /// The kernel, the library or `copy`.
     pub name: String,
-    /// The grid, the product's extents or the bytes copied.
+    /// The grid, the matmul's extents or the bytes copied.
     pub extent: String,
     /// Their time.
     pub microseconds: f64,

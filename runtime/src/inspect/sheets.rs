@@ -9,7 +9,7 @@ use dagre::graph::{Graph, GraphOptions};
 use dagre::{EdgeLabel, LayoutOptions, NodeLabel};
 use rayon::prelude::*;
 use serde::Serialize;
-use symfuse_compiler::{Anatomy, Vertex};
+use symfuse_compiler::{Diagram, Vertex, VertexClass};
 
 /// The most nodes on a sheet, without its stubs.
 const NODES: usize = 48;
@@ -45,19 +45,21 @@ struct Placed {
 type Item = (usize, Option<usize>);
 
 /// The sheets of the graph as it was written, in the order of its nodes.
-pub(super) fn written(anatomy: &Anatomy) -> Vec<Sheet> {
-    let vertices = &anatomy.written;
+pub(super) fn written(diagram: &Diagram) -> Vec<Sheet> {
+    let vertices = &diagram.written;
     let items = (0..vertices.len()).filter(|&node| !is_leaf(&vertices[node])).map(|node| vec![(node, None)]);
     lay_out(vertices, items)
 }
 
 /// The sheets of the fused graph, with its groups in the order that they first run.
-pub(super) fn fused(anatomy: &Anatomy) -> Vec<Sheet> {
-    let (vertices, mut seen) = (&anatomy.rewritten, BTreeSet::new());
-    let groups = anatomy.steps.iter().flat_map(|step| step.groups.iter().copied()).chain(0..anatomy.groups.len());
+pub(super) fn fused(diagram: &Diagram) -> Vec<Sheet> {
+    let vertices = &diagram.rewritten;
+    let mut seen = BTreeSet::new();
+    let groups = diagram.steps.iter().flat_map(|step| step.fusions.iter().copied()).chain(0..diagram.fusions.len());
     let items = groups.filter(|&group| seen.insert(group)).map(|group| {
-        let nodes = &anatomy.groups[group].nodes;
-        let drawn = nodes.iter().filter(|&node| vertices[*node].class != "number" || nodes.last() == Some(node));
+        let nodes = &diagram.fusions[group].nodes;
+        let drawn =
+            nodes.iter().filter(|&node| vertices[*node].class != VertexClass::Number || nodes.last() == Some(node));
         drawn.map(|&node| (node, Some(group))).collect()
     });
     lay_out(vertices, items)
@@ -93,7 +95,9 @@ fn sheet(vertices: &[Vertex], items: &[Item]) -> Sheet {
     }
     let mut edges = BTreeSet::new();
     for (to, &(node, group)) in items.iter().enumerate() {
-        for &arg in vertices[node].args.iter().filter(|&&arg| vertices[arg].class != "number").take(ARGUMENTS) {
+        for &arg in
+            vertices[node].args.iter().filter(|&&arg| vertices[arg].class != VertexClass::Number).take(ARGUMENTS)
+        {
             let within = positions.get(&(arg, group)).copied();
             let from = within.unwrap_or_else(|| {
                 *positions.entry((arg, None)).or_insert_with(|| {
@@ -137,7 +141,8 @@ fn sheet(vertices: &[Vertex], items: &[Item]) -> Sheet {
 /// What the box of `node` says. Numbers among its arguments are written in it rather than drawn.
 fn lines(vertices: &[Vertex], node: usize) -> Vec<String> {
     let Vertex { label, tensor, args, results, .. } = &vertices[node];
-    let number = |&arg: &usize| Some(vertices[arg].label.as_str()).filter(|_| vertices[arg].class == "number");
+    let number =
+        |&arg: &usize| Some(vertices[arg].label.as_str()).filter(|_| vertices[arg].class == VertexClass::Number);
     let title = match args.iter().any(|arg| number(arg).is_some()) {
         true => format!("{label}({})", Vec::from_iter(args.iter().map(|arg| number(arg).unwrap_or("·"))).join(", ")),
         false => label.clone(),

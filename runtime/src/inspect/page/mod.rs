@@ -26,7 +26,7 @@ const MAX_STEPS: usize = 20_000;
 /// How many lines are shown before and after each that has an operation.
 const CONTEXT: usize = 2;
 
-/// `plan` as one HTML page that works offline, with its graphs, groups, streams, arena and kernels.
+/// `plan` as one HTML page that works offline, with its graphs, fusions, streams, arena and kernels.
 ///
 /// Its times are estimates; [`Profile::html`] has measured ones. It quotes the lines that built the graph, if their
 /// files are found from the current folder or one above it.
@@ -55,15 +55,15 @@ impl Profile {
 
 fn page(plan: &Explanation, durations: &[f64], measured: Value) -> String {
     let _span = tracing::info_span!("drawing the graphs").entered();
-    let anatomy = &*plan.anatomy;
+    let diagram = &*plan.diagram;
     let kernels: HashMap<_, _> = plan.sources.iter().enumerate().map(|(at, kernel)| (&kernel.name, at)).collect();
-    let steps = plan.steps.iter().zip(&anatomy.steps).zip(starts(&plan.steps, durations).into_iter().zip(durations));
-    let steps = steps.take(MAX_STEPS).map(|((step, links), (start, time))| {
+    let steps = plan.steps.iter().zip(&diagram.steps).zip(starts(&plan.steps, durations).into_iter().zip(durations));
+    let steps = steps.take(MAX_STEPS).map(|((step, nodes), (start, time))| {
         json!({
             "name": step.name, "extent": step.extent, "kernel": kernels.get(&step.name),
             "stream": step.stream, "waits": step.waits, "start": start, "time": time,
             "bytes": step.bytes, "flops": step.flops, "roofline": step.roofline_microseconds, "bound": step.bound.to_string(),
-            "groups": links.groups, "operations": links.operations, "reads": links.reads, "writes": links.writes,
+            "groups": nodes.fusions, "operations": nodes.operations, "reads": nodes.reads, "writes": nodes.writes,
         })
     });
     let data = json!({
@@ -71,12 +71,12 @@ fn page(plan: &Explanation, durations: &[f64], measured: Value) -> String {
         "launches": plan.launches, "streams": plan.streams, "flops": plan.flops, "arenaBytes": plan.arena_bytes,
         "foldedBytes": plan.folded_bytes, "rules": plan.rewrites,
         "steps": Vec::from_iter(steps), "stepCount": plan.steps.len(),
-        "tenants": Vec::from_iter(anatomy.tenants.iter().filter(|tenant| tenant.steps[0] < MAX_STEPS)),
-        "groups": anatomy.groups,
-        "written": {"nodes": anatomy.written, "sheets": sheets::written(anatomy)},
-        "fused": {"nodes": anatomy.rewritten, "sheets": sheets::fused(anatomy)},
-        "operations": anatomy.operations,
-        "quoted": quoted(anatomy.operations.iter().map(|it| &it.origin.location)),
+        "tenants": Vec::from_iter(diagram.allocations.iter().filter(|allocation| allocation.steps[0] < MAX_STEPS)),
+        "groups": diagram.fusions,
+        "written": {"nodes": diagram.written, "sheets": sheets::written(diagram)},
+        "fused": {"nodes": diagram.rewritten, "sheets": sheets::fused(diagram)},
+        "operations": diagram.operations,
+        "quoted": quoted(diagram.operations.iter().map(|it| &it.origin.location)),
         "kernels": Vec::from_iter(plan.sources.iter().map(|kernel| &kernel.text)),
     });
     // Only `<` can end a script's element early, and JSON has it nowhere but in strings.

@@ -72,7 +72,7 @@ function drawBoundaries() {
     target: (node) => ({ node }),
     isChosen: (node) => node === selection.node,
     text: (node) => columns.slice(1).map((column) => column.value(node)).join("\n"),
-    empty: "No value passes through memory from one group to another.",
+    empty: "No value passes through memory from one fusion to another.",
   });
 }
 
