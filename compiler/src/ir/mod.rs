@@ -2,6 +2,7 @@
 
 mod attention;
 mod bind;
+mod builder;
 mod custom;
 mod derivative;
 mod interface;
@@ -17,6 +18,7 @@ use std::fmt;
 use std::ops::Index;
 
 pub use attention::MaskedRow;
+pub use builder::Builder;
 pub use custom::{Custom, Grid, Host};
 pub use derivative::{Derivative, Mark, Mode, Pullback};
 pub use interface::{Condition, Constraint, Init, Interface, Role, Source, SourceId, Symbol};
