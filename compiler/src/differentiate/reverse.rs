@@ -17,12 +17,14 @@ pub type Cotangents<'b> = BTreeMap<usize, Cotangent<'b>>;
 pub struct Sweep<'b> {
     active: HashSet<NodeId>,
     pub pending: BTreeMap<NodeId, Vec<Share<'b>>>,
+    /// The matmuls that give the scores of an attention in halves.
+    pub half_scores: HashSet<NodeId>,
 }
 
 impl<'b> Sweep<'b> {
     /// A sweep in which only these nodes need cotangents.
     pub fn over(active: HashSet<NodeId>) -> Self {
-        Sweep { active, pending: BTreeMap::new() }
+        Sweep { active, ..Sweep::default() }
     }
 
     /// Whether `node` varies with the inputs, and so needs a cotangent.

@@ -1,14 +1,19 @@
 //! What each kind of node passes back to its arguments.
 
+use std::collections::VecDeque;
+
 use super::cotangent::{Cotangent, Holes, Share};
 use super::reverse::{Cotangents, Sweep};
 use super::value::{Value, spreading};
 use super::{copy, linalg, loops, scalar, view};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::ir::{Kind, Mark, MaskedRow, Pick, Pullback, Type, View};
+use crate::ir::{Kind, Mark, MaskedRow, NodeId, Pick, Pullback, Type, View};
 use crate::scalar::{Func, Reducer};
 use crate::size::{Shape, Size, Var};
+
+/// The most nodes that are searched for the matmul behind the logits of an attention.
+const MAX_SCORE_NODES: usize = 256;
 
 /// Sends the arguments of `y` their shares of its `cotangents`.
 pub fn pull<'b>(sweep: &mut Sweep<'b>, y: Value<'b>, cotangents: &Cotangents<'b>) -> Result<()> {
@@ -29,7 +34,7 @@ pub fn pull<'b>(sweep: &mut Sweep<'b>, y: Value<'b>, cotangents: &Cotangents<'b>
         }
         Kind::View(view) => sweep.send(x, || view::transpose(&view, &x.shape(), g)),
         Kind::Reduce(reducer, axes) => sweep.send(x, || reduce(reducer, &axes, x, y, g)),
-        Kind::Matmul => dot(sweep, [x, args[1]], g),
+        Kind::Matmul => matmul(sweep, y, [x, args[1]], g),
         Kind::Gather(picks) => sweep.send(x, || gather(picks, x, args[1..].to_vec(), g.value)),
         Kind::Concat(axis) => {
             let mut start = Size::ZERO;
@@ -113,10 +118,11 @@ fn product_of_others<'b>(x: Value<'b>, axes: &[usize]) -> Value<'b> {
     others.permute(&back).cast(x.dtype())
 }
 
-fn dot<'b>(sweep: &mut Sweep<'b>, [left, right]: [Value<'b>; 2], g: Cotangent<'b>) {
+fn matmul<'b>(sweep: &mut Sweep<'b>, y: Value<'b>, [left, right]: [Value<'b>; 2], g: Cotangent<'b>) {
     let holes = if g.holes == Holes::Scores { Holes::None } else { g.holes };
-    // Between halves that were only widened, a rounded cotangent lets the backward products use tensor cores too.
-    let half = widened_from(left).filter(|half| widened_from(right) == Some(*half));
+    // As in FlashAttention, the cotangent of half scores is rounded so that the backward matmuls use tensor cores too.
+    let half =
+        widened_from(left).filter(|half| sweep.half_scores.contains(&y.id) && widened_from(right) == Some(*half));
     let g = half.map_or(g.value, |half| g.value.cast(half).cast(left.dtype()));
     // The gradient of a transposed matrix is computed the way that the matrix lies, so that no copy turns it.
     let product = |of: Value<'b>, a: Value<'b>, b: Value<'b>| {
@@ -140,6 +146,9 @@ fn widened_from(mut x: Value<'_>) -> Option<DType> {
 fn attention<'b>(sweep: &mut Sweep<'b>, whole: Value<'b>, [logits, values]: [Value<'b>; 2], given: &Cotangents<'b>) {
     let [mixed, log_sum] = MaskedRow::element_types(&logits.ty(), &values.ty());
     let (mixed, log_sum) = (whole.part(0, mixed), whole.part(1, log_sum));
+    if values.dtype().is_half() {
+        sweep.half_scores.extend(matmuls_behind(logits));
+    }
     let last = [log_sum.shape().len()];
     let spread = |row: Value<'b>| row.spread(&logits.shape(), &last);
     let g = given.get(&0).map_or_else(|| mixed.full(0.0), |g| g.value);
@@ -150,6 +159,21 @@ fn attention<'b>(sweep: &mut Sweep<'b>, whole: Value<'b>, [logits, values]: [Val
         let mean = (g.widened() * mixed.widened()).sum(&last);
         Cotangent::dense(weights * (of_weights - spread(given.get(&1).map_or(mean, |g| mean - g.value))))
     });
+}
+
+/// The matmuls from which only a few maps and views lead to `logits`.
+fn matmuls_behind(logits: Value<'_>) -> Vec<NodeId> {
+    let mut matmuls = Vec::new();
+    let mut pending = VecDeque::from([logits]);
+    for _ in 0..MAX_SCORE_NODES {
+        let Some(value) = pending.pop_front() else { break };
+        match value.kind() {
+            Kind::Matmul => matmuls.push(value.id),
+            Kind::Map(_) | Kind::View(_) | Kind::Mark(_) => pending.extend(value.args()),
+            _ => {}
+        }
+    }
+    matmuls
 }
 
 /// The picks that index `x` along `axis` alone.
