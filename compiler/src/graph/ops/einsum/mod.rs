@@ -29,21 +29,25 @@ operations! {
             limits::EINSUM_OPERANDS.check(operands.len())?;
             let ranks: Vec<_> = operands.iter().map(|x| x.rank()).collect();
             let equation = Equation::new(&equation, &ranks)?;
-            if common_dtype(&operands)? == DType::Bool {
+            let dtype = common_dtype(&operands)?;
+            if dtype == DType::Bool {
                 return Err(wrong_dtype("einsum", operands[0], "numbers", DType::I32));
             }
             let extents = extents(g, &operands, &equation)?;
             let factors = operands.iter().zip(&equation.operands).map(|(&x, labels)| Factor::new(x, labels, &extents));
-            let mut factors: Vec<_> = factors.map(Some).collect();
+            let factors: Vec<_> = factors.collect();
 
             let result = set_of(&equation.result);
+            // A value on the way may be out of the range of `f16`, though the operands and the result are within it.
+            let held = if dtype == DType::F16 && has_intermediates(&factors, result) { DType::F32 } else { dtype };
+            let mut factors: Vec<_> = factors.into_iter().map(|it| Some(Factor { tensor: it.tensor.cast(held), ..it })).collect();
             for pair in order(g, &factors, result, &extents) {
                 let [Some(a), Some(b)] = pair.map(|at| factors[at].take()) else { break };
                 let needed = factors.iter().flatten().fold(result, |needed, other| needed | other.set());
                 factors.push(Some(a.times(&b, needed, &extents)));
             }
             let product = factors.pop().flatten().ok_or_else(|| Error::internal("einsum lost an operand"))?;
-            Ok(product.summed(result).arranged(&equation.result, &extents))
+            Ok(product.summed(result).arranged(&equation.result, &extents).cast(dtype))
         }
     }
 }
@@ -65,6 +69,15 @@ fn extents(g: &Graph, operands: &[Tensor<'_>], equation: &Equation) -> Result<Ex
         }
     }
     Ok(extents)
+}
+
+/// Whether it takes more than one sum or product to get the labels `result` from `factors`.
+fn has_intermediates(factors: &[Factor<'_>], result: Labels) -> bool {
+    match factors {
+        [_] => false,
+        [a, b] => (a.set() ^ b.set()) & !result != 0,
+        _ => true,
+    }
 }
 
 fn order(g: &Graph, factors: &[Option<Factor<'_>>], result: Labels, extents: &Extents) -> Vec<[usize; 2]> {
