@@ -21,6 +21,9 @@ pub struct GraphArgs {
     /// Forbid the rewrites whose results may differ on overflow or on values that are not finite
     #[arg(long)]
     strict: bool,
+    /// Regroup sums and products of floats in their own dtype, which may overflow or cost accuracy
+    #[arg(long)]
+    reassociate: bool,
     /// Load a graph that has kernels of its own, which are code that can do anything
     #[arg(long)]
     allow_kernels: bool,
@@ -156,6 +159,7 @@ impl GraphArgs {
     pub fn options(&self) -> Options {
         let mut options = Options::default();
         options.strict = self.strict;
+        options.reassociate = self.reassociate;
         options.check_nan = self.check_nan;
         options.deterministic = self.deterministic;
         options.tf32 = self.tf32;

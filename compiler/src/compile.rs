@@ -60,7 +60,7 @@ pub fn compile(core: &Core, options: &Options, target: &Target) -> Result<Compil
     let core = if options.rewrite { hoist_products(&written, costs, &mut rewrites)? } else { written.clone() };
     let mut simplify = |core: &Core| {
         let _span = tracing::debug_span!("rewriting", nodes = core.nodes().len()).entered();
-        if options.rewrite { rewrite(core, costs, options.strict, &mut rewrites) } else { core.pruned() }
+        if options.rewrite { rewrite(core, costs, &mut rewrites) } else { core.pruned() }
     };
     // A gradient is taken of the good form of the forward pass, and is then rewritten with it.
     let core = if core.asks_for_derivatives() { simplify(&core)? } else { core };

@@ -10,6 +10,9 @@ pub struct Options {
     pub pinned: Sizes,
     /// Forbids the rewrites whose results may differ on overflow or on values that are not finite.
     pub strict: bool,
+    /// Lets sums and products of floats be regrouped in their own dtype, as real numbers could be. A result may then
+    /// overflow or lose accuracy where the written formula does not. `strict` overrides it.
+    pub reassociate: bool,
     /// Makes a run fail at the first operation whose result holds a NaN. It undoes most fusion.
     pub check_nan: bool,
     /// Makes a run in which a `check_finite` fails leave every variable as it was. Updates then wait for all the checks.
@@ -38,6 +41,7 @@ impl Default for Options {
         Options {
             pinned: Sizes::new(),
             strict: false,
+            reassociate: false,
             check_nan: false,
             guard_updates: false,
             rewrite: true,

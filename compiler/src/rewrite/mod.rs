@@ -12,6 +12,7 @@ mod hoist;
 mod language;
 mod nature;
 mod network;
+mod regrouping;
 mod rule;
 mod rules;
 
@@ -68,9 +69,9 @@ struct Finding {
 }
 
 /// The cheapest form of `core` and its loops that the rules lead to. Under `strict`, only exact rules are used.
-pub fn rewrite(core: &Core, costs: Costs<'_>, strict: bool, rewrites: &mut Rewrites) -> Result<Core> {
+pub fn rewrite(core: &Core, costs: Costs<'_>, rewrites: &mut Rewrites) -> Result<Core> {
     let is_early = core.has_derivatives();
-    let rules = rules::all().iter().filter(|rule| (rule.exact || !strict) && !(rule.is_late && is_early));
+    let rules = rules::all().iter().filter(|rule| (rule.exact || !costs.options.strict) && !(rule.is_late && is_early));
     passes(core, costs, &rules.collect::<Vec<_>>(), rewrites)
 }
 

@@ -3,7 +3,8 @@
 //! Fusion comes later, so the price guesses at it: a map is mostly arithmetic inside someone else's kernel, a reduction
 //! reads whatever lies behind its argument, and a product needs its operands in memory.
 
-use crate::cost::{Costs, Work};
+use crate::cost::{Costs, Library, Work};
+use crate::dtype::DType;
 use crate::ir::{Interface, Kind, Role, Type};
 use crate::scalar::Func;
 use crate::size::{Size, Sizes};
@@ -52,6 +53,7 @@ pub struct Nature {
     pub bytes: f64,
     /// Whether its values are halves, even if they have been widened.
     is_half: bool,
+    is_double: bool,
     /// Whether it is a view of windows that overlap, which no strides can describe as a matrix.
     overlaps: bool,
     /// The size of its last axis.
@@ -87,6 +89,7 @@ impl Survey {
             elements,
             bytes,
             is_half: ty.dtype.is_half(),
+            is_double: ty.dtype == DType::F64,
             overlaps: false,
             width: ty.shape.last().map_or(1.0, count),
             distinct: bytes,
@@ -114,7 +117,7 @@ impl Survey {
                 };
             }
             // A product reads the halves themselves.
-            (Kind::Map(Func::Cast(to)), [x]) if x.is_half && to.is_float() && bytes > x.bytes => {
+            (Kind::Map(Func::Cast(DType::F32)), [x]) if x.is_half && bytes > x.bytes => {
                 return Nature { known: stored.known, is_folded: false, bytes, ..*x };
             }
             (Kind::Map(_), _) => {
@@ -165,29 +168,48 @@ impl Nature {
     }
 }
 
+/// How much faster a matmul of these operands is than one in `f32`, which has no tensor cores.
+fn matmul_speedup(a: &Nature, b: &Nature, costs: Costs<'_>) -> f64 {
+    if a.is_double {
+        if costs.may_call(Library::CublasLt) {
+            costs.target.architecture().library_f64_ratio
+        } else {
+            costs.target.architecture().f64_ratio
+        }
+    } else if a.is_half && b.is_half {
+        costs.half_speedup()
+    } else {
+        1.0
+    }
+}
+
 /// The seconds that a node adds to a run, its arguments aside.
 pub fn price(kind: &Kind, own: &Nature, args: &[Nature], costs: Costs<'_>) -> f64 {
     let traffic = |bytes: f64| costs.seconds(Work { bytes, ..Work::default() });
-    let arithmetic = |flops: f64| costs.seconds(Work { flops, ..Work::default() });
+    // A conversion to or from `f64` is as slow as its arithmetic.
+    let is_double = own.is_double || args.iter().any(|arg| arg.is_double);
+    let slowdown = if is_double { 1.0 / costs.target.architecture().f64_ratio } else { 1.0 };
+    let arithmetic = |flops: f64| costs.seconds(Work { flops: flops * slowdown, ..Work::default() });
     let kernel = |flops: f64| Work { bytes: own.bytes, flops, launches: 1.0 };
-    let rate = |is_half: bool| if is_half { costs.half_speedup() } else { 1.0 };
     let seconds = match (kind, args) {
         (Kind::Source(..) | Kind::Fill(..) | Kind::Constant(_) | Kind::Iota(..), _) => 0.0,
         (Kind::View(_) | Kind::TupleElement(..) | Kind::Mark(_), _) => 0.0,
         (Kind::Map(func), _) => traffic(own.behind * UNFUSED) + arithmetic(own.elements * f64::from(func.cost())),
         (Kind::Gather(_) | Kind::Concat(_), _) => traffic(own.bytes * UNFUSED),
-        (Kind::Reduce(..), [x]) => costs.seconds(kernel(x.elements) + Work { bytes: x.behind, ..Work::default() }),
+        (Kind::Reduce(..), [x]) => {
+            costs.seconds(kernel(x.elements * slowdown) + Work { bytes: x.behind, ..Work::default() })
+        }
         (Kind::Matmul, [a, b]) => {
-            let flops = own.elements * a.width / rate(a.is_half && b.is_half);
+            let flops = own.elements * a.width / matmul_speedup(a, b, costs);
             costs.seconds(kernel(flops) + a.as_operand() + b.as_operand())
         }
         // The logits never reach memory.
-        (Kind::Attention(_), [logits, values]) => {
-            costs.seconds(kernel(logits.elements * values.width / rate(values.is_half)) + values.as_operand())
-        }
+        (Kind::Attention(_), [logits, values]) => costs.seconds(
+            kernel(logits.elements * values.width / matmul_speedup(values, values, costs)) + values.as_operand(),
+        ),
         (Kind::Solve(_), [a, b]) => {
             let chain = Work { launches: a.width / ROWS_PER_LAUNCH, ..Work::default() };
-            costs.seconds(kernel(own.elements * a.width) + chain + a.as_operand() + b.as_operand())
+            costs.seconds(kernel(own.elements * a.width * slowdown) + chain + a.as_operand() + b.as_operand())
         }
         _ => costs.seconds(kernel(0.0) + Work { bytes: args.iter().map(|arg| arg.behind).sum(), ..Work::default() }),
     };

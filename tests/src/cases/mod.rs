@@ -45,6 +45,7 @@ topics!(
     programs,
     random,
     reductions,
+    regrouping,
     rewrites,
     scale,
     scans,

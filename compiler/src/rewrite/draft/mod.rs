@@ -9,11 +9,13 @@ use std::ops::Index;
 pub use elements::{At, Casts};
 
 use super::nature::{Nature, Survey, price};
+use super::regrouping::Regrouping;
 use super::rule::Rule;
 use super::{Rewrites, note};
 use crate::cost::Costs;
 use crate::error::Result;
-use crate::ir::{Core, Node, NodeId, OriginId};
+use crate::ir::{Core, Kind, Node, NodeId, OriginId};
+use crate::scalar::Func;
 
 /// The rules may add this many nodes, and as many again as the graph had.
 const EXTRA_NODES: usize = 20_000;
@@ -31,6 +33,7 @@ pub struct Proposal {
 pub struct Draft<'a> {
     pub core: Core,
     pub costs: Costs<'a>,
+    pub regrouping: Regrouping,
     pub survey: Survey,
     /// The nodes that the results depend on, in order.
     pub written: Vec<NodeId>,
@@ -43,6 +46,8 @@ pub struct Draft<'a> {
     /// For each written node, those that use it, once for each use.
     users: Vec<Vec<NodeId>>,
     is_result: Vec<bool>,
+    /// Each copied node, with each function that the graph applies to it.
+    applied: HashSet<(NodeId, Func)>,
     limit: usize,
     /// The rule at work, and the operation that it is rewriting.
     author: (&'static str, OriginId),
@@ -54,6 +59,7 @@ impl<'a> Draft<'a> {
         let mut draft = Draft {
             core: core.emptied(),
             costs,
+            regrouping: Regrouping::of(costs.options),
             survey: Survey::new(&core.interface, costs),
             written: Vec::new(),
             proposals: Vec::new(),
@@ -62,6 +68,7 @@ impl<'a> Draft<'a> {
             natures: Vec::new(),
             users: Vec::new(),
             is_result: Vec::new(),
+            applied: HashSet::new(),
             limit: 0,
             author: ("", OriginId::new(0)),
         };
@@ -83,6 +90,12 @@ impl<'a> Draft<'a> {
     fn copy(&mut self, core: &Core, rules: &[&Rule], rewrites: &mut Rewrites) -> Result<()> {
         let replacers: Vec<_> = rules.iter().filter_map(|rule| Some((rule.name, rule.replacer()?))).collect();
         let mut moved = vec![NodeId::new(0); core.nodes().len()];
+        let mut applied = vec![Vec::new(); core.nodes().len()];
+        for id in core.live() {
+            if let Kind::Map(func) = core[id].kind {
+                core[id].args.iter().for_each(|arg| applied[arg.index()].push(func));
+            }
+        }
         for id in core.live() {
             let Node { kind, args, origin, .. } = &core[id];
             let args: Vec<_> = args.iter().map(|arg| moved[arg.index()]).collect();
@@ -96,6 +109,7 @@ impl<'a> Draft<'a> {
                 }
             }
             moved[id.index()] = node;
+            self.applied.extend(applied[id.index()].iter().map(|&func| (node, func)));
         }
         self.core.adopt_results(core, |node| moved[node.index()]);
         Ok(())
@@ -156,6 +170,11 @@ impl<'a> Draft<'a> {
     /// The written nodes that use `node`.
     pub fn users(&self, node: NodeId) -> &[NodeId] {
         self.users.get(node.index()).map_or(&[], Vec::as_slice)
+    }
+
+    /// Whether `node` is an operand of a `func`. Unlike its users, that is known while replacements are being made.
+    pub fn feeds(&self, node: NodeId, func: Func) -> bool {
+        self.applied.contains(&(node, func))
     }
 
     pub fn is_result(&self, node: NodeId) -> bool {

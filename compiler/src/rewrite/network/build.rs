@@ -21,13 +21,14 @@ impl Network {
 
     /// The best order that keeps the variables as they are numbered.
     pub fn order_as_it_is(&mut self, d: &mut Draft<'_>) -> Option<Order> {
-        // Summing what does not vary multiplies it by a count, which a half may not hold.
+        // Summing what does not vary multiplies it by a count.
         let unused = self.factors.iter().fold(self.summed, |unused, factor| unused & !vars(&factor.at));
         if unused != 0 || self.factors.is_empty() {
             let count = Kind::Iota(self.shape_of(unused).elements(), Shape::default());
-            let at = At { node: d.add(count, &[]).filter(|_| !self.ty.dtype.is_half())?, index: Vec::new() };
+            let at = At { node: d.add(count, &[])?, index: Vec::new() };
             self.factors.push(Factor { at, is_inverted: false, is_shared: false });
             self.summed &= !unused;
+            self.has_count = true;
         }
         Order::best(self, d)
     }
@@ -40,6 +41,7 @@ impl Network {
 
     /// An element of the result, in terms of the free variables.
     pub fn element(&self, d: &mut Draft<'_>, order: &Order) -> Option<At> {
+        (!self.count_may_overflow()).then_some(())?;
         self.product(d, order, first(self.factors.len()))
     }
 
@@ -87,8 +89,8 @@ impl Network {
         let [mut a, mut b] = [self.product(d, order, sides[0])?, self.product(d, order, sides[1])?];
         let [left, right] = sides.map(|side| order.steps[side as usize].map_or(0, |step| step.vars));
         if !step.is_product {
-            // A product of halves is summed before it is rounded.
-            let wide = if left | right == step.vars { dtype } else { dtype.computed_as() };
+            // A product of halves is summed before it is rounded, here or in its gradient.
+            let wide = if left | right == step.vars && !d.awaits_derivatives { dtype } else { dtype.computed_as() };
             (a.node, b.node) = (d.cast(a.node, wide)?, d.cast(b.node, wide)?);
             let product = self.combine(d, Func::Mul, [&a, &b], left | right)?;
             let total = self.sum(d, product, left | right, step.vars)?;

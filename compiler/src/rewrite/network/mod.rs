@@ -11,6 +11,7 @@ mod order;
 pub use open::Reach;
 
 use super::draft::{At, Draft};
+use crate::dtype::DType;
 use crate::ir::{NodeId, Type};
 use crate::size::{Atom, Size, Var};
 
@@ -52,6 +53,10 @@ pub struct Network {
     lookups: Vec<Lookup>,
     /// The multiply-adds of the nodes that were dissolved.
     pub written: f64,
+    /// How many of them were sums or matrix products.
+    sums: usize,
+    /// Whether a factor is the number of terms in a sum of one value.
+    has_count: bool,
     /// Whether one of them was a matrix product.
     pub had_product: bool,
     /// Whether a node was left whole only because it is shared.
@@ -70,9 +75,27 @@ impl Network {
             factors: vec![Factor { at: d.element(node), is_inverted: false, is_shared: false }],
             lookups: Vec::new(),
             written: 0.0,
+            sums: 0,
+            has_count: false,
             had_product: false,
             was_held_back: false,
         }
+    }
+
+    /// Whether building the network, once it has been [ordered](Network::order), can make values that the graph never had.
+    /// A single sum of products of two elements cannot, unless it is distributed over one of them.
+    pub fn regroups(&self) -> bool {
+        let is_plain = |factor: &Factor| !factor.is_inverted && self.summed & !vars(&factor.at) == 0;
+        self.sums > 1 || self.factors.len() > 2 || !self.factors.iter().all(is_plain) || self.count_may_overflow()
+    }
+
+    fn count_may_overflow(&self) -> bool {
+        self.has_count && self.ty.dtype.is_half()
+    }
+
+    /// Has every value computed in `dtype`, the result included.
+    pub fn hold_in(&mut self, dtype: DType) {
+        self.ty.dtype = dtype;
     }
 
     /// Splits off the factor at `position`. The variables that it is summed over become free in what remains, and are

@@ -17,6 +17,8 @@ const MAX_WEIGHT: usize = 96;
 pub enum Reach {
     /// To the operands of the first matrix product, so that nothing is rounded differently.
     OneProduct,
+    /// To the two factors of the terms of one sum, and into identity, diagonal and one-hot matrices.
+    OneSum,
     /// Through every node that nothing else needs.
     Private,
     /// Through shared nodes too, which pays if their other users leave them as well.
@@ -61,6 +63,12 @@ impl Network {
         }
         let Node { kind, args, ty, .. } = d[at.node].clone();
         let is_linear = match kind {
+            Kind::Matmul | Kind::Reduce(Reducer::Sum, _) if reach == Reach::OneSum => self.sums == 0,
+            Kind::Map(Func::Mul) if reach == Reach::OneSum => {
+                self.factors.len() == 1 || args.iter().any(|&arg| is_indicator(d, arg))
+            }
+            Kind::Gather(_) if reach == Reach::OneSum => is_indicator(d, args[0]),
+            _ if reach == Reach::OneSum => false,
             Kind::Matmul | Kind::Reduce(Reducer::Sum, _) | Kind::Map(Func::Mul | Func::Neg) => true,
             // Only to reach a product, and never to take a softmax apart.
             Kind::Map(Func::Div) => {
@@ -77,7 +85,7 @@ impl Network {
         if !is_linear || nature.is_folded || self.factors.len() >= MAX_FACTORS {
             return None;
         }
-        if factor.is_shared && reach == Reach::Private {
+        if factor.is_shared && matches!(reach, Reach::OneSum | Reach::Private) {
             self.was_held_back = true;
             return None;
         }
@@ -114,6 +122,7 @@ impl Network {
             _ => args.iter().map(|&arg| at.of(arg)).collect(),
         };
         self.written += work;
+        self.sums += usize::from(matches!(kind, Kind::Matmul | Kind::Reduce(..)));
         let is_divisor = |position: usize| position == 1 && kind == Kind::Map(Func::Div);
         let factors =
             elements.into_iter().enumerate().map(|(nth, at)| Factor { at, is_inverted: is_divisor(nth), ..factor });

@@ -1,6 +1,7 @@
 //! Finding attention: a product with a softmax along its inner axis. The logits stay as they are written.
 
 use super::softmax::{Softmax, quotient};
+use crate::dtype::DType;
 use crate::ir::{Kind, MaskedRow, Node, NodeId};
 use crate::rewrite::draft::{At, Casts, Draft};
 use crate::rewrite::rule::{Rule, proposal};
@@ -43,6 +44,9 @@ fn normalised_after(d: &mut Draft<'_>, node: NodeId) -> Option<()> {
     args.iter().find(|&&arg| d.bottom(arg, Casts::All).kind == Kind::Matmul)?;
     let [mixed, total] = quotient(d, &d.element(node))?;
     let mixed = Some(d.peel(mixed, Casts::All)).filter(|mixed| d[mixed.node].kind == Kind::Matmul)?;
+    // Attention rounds the quotient to the values' dtype, and in `f16` that may be subnormal where the dividend is not.
+    let narrows_range = d[mixed.node].ty.dtype == DType::F16 && ty.dtype != DType::F16;
+    (!narrows_range || d.regrouping.is_free(ty.dtype)).then_some(())?;
     (0..2).find_map(|side| {
         let (weights, inner) = (d[mixed.node].args[side], mixed.index.len() - 1 - side);
         let frame: Shape = ty.shape.iter().chain([&d[weights].ty.shape[inner]]).collect();
@@ -64,6 +68,9 @@ fn normalised_after(d: &mut Draft<'_>, node: NodeId) -> Option<()> {
 fn attend(d: &mut Draft<'_>, product: NodeId, side: usize, logits: &At, masked_row: MaskedRow) -> Option<NodeId> {
     let [weights, values] = [side, 1 - side].map(|side| d[product].args[side]);
     let (frame, dtype) = (d[weights].ty.shape.clone(), d[values].ty.dtype.computed_as());
+    // The gradient of attention rounds that of its scores to the values' dtype, where it may underflow.
+    let narrows_gradient = d.awaits_derivatives && d[values].ty.dtype == DType::F16 && has_f32_scores(d, logits.node);
+    (!narrows_gradient || d.regrouping.is_free(dtype)).then_some(())?;
     let wide = d.cast(logits.node, dtype).filter(|_| d[logits.node].ty.dtype.bytes() <= dtype.bytes())?;
     let mut args = [d.tensor(&logits.of(wide), &frame)?, values];
     if side == 1 {
@@ -71,4 +78,11 @@ fn attend(d: &mut Draft<'_>, product: NodeId, side: usize, logits: &At, masked_r
     }
     let [mixed, _] = d.build(|core, origin| core.add_attention(masked_row, args, origin))?;
     if side == 1 { d.transposed(mixed) } else { Some(mixed) }
+}
+
+/// Whether `logits` come from a matmul in `f32`.
+fn has_f32_scores(d: &Draft<'_>, logits: NodeId) -> bool {
+    let towards_matmul = |&node: &NodeId| d[node].args.iter().copied().find(|&arg| d.nature(arg).is_heavy);
+    let scores = std::iter::successors(Some(logits), towards_matmul).find(|&node| d[node].kind == Kind::Matmul);
+    scores.is_some_and(|scores| d[scores].ty.dtype == DType::F32)
 }

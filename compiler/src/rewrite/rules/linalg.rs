@@ -11,13 +11,16 @@ pub fn rules() -> Vec<Rule> {
 }
 
 /// An inverse is the solution of triangular systems for a permutation. A product with any such solution, on either
-/// side and either way round, solves the same systems for the other operand instead.
+/// side and either way round, solves the same systems for the other operand instead. That
+/// is a regrouping: `solve(a, b) @ x` becomes `solve(a, b @ x)`, and an inverse may have been exact.
 fn solve(d: &mut Draft<'_>, node: NodeId, side: usize) -> Option<()> {
     let operand = *d[node].args.get(side).filter(|_| d[node].kind == Kind::Matmul)?;
-    matches!(d.bottom(operand, Casts::None).kind, Kind::Solve(_)).then_some(())?;
+    matches!(d.bottom(operand, Casts::Widening).kind, Kind::Solve(_)).then_some(())?;
     // A chain takes its best order first, which leaves the fewest columns to solve for.
     (!d.is_contested(node)).then_some(())?;
-    let (frame, solution) = (d[node].ty.shape.clone(), d.peel(d.element(operand), Casts::None));
+    let (frame, solution) = (d[node].ty.shape.clone(), d.peel(d.element(operand), Casts::Widening));
+    let dtype = d[node].ty.dtype;
+    let held = d.regrouping.dtype(d[solution.node].ty.dtype).filter(|held| held.bytes() >= dtype.bytes())?;
     let (rank, inner) = (frame.len(), frame.len() - 1 - side);
     let ([batch @ .., row, column], [outer @ .., rows, columns]) = (&solution.index[..], &*d[solution.node].ty.shape)
     else {
@@ -41,13 +44,14 @@ fn solve(d: &mut Draft<'_>, node: NodeId, side: usize) -> Option<()> {
         let shape: Shape = stack.iter().chain(&shape[shape.len() - 2..]).collect();
         d.excerpt(&At { node: matrices, index: [batch, &shape.indices()[stack.len()..]].concat() }, &shape, &frame)
     };
-    let other = d[node].args[1 - side];
+    let other = d.cast(d[node].args[1 - side], held)?;
     let other = if side == 1 { d.transposed(other)? } else { other };
     let mut x = stacked(d, other, &result[..rank - 2])?;
 
     let (mut systems, mut right) = (Vec::new(), solution.node);
     while let Kind::Solve(triangle) = d[right].kind {
-        systems.push((triangle, stacked(d, d[right].args[0], &own)?));
+        let matrices = d.cast(d[right].args[0], held)?;
+        systems.push((triangle, stacked(d, matrices, &own)?));
         right = d[right].args[1];
     }
     let right = stacked(d, right, &own)?;
@@ -65,6 +69,7 @@ fn solve(d: &mut Draft<'_>, node: NodeId, side: usize) -> Option<()> {
             .try_fold(x, |x, (triangle, matrices)| d.add(Kind::Solve(triangle), &[matrices, x]))?;
     }
     let index = [&index[..], &[kept.clone(), result[inner].clone()]].concat();
+    let x = d.cast(x, dtype)?;
     let new = d.tensor(&At { node: x, index }, &frame)?;
     d.propose(node, new);
     None
@@ -73,6 +78,7 @@ fn solve(d: &mut Draft<'_>, node: NodeId, side: usize) -> Option<()> {
 /// `matrices @ x`, or that of their transposes. The permutation of a factorisation only moves rows.
 fn multiply(d: &mut Draft<'_>, matrices: NodeId, x: NodeId, is_transposed: bool) -> Option<NodeId> {
     let Some(rows) = permutation(d, matrices) else {
+        let matrices = d.cast(matrices, d[x].ty.dtype)?;
         let matrices = if is_transposed { d.transposed(matrices)? } else { matrices };
         return d.add(Kind::Matmul, &[matrices, x]);
     };

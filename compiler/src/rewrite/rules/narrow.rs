@@ -58,6 +58,7 @@ fn step(d: &mut Draft<'_>, node: NodeId) -> Option<NodeId> {
         (_, Kind::Matmul) => {
             let mut network = Network::of(d, node).open(d, Reach::OneProduct)?;
             let order = network.order(d)?;
+            (!network.regroups() || d.regrouping.is_free(ty.dtype)).then_some(())?;
             network.build(d, &order)
         }
         (Kind::Gather(_), Kind::Map(_)) => {

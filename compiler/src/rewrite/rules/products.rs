@@ -42,13 +42,27 @@ fn is_sum(kind: &Kind) -> bool {
 /// Chains, traces, sums of products, products with diagonal and one-hot matrices, and products spelled by broadcasting.
 fn reorder(d: &mut Draft<'_>, node: NodeId) -> Option<()> {
     sums(d, node, is_multilinear).then_some(())?;
-    for reach in [Reach::Private, Reach::Shared] {
-        let mut network = Network::of(d, node).open(d, reach)?;
-        if let Some(order) = network.order(d).filter(|order| order.cost < WORTHWHILE * network.written) {
-            let new = network.build(d, &order)?;
-            d.propose(node, new);
+    let dtype = d[node].ty.dtype;
+    let propose = |d: &mut Draft<'_>, mut network: Network| {
+        let order = network.order(d).filter(|order| order.cost < WORTHWHILE * network.written)?;
+        if network.regroups() {
+            network.hold_in(d.regrouping.dtype(dtype)?);
         }
-        network.was_held_back.then_some(())?;
+        let new = network.build(d, &order)?;
+        let new = d.cast(new, dtype)?;
+        d.propose(node, new)
+    };
+    // What one sum gains by itself needs no wider dtype.
+    if !d.regrouping.is_free(dtype) {
+        let network = Network::of(d, node).open(d, Reach::OneSum)?;
+        propose(d, network);
+    }
+    d.regrouping.dtype(dtype)?;
+    for reach in [Reach::Private, Reach::Shared] {
+        let network = Network::of(d, node).open(d, reach)?;
+        let was_held_back = network.was_held_back;
+        propose(d, network);
+        was_held_back.then_some(())?;
     }
     None
 }
@@ -56,7 +70,10 @@ fn reorder(d: &mut Draft<'_>, node: NodeId) -> Option<()> {
 /// `x @ (a + u @ v)` is `x @ a + x @ u @ v`.
 fn expand(d: &mut Draft<'_>, node: NodeId) -> Option<()> {
     sums(d, node, |kind| is_sum(kind) || is_multilinear(kind)).then_some(())?;
-    let whole = Network::of(d, node).open(d, Reach::Private)?;
+    let dtype = d[node].ty.dtype;
+    let held = d.regrouping.dtype(dtype)?;
+    let mut whole = Network::of(d, node).open(d, Reach::Private)?;
+    whole.hold_in(held);
     for (position, factor) in whole.factors.iter().enumerate() {
         let sum = d[factor.at.node].clone();
         let hides_product = sum.args.iter().any(|&arg| d.nature(arg).supply == Supply::Produced);
@@ -74,6 +91,7 @@ fn expand(d: &mut Draft<'_>, node: NodeId) -> Option<()> {
         if first.cost + second.cost + d.nature(node).elements < WORTHWHILE * written {
             let terms = [a.build(d, &first)?, b.build(d, &second)?];
             let new = d.add(sum.kind, &terms)?;
+            let new = d.cast(new, dtype)?;
             d.propose(node, new);
         }
     }
@@ -81,8 +99,11 @@ fn expand(d: &mut Draft<'_>, node: NodeId) -> Option<()> {
 }
 
 /// `a @ x * s + a @ y` is `a @ (x * s + y)`, wherever in a longer sum the two stand.
+///
+/// No dtype is wide enough to make that safe. `x` may be a base that `a` cancels exactly, and `y` a ripple on it that is
+/// smaller by any factor.
 fn factor(d: &mut Draft<'_>, node: NodeId) -> Option<()> {
-    is_sum(&d[node].kind).then_some(())?;
+    (is_sum(&d[node].kind) && d.regrouping.is_free(d[node].ty.dtype)).then_some(())?;
     let terms = terms(d, node);
     let products: Vec<_> = (0..terms.len()).filter(|&at| d.nature(terms[at].1).supply == Supply::Produced).collect();
     (products.len() > 1).then_some(())?;

@@ -1,12 +1,16 @@
 //! Forms that keep their accuracy where the textbook's overflow or cancel. They replace those whatever they cost.
 
 use super::softmax::{Softmax, is_shifted};
+use crate::dtype::DType;
 use crate::ir::{Kind, Mark, Node, NodeId};
 use crate::rewrite::draft::{At, Casts, Draft};
 use crate::rewrite::rule::{Rule, replacement};
 use crate::scalar::Func::{self, *};
 use crate::scalar::Reducer;
 use crate::size::Shape;
+
+/// If the greatest exponent is no larger than this, a sum of exponentials in `f32` loses nothing to its range.
+const MODERATE_EXPONENT: f64 = 32.0;
 
 pub fn rules() -> Vec<Rule> {
     let rules = [
@@ -34,16 +38,17 @@ fn like(d: &mut Draft<'_>, at: &At, node: NodeId) -> Option<NodeId> {
     d.tensor(&at.of(cast), &ty.shape)
 }
 
-/// `log(1 + x)`.
+/// `log(1 + x)`, unless the 1 may be taken off again. Kahan's `log(u) * x / (u - 1)` needs the same rounded `u` twice.
 fn log1p(d: &mut Draft<'_>, node: NodeId) -> Option<NodeId> {
     let [sum] = operands(d, node, Log)?;
+    (!d.feeds(sum.node, Sub) && !d.feeds(sum.node, Add)).then_some(())?;
     let [a, b] = d.operands(&sum, Add, Casts::Widening)?;
     let (x, _) = [(&a, &b), (&b, &a)].into_iter().find(|(_, one)| d.is_filled(one.node, 1.0))?;
     let x = like(d, x, node)?;
     d.map(Log1p, &[x])
 }
 
-/// `exp(x) - 1` and `1 - exp(x)`.
+/// `exp(x) - 1` and `1 - exp(x)`, but not in Kahan's `(u - 1) * x / log(u)`, where the error of `u` cancels.
 fn expm1(d: &mut Draft<'_>, node: NodeId) -> Option<NodeId> {
     let (exponential, is_negated) = match (&d[node].kind, &d[node].args[..]) {
         (Kind::Map(Sub), &[e, one]) if d.is_filled(one, 1.0) => (e, false),
@@ -53,7 +58,7 @@ fn expm1(d: &mut Draft<'_>, node: NodeId) -> Option<NodeId> {
         }
         _ => return None,
     };
-    let [x] = d.operands(&d.element(exponential), Exp, Casts::Widening)?;
+    let [x] = d.operands(&d.element(exponential), Exp, Casts::Widening).filter(|_| !d.feeds(exponential, Log))?;
     let (x, zero) = (like(d, &x, node)?, d.fill(0.0, node)?);
     let result = d.map(Expm1, &[x])?;
     if is_negated { d.map(Sub, &[zero, result]) } else { Some(result) }
@@ -179,7 +184,7 @@ fn logarithm_of_softmax(d: &mut Draft<'_>, node: NodeId) -> Option<NodeId> {
     rows.apply(d, Sub, shifted, partition)
 }
 
-/// `log(sum(exp(x)))`.
+/// `log(sum(exp(x)))`. A moderate maximum is not taken out, since adding it back could cancel, as for log-probabilities.
 fn log_sum_exp(d: &mut Draft<'_>, node: NodeId) -> Option<NodeId> {
     let [total] = operands(d, node, Log)?;
     let total = d.peel(total, Casts::Widening);
@@ -191,7 +196,10 @@ fn log_sum_exp(d: &mut Draft<'_>, node: NodeId) -> Option<NodeId> {
     let top = rows.reduce(d, Reducer::Max, x)?;
     let (magnitude, infinity, zero) = (d.map(Abs, &[top])?, d.fill(f64::INFINITY, top)?, d.fill(0.0, top)?);
     let is_finite = d.map(Lt, &[magnitude, infinity])?;
-    let shift = d.map(Select, &[is_finite, top, zero])?;
+    let moderate = d.fill(MODERATE_EXPONENT, top)?;
+    let is_extreme = d.map(Lt, &[moderate, magnitude])?;
+    let needs_shift = d.map(And, &[is_extreme, is_finite])?;
+    let shift = d.map(Select, &[needs_shift, top, zero])?;
     let shift = inert(d, shift)?;
     let shifted = rows.apply(d, Sub, x, shift)?;
     let exponentials = d.map(Exp, &[shifted])?;
@@ -216,8 +224,7 @@ fn log_product(d: &mut Draft<'_>, node: NodeId) -> Option<NodeId> {
         _ => (None, d.peel(whole, Casts::None)),
     };
     let Node { kind: Kind::Reduce(Reducer::Prod, axes), args, .. } = d[product.node].clone() else { return None };
-    let logarithms = [Abs, Log].into_iter().try_fold(args[0], |x, func| d.map(func, &[x]))?;
-    let total = d.add(Kind::Reduce(Reducer::Sum, axes.clone()), &[logarithms])?;
+    let total = log_magnitude_of_product(d, args[0], &axes)?;
     let total = like(d, &product.of(total), node)?;
     if !is_signed {
         return Some(total);
@@ -232,4 +239,29 @@ fn log_product(d: &mut Draft<'_>, node: NodeId) -> Option<NodeId> {
     let (zero, nan) = (d.fill(0.0, node)?, d.fill(f64::NAN, node)?);
     let is_negative = d.map(Lt, &[signs, zero])?;
     d.map(Select, &[is_negative, nan, total])
+}
+
+/// `log(abs(prod(x)))` along `axes`. The sum of the logarithms cannot overflow, but it can cancel, as for `1e30 * 1e-30`.
+/// So it gives way to the written form wherever the two agree to half their digits.
+fn log_magnitude_of_product(d: &mut Draft<'_>, x: NodeId, axes: &[usize]) -> Option<NodeId> {
+    let dtype = d[x].ty.dtype.computed_as();
+    let wide = d.cast(x, dtype)?;
+    let magnitudes = d.map(Abs, &[wide])?;
+    let logarithms = d.map(Log, &[magnitudes])?;
+    let total = d.add(Kind::Reduce(Reducer::Sum, axes.to_vec()), &[logarithms])?;
+
+    let zero = d.fill(0.0, total)?;
+    let product = d.add(Kind::Reduce(Reducer::Prod, axes.to_vec()), &[magnitudes])?;
+    // This changes no value. It keeps the rule from matching its own result.
+    let product = d.map(Max, &[product, zero])?;
+    let written = d.map(Log, &[product])?;
+
+    let epsilon = if dtype == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() };
+    let tolerance = d.fill(epsilon.sqrt(), total)?;
+    let difference = d.map(Sub, &[written, total])?;
+    let distance = d.map(Abs, &[difference])?;
+    let agrees = d.map(Lt, &[distance, tolerance])?;
+    let correction = d.map(Select, &[agrees, difference, zero])?;
+    let correction = inert(d, correction)?;
+    d.map(Add, &[total, correction])
 }

@@ -3,6 +3,7 @@
 use crate::ir::{Kind, Node, NodeId};
 use crate::rewrite::draft::{At, Casts, Draft};
 use crate::rewrite::nature::{Known, Supply};
+use crate::rewrite::regrouping::Regrouping;
 use crate::rewrite::rule::{Rule, proposal};
 use crate::scalar::Func::{self, Add, Div, Mul, Sub};
 use crate::size::{Atom, Shape};
@@ -22,7 +23,10 @@ pub fn is_early(d: &Draft<'_>, node: NodeId) -> bool {
 
 /// `(x @ w - mean) * scale + bias` is `x @ (w * scale) + (bias - mean * scale)`, and so is any run of such steps whose
 /// operands depend only on the channel. A convolution and its batch norm are one.
+///
+/// The scaled weights are rounded, and may overflow. So by default the steps stay as they are, in the product's epilogue.
 fn scale_weights(d: &mut Draft<'_>, node: NodeId) -> Option<()> {
+    (d.regrouping == Regrouping::Free).then_some(())?;
     let (frame, dtype) = (d[node].ty.shape.clone(), d[node].ty.dtype);
     let (product, steps) = affine_steps(d, node)?;
     let varying = |at: &At| (0..frame.len()).filter(|&axis| d.varies(at, axis)).collect::<Vec<_>>();

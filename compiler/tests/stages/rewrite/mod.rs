@@ -1,3 +1,4 @@
+mod accuracy;
 mod spellings;
 mod table;
 
@@ -21,8 +22,14 @@ fn a_chain_of_products_takes_its_cheapest_order_unless_strict() {
         let [a, b] = ["a", "b"].map(|name| g.input(name, F32, [2048, 2048]));
         [a.matmul(b).matmul(g.input("x", F32, [2048, 8]))]
     });
-    assert_eq!(explain_with(&g, |_| ()).flops, 2 * 2 * 2048 * 2048 * 8);
-    assert_eq!(explain_with(&g, |options| options.strict = true).flops, 2 * 2048 * 2048 * (2048 + 8));
+    let cheapest = 2 * 2 * 2048 * 2048 * 8;
+    assert_eq!(explain_with(&g, |options| options.reassociate = true).flops, cheapest);
+    // By default there are conversions to `f64` too.
+    assert!(explain_with(&g, |_| ()).flops < cheapest + 3 * 2048 * 2048);
+    for reassociate in [false, true] {
+        let report = explain_with(&g, |options| (options.strict, options.reassociate) = (true, reassociate));
+        assert_eq!(report.flops, 2 * 2048 * 2048 * (2048 + 8));
+    }
 }
 
 #[test]
@@ -36,11 +43,12 @@ fn a_product_that_is_needed_anyway_is_counted_once() {
 
 #[test]
 fn users_of_a_costly_product_leave_it_together() {
-    let report = explain(|g| {
+    let g = graph(|g| {
         let ab = g.input("a", F32, [2048, 2048]).matmul(g.input("b", F32, [2048, 2048]));
         ["x", "y"].map(|name| ab.matmul(g.input(name, F32, [2048, 8])))
     });
-    assert_eq!(report.flops, 4 * 2 * 2048 * 2048 * 8);
+    assert_eq!(explain_with(&g, |options| options.reassociate = true).flops, 4 * 2 * 2048 * 2048 * 8);
+    assert!(explain_with(&g, |_| ()).flops < 5 * 2 * 2048 * 2048 * 8);
 }
 
 #[test]

@@ -10,6 +10,7 @@ use symfuse_compiler::differentiate::differentiate;
 use symfuse_compiler::dtype::DType::{self, *};
 use symfuse_compiler::graph::Graph;
 use symfuse_compiler::ir::{Core, Init, Source};
+use symfuse_compiler::options::Options;
 use symfuse_compiler::reference::evaluate;
 use symfuse_compiler::rewrite::{Rewrites, Split, rewrite, rule_names, split};
 use symfuse_compiler::size::{Size, Sizes};
@@ -23,7 +24,7 @@ const AWKWARD: [f64; 12] =
     [0.0, -0.0, 1.0, -1.0, 0.3, -7.5, 1e-30, 3e4, -1e38, f64::INFINITY, -f64::INFINITY, f64::NAN];
 
 /// The graph of `form`, at the given long and short sizes or else at symbolic ones.
-fn built(form: Form, dtype: DType, sizes: Option<[u64; 2]>) -> Graph {
+pub fn built(form: Form, dtype: DType, sizes: Option<[u64; 2]>) -> Graph {
     let g = Graph::new();
     let symbols = || [g.size("n").hint(2048).into(), g.size("r").hint(8).into()];
     let [n, r]: [Size; 2] = sizes.map_or_else(symbols, |sizes| sizes.map(Size::from));
@@ -31,11 +32,14 @@ fn built(form: Form, dtype: DType, sizes: Option<[u64; 2]>) -> Graph {
     g
 }
 
+/// The plan with every rule at its freest, or with none.
 fn report(form: Form, dtype: DType, rewrite: bool) -> Explanation {
-    explain_with(&built(form, dtype, Some([2048, 8])), |options| options.rewrite = rewrite)
+    explain_with(&built(form, dtype, Some([2048, 8])), |options| {
+        (options.rewrite, options.reassociate) = (rewrite, true)
+    })
 }
 
-fn assert_none(failures: impl Iterator<Item = String>) {
+pub fn assert_none(failures: impl Iterator<Item = String>) {
     let failures: Vec<_> = failures.collect();
     assert!(failures.is_empty(), "{}", failures.join("\n\n"));
 }
@@ -51,6 +55,19 @@ fn each_costs_what_the_form_by_hand_does() {
 }
 
 #[test]
+fn only_factoring_needs_the_option_to_save_arithmetic() {
+    assert_none(CHEAPER.iter().enumerate().filter_map(|(row, &(written, _))| {
+        let wanted = report(written, F32, true);
+        let got = explain_with(&built(written, F32, Some([2048, 8])), |_| ());
+        let is_factored = rules(&wanted).contains(&"factor-product");
+        assert!(!rules(&got).contains(&"factor-product"), "{got}");
+        // Converting a matrix to `f64` is a flop for each element.
+        let allowed = 2 * wanted.flops + 4 * 2048 * 2048;
+        (got.flops > allowed && !is_factored).then(|| format!("row {row}: {}\n{got}", wanted.summary()))
+    }));
+}
+
+#[test]
 fn halves_save_as_much_arithmetic() {
     assert_none(CHEAPER.iter().enumerate().filter_map(|(row, &(written, by_hand))| {
         built(written, BF16, None).check().ok()?;
@@ -62,7 +79,10 @@ fn halves_save_as_much_arithmetic() {
 #[test]
 fn symbolic_sizes_save_as_much_arithmetic() {
     assert_none(CHEAPER.iter().enumerate().filter_map(|(row, &(written, _))| {
-        let (got, wanted) = (explain_with(&built(written, F32, None), |_| ()), report(written, F32, true));
+        let (got, wanted) = (
+            explain_with(&built(written, F32, None), |options| options.reassociate = true),
+            report(written, F32, true),
+        );
         // A gather in the place of one-hot rows needs a table that is known not to be empty.
         let is_one_hot = got.steps.iter().flat_map(|step| &step.operations).any(|origin| origin.op == "one_hot");
         (4 * got.flops > 5 * wanted.flops && !is_one_hot).then(|| format!("row {row}: {}\n{got}", wanted.summary()))
@@ -89,6 +109,14 @@ fn lookalikes_are_left_alone() {
     }));
 }
 
+/// On so slow a GPU launches count for nothing, and small tensors are rewritten as large ones are.
+pub fn slow_target() -> Target {
+    let mut target = Target::typical(90).unwrap();
+    target.bandwidth /= 1e7;
+    target.flops /= 1e7;
+    target
+}
+
 /// Evaluates graphs before and after rewriting, and keeps the names of the rules that it has seen at work.
 #[derive(Default)]
 struct Judge {
@@ -105,11 +133,11 @@ impl Judge {
         runs: &[Sizes],
         data: impl Fn(&Source, &[usize]) -> Array,
     ) {
-        // On so slow a GPU launches count for nothing, and small tensors are rewritten as large ones are.
-        let (core, mut target) = (g.core().unwrap(), Target::typical(90).unwrap());
-        (target.bandwidth, target.flops) = (target.bandwidth / 1e7, target.flops / 1e7);
-        let costs = Costs { target: &target, sizes: &core.interface.hints(), options: &Default::default() };
-        let mut simplify = |core: &Core| rewrite(core, costs, strict, &mut self.rewrites).unwrap();
+        let (core, target) = (g.core().unwrap(), slow_target());
+        let mut options = Options::default();
+        (options.strict, options.reassociate) = (strict, true);
+        let costs = Costs { target: &target, sizes: &core.interface.hints(), options: &options };
+        let mut simplify = |core: &Core| rewrite(core, costs, &mut self.rewrites).unwrap();
         let rewritten = simplify(&core);
         let whole = Split { run: simplify(&differentiate(&rewritten).unwrap()), ahead: None };
         let Split { run, ahead } = split(whole, costs).unwrap();

@@ -63,11 +63,11 @@ pub fn measure(device: &Device, n: usize) -> Result<()> {
             g.output("y", formula(&Operands { g: &g, n }));
             Ok(g)
         };
-        Contest::new(device, build, &[|_| (), |options| options.rewrite = false])
+        Contest::new(device, build, &[|_| (), |options| options.reassociate = true, |options| options.rewrite = false])
     })?;
     for ((name, _), contest) in FORMULAS.iter().zip(contests) {
         let times = contest.times()?;
-        report(json!({"formula": name, "us": times[0], "us_as_written": times[1]}));
+        report(json!({"formula": name, "us": times[0], "us_reassociated": times[1], "us_as_written": times[2]}));
     }
     Ok(())
 }

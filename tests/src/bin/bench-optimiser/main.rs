@@ -33,7 +33,7 @@ struct Args {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Part {
-    /// Formulas written naively, with and without rewriting. `peers/formulas.py` times the same on the peers
+    /// Formulas written naively: by default, with `reassociate` and without rewriting. `peers/formulas.py` times the same on the peers
     Formulas,
     /// Workloads with each stage turned off in turn, and the host's share of a run
     Switches,

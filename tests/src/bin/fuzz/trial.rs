@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
-use symfuse::{Array, Device, Error, KernelSource, Program, Reference, Target};
+use symfuse::{Array, Device, Error, KernelSource, Options, Program, Reference, Target};
 use symfuse_compiler::cost::Costs;
 use symfuse_compiler::differentiate::differentiate;
 use symfuse_compiler::ir::{Core, Kind, Watch};
@@ -107,13 +107,13 @@ fn with_products(core: &Core) -> Core {
 }
 
 /// `core` as the compiler rewrites it, and the rules that it used.
-fn rewritten(core: &Core, strict: bool, identity: &Option<[String; 2]>) -> Result<(Core, Vec<&'static str>)> {
+fn rewritten(core: &Core, options: &Options, identity: &Option<[String; 2]>) -> Result<(Core, Vec<&'static str>)> {
     // On so slow a GPU launches count for nothing, and small tensors are rewritten as large ones are.
     let (mut target, mut used) = (Target::typical(90)?, Rewrites::new());
     (target.bandwidth, target.flops) = (target.bandwidth / 1e7, target.flops / 1e7);
-    let costs = Costs { target: &target, sizes: &core.interface.hints(), options: &Default::default() };
-    let forward = rewrite(&hoist_products(core, costs, &mut used)?, costs, strict, &mut used)?;
-    let whole = rewrite(&differentiate(&forward)?, costs, strict, &mut used)?;
+    let costs = Costs { target: &target, sizes: &core.interface.hints(), options };
+    let forward = rewrite(&hoist_products(core, costs, &mut used)?, costs, &mut used)?;
+    let whole = rewrite(&differentiate(&forward)?, costs, &mut used)?;
     let whole = if let Some([from, to]) = identity { rewrite_by(&whole, costs, from, to)? } else { whole };
     Ok((whole, used.into_keys().collect()))
 }
@@ -137,7 +137,7 @@ impl Trial {
                 if identity.is_none() {
                     cards::plan_for_one(&made, &sizes, recipe.seed)?;
                 }
-                let (core, rules) = rewritten(&core, made.options.strict, identity)?;
+                let (core, rules) = rewritten(&core, &made.options, identity)?;
                 (Compiled::Rewritten(Box::new(core)), rules, Vec::new())
             }
             Subject::Device(device) => {
