@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::syntax;
 use super::writer::Writer;
-use crate::schedule::{Argument, Known, Slot, Tensor};
+use crate::schedule::{Argument, Atomic, Known, Slot, Tensor};
 
 /// `argument` as its template sees it.
 pub fn spell(writer: &Writer<'_>, argument: &Argument) -> tera::Value {
@@ -20,6 +20,9 @@ pub fn spell(writer: &Writer<'_>, argument: &Argument) -> tera::Value {
         Argument::Tensor(Tensor::Map(at)) => format!("map{at}").into(),
         Argument::Variable(variable) => variable.to_string().into(),
         Argument::Condition(condition) => syntax::condition(condition).into(),
+        Argument::Atomic(Atomic::Add) => "atomicAdd".into(),
+        Argument::Atomic(Atomic::Min) => "atomicMin".into(),
+        Argument::Atomic(Atomic::Max) => "atomicMax".into(),
         Argument::Slot(slot) => statements(writer, slot).into(),
         Argument::Text(text) => text.as_str().into(),
         Argument::List(items) => items.iter().map(|item| spell(writer, item)).collect::<Vec<_>>().into(),

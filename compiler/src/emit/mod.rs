@@ -27,7 +27,7 @@ use crate::schedule::{Kernel, Skeleton, Span, Unit};
 pub struct KernelSource {
     /// Its `extern "C"` name. It ends in a hash of the text, so any kernels can share a translation unit.
     pub name: String,
-    /// The template that it was made from, such as `sort/network`.
+    /// The template that it was made from, such as `sort/bitonic`.
     pub skeleton: &'static str,
     /// Its definition.
     pub text: String,

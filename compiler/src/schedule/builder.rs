@@ -216,7 +216,9 @@ impl<'a> Builder<'a> {
                     ty.dtype.bytes() == written.dtype.bytes() && ty.shape.elements() == written.shape.elements();
                 // The thread that writes a row's result is the only one to read what no pass needs.
                 let is_own = |at| offsets.contains(&at) || (row_offsets.contains(&at) && !in_passes.contains(&read));
-                if alike && body.loads().all(|(load, _)| load.slot != read || is_own(&load.offset)) {
+                // Nothing is known of the offsets at which a template reads a tensor by itself.
+                let is_loaded = body.loads().any(|(load, _)| load.slot == read);
+                if alike && is_loaded && body.loads().all(|(load, _)| load.slot != read || is_own(&load.offset)) {
                     pairs.push((read, write));
                 }
             }

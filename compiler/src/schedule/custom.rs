@@ -1,73 +1,121 @@
-//! Schedules the kernels that need all of CUDA: the user's own, and the one that samples a texture.
+//! Schedules the kernels that need all of CUDA, and so a translation unit of their own: the user's kernels, and the one
+//! that samples a texture.
 
-use super::{Argument, Builder, Instance, ROW, Skeleton, Slot, Task, Unit, fills, map};
-use crate::ir::{Custom, Node, Type};
+use super::{Builder, Instance, ROW, Skeleton, Slot, Task, Template, Tensor, Unit, UserSource, map, parameters};
+use crate::dtype::DType;
+use crate::ir::{Custom, Type};
 use crate::lower::Place;
+use crate::scalar::Variable;
 use crate::size::Size;
 
-const THREADS: u32 = 256;
+const SAMPLE_THREADS: u32 = 256;
 
-/// A map for each input that is not in memory yet and for each output that is started, then the launch.
-pub fn build(mut builder: Builder<'_>, it: &Custom) -> Vec<Task> {
-    let (job, mut tasks) = (builder.job, Vec::new());
-    let (id, Node { args, .. }) = job.head();
-    let (inputs, starts) = args.split_at(it.inputs(args.len()).unwrap_or(0));
+parameters! {
+    struct UserKernel for Template::new("custom/kernel") => {
+        /// The inputs, and then the outputs.
+        tensors: Vec<UserTensor>,
+        /// The values of `size0`, `size1` and so on.
+        scalars: Vec<Size>,
+        /// The user's definition of the kernel.
+        source: UserSource,
+        /// The user's call of it.
+        call: UserSource,
+    }
 
-    // Every size is a parameter of its own, so the kernel is the same whatever they are.
-    let parameter =
-        |builder: &mut Builder<'_>, size: &Size| builder.parameter(&format!("{:04}", builder.locals.len()), size);
-    let tensor = |builder: &mut Builder<'_>, data: String, ty: &Type| {
-        let shape: Argument = ty.shape.iter().map(|extent| parameter(builder, extent)).collect();
-        fills! { data, shape }
-    };
-    let (mut tensors, mut declared) = (Vec::new(), Vec::new());
+    struct UserTensor => {
+        /// What the user's call knows it as.
+        name: Variable,
+        data: Tensor,
+        is_input: bool,
+        dtype: DType,
+        shape: Vec<Size>,
+    }
+
+    struct SampleTexture for Template::new("custom/sample") => {
+        /// The axes of the texture.
+        rank: usize,
+        /// The elements of the result.
+        count: Size,
+        /// Sets `x`, and `y` and `z` if there are such axes, to where element `row` is sampled.
+        read_position: Slot,
+        /// Stores `sampled` as element `row`.
+        write: Slot,
+    }
+}
+
+/// The tasks are a map for each input that is not in memory yet, a copy of the initial value of each output that has
+/// one, and then the launch.
+pub fn build(mut builder: Builder<'_>, custom: &Custom) -> Vec<Task> {
+    let job = builder.job;
+    let (id, node) = job.head();
+    let (inputs, initial_values) = node.args.split_at(custom.inputs(node.args.len()).unwrap_or(0));
+
+    let mut tasks = Vec::new();
+    let mut tensors = Vec::new();
     for (at, &input) in inputs.iter().enumerate() {
-        let scratch = Place::Scratch(id, it.outputs.len() + at);
+        let scratch = Place::Scratch(id, custom.outputs.len() + at);
         let (place, ty) = map::in_memory(builder.restarted(), input, scratch, &mut tasks);
         let data = builder.reads(place, &ty);
-        tensors.push(tensor(&mut builder, data.to_string(), &ty));
-        declared.push(format!("symfuse::Tensor<const {}, {}> in{at}", ty.dtype, ty.shape.len()));
+        tensors.push(UserTensor::new(&mut builder, Variable::new("in").numbered(at), data, &ty));
     }
-    for (at, (ty, _)) in it.outputs.iter().enumerate() {
+    for (at, (ty, _)) in custom.outputs.iter().enumerate() {
         let data = builder.writes(job.part(at), ty);
-        tensors.push(tensor(&mut builder, data.to_string(), ty));
-        declared.push(format!("symfuse::Tensor<{}, {}> out{at}", ty.dtype, ty.shape.len()));
+        tensors.push(UserTensor::new(&mut builder, Variable::new("out").numbered(at), data, ty));
     }
-    for ((at, _), &start) in it.started().zip(starts) {
-        tasks.push(map::build_copy(builder.restarted(), start, job.part(at)));
+    for ((at, _), &initial_value) in custom.started().zip(initial_values) {
+        tasks.push(map::build_copy(builder.restarted(), initial_value, job.part(at)));
     }
-    let given: Argument = it.sizes.iter().map(|size| parameter(&mut builder, size)).collect();
-    declared.extend((0..it.sizes.len()).map(|at| format!("i64 size{at}")));
 
-    let (tensors, declared) = (Argument::from_iter(tensors), declared.join(", "));
-    let fills = fills! { tensors, given, declared, source: it.source.as_str(), call: it.call.as_str() };
-    let filled = Instance { unit: Unit::Users(it.grid.clone()), ..Instance::new("custom/kernel", fills) };
+    let parameters = UserKernel {
+        tensors,
+        scalars: as_parameters(&mut builder, &custom.sizes),
+        source: UserSource(custom.source.clone()),
+        call: UserSource(custom.call.clone()),
+    };
+    let instance = Instance { unit: Unit::Users(custom.grid.clone()), ..Instance::of(parameters) };
+    let blocks = custom.grid.blocks.iter().product();
+    let threads = custom.grid.threads.iter().product();
     builder.lowering.computed.insert(id);
-    let (blocks, threads) = (it.grid.blocks.iter().product(), it.grid.threads.iter().product());
-    tasks.push(builder.finish(Skeleton::Instance(filled), blocks, threads, &Size::ZERO));
+    tasks.push(builder.finish(Skeleton::Instance(instance), blocks, threads, &Size::ZERO));
     tasks
 }
 
-/// A map for the table if it is not in memory yet, then a thread for each result, which computes its own position.
+impl UserTensor {
+    fn new(builder: &mut Builder<'_>, name: Variable, data: Tensor, ty: &Type) -> UserTensor {
+        let is_input = matches!(data, Tensor::Read(_));
+        UserTensor { name, data, is_input, dtype: ty.dtype, shape: as_parameters(builder, &ty.shape) }
+    }
+}
+
+/// Makes each of `sizes` a kernel parameter of its own, so that the user's kernel is compiled once whatever they are.
+fn as_parameters(builder: &mut Builder<'_>, sizes: &[Size]) -> Vec<Size> {
+    // Parameters are in the order of their names.
+    sizes.iter().map(|size| builder.parameter(&format!("{:04}", builder.locals.len()), size)).collect()
+}
+
+/// The tasks are a map for the table if it is not in memory yet, and then a kernel with a thread for each result.
 pub fn build_sample(mut builder: Builder<'_>) -> Vec<Task> {
-    let (job, mut tasks) = (builder.job, Vec::new());
-    let (id, node) = job.head();
-    let (table, ty) = map::in_memory(builder.restarted(), node.args[0], Place::Scratch(id, 0), &mut tasks);
-    builder.reads(table, &ty);
+    let (id, node) = builder.job.head();
+    let mut tasks = Vec::new();
+    // The runtime makes the texture from the kernel's first tensor.
+    let (table, table_ty) = map::in_memory(builder.restarted(), node.args[0], Place::Scratch(id, 0), &mut tasks);
+    builder.reads(table, &table_ty);
 
     let shape = builder.lowering.shape(id);
-    let (count, axes) = (shape.elements(), ty.shape.len());
+    let count = shape.elements();
     let row = Size::index(ROW, &count);
-    let mut locate = Slot::new(1);
+    let mut read_position = Slot::new(1);
     for (&position, axis) in node.args[1..].iter().rev().zip(["x", "y", "z"]) {
-        locate = locate.assign(axis, builder.lowering.read(position, &shape.unflatten(&row)));
+        let coordinate = builder.lowering.read(position, &shape.unflatten(&row));
+        read_position = read_position.assign(Variable::new(axis), coordinate);
     }
-    let sampled = builder.given("sampled", node.ty.dtype);
-    let store = Slot::new(1).store([builder.store(Place::Node(id), &node.ty, row, sampled)]);
+    let sampled = builder.given(Variable::new("sampled"), node.ty.dtype);
+    let write = Slot::new(1).store([builder.store(Place::Node(id), &node.ty, row, sampled)]);
 
-    let fills = fills! { axes, count: &count, locate, store };
-    let filled = Instance { unit: Unit::Sampling(ty.shape), ..Instance::new("custom/sample", fills) };
+    let parameters = SampleTexture { rank: table_ty.shape.len(), count: count.clone(), read_position, write };
+    let instance = Instance { unit: Unit::Sampling(table_ty.shape), ..Instance::of(parameters) };
+    let blocks = count.ceil_div(&SAMPLE_THREADS.into());
     builder.lowering.computed.insert(id);
-    tasks.push(builder.finish(Skeleton::Instance(filled), count.ceil_div(&THREADS.into()), THREADS, &count));
+    tasks.push(builder.finish(Skeleton::Instance(instance), blocks, SAMPLE_THREADS, &count));
     tasks
 }

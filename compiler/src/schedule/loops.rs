@@ -1,4 +1,4 @@
-//! Schedules a loop: its body once, and a map for each argument that is not in memory yet.
+//! Schedules a loop. Its body has a scheduler of its own, so all that is left is to have its arguments in memory.
 
 use std::sync::Arc;
 
@@ -7,16 +7,16 @@ use crate::ir::Loop;
 use crate::lower::Place;
 use crate::size::Size;
 
-pub fn build<'a>(builder: impl Fn() -> Builder<'a>, it: &Arc<Loop>) -> Vec<Task> {
-    let job = builder().job;
-    let (id, node) = job.head();
+/// The tasks are a map for each argument that is not in memory yet, and then the loop.
+pub fn build(builder: Builder<'_>, definition: &Arc<Loop>) -> Vec<Task> {
+    let (id, node) = builder.job.head();
+    let writes: Vec<_> = definition.element_types().enumerate().map(|(at, ty)| (builder.job.part(at), ty)).collect();
     let mut tasks = Vec::new();
-    let writes: Vec<_> = it.element_types().enumerate().map(|(at, ty)| (job.part(at), ty)).collect();
-    let args = node.args.iter().enumerate();
-    let reads =
-        args.map(|(at, &arg)| map::in_memory(builder(), arg, Place::Scratch(id, writes.len() + at), &mut tasks));
-    let (reads, origins) = (reads.collect(), vec![node.origin]);
-    let call = Call::Loop { node: id, of: it.clone() };
-    tasks.push(Task { call, reads, writes, in_place: Vec::new(), flops: Size::ZERO, origins });
+    let mut reads = Vec::new();
+    for (at, &argument) in node.args.iter().enumerate() {
+        reads.push(map::in_memory(builder.restarted(), argument, Place::Scratch(id, writes.len() + at), &mut tasks));
+    }
+    let call = Call::Loop { node: id, of: definition.clone() };
+    tasks.push(Task { call, reads, writes, in_place: Vec::new(), flops: Size::ZERO, origins: vec![node.origin] });
     tasks
 }

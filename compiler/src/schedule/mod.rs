@@ -22,7 +22,7 @@ mod analysis;
 mod builder;
 mod kernel;
 mod library;
-mod lines;
+mod opaque;
 mod task;
 mod template;
 
@@ -40,5 +40,5 @@ pub use kernel::*;
 pub use library::{Axis, Epilogue, Geometry};
 pub use scheduler::{Choices, Scheduler};
 use strategy::{Job, NARROW_LIMIT, Variant};
-pub use task::{Call, Routine, Strided, Task};
+pub use task::{Call, Routine, Stored, Strided, Task};
 pub use template::*;

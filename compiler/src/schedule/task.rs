@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::{Epilogue, Geometry, Kernel};
+use super::{Builder, Epilogue, Geometry, Kernel, Tensor};
 use crate::ir::{Factor, Loop, NodeId, OriginId, Triangle, Type};
 use crate::lower::Place;
 use crate::size::Size;
@@ -26,6 +26,18 @@ pub struct Task {
 }
 
 impl Task {
+    /// A copy, which costs nothing if the planner can give both tensors the same range.
+    pub(super) fn copy(from: Stored, to: Stored, origin: OriginId) -> Task {
+        Task {
+            call: Call::Copy,
+            reads: vec![from.into()],
+            writes: vec![to.into()],
+            in_place: vec![(0, 0)],
+            flops: Size::ZERO,
+            origins: vec![origin],
+        }
+    }
+
     /// One task that makes `call` for all of `tasks`, which are independent. Its tensors are `reads` and `writes`.
     pub(super) fn for_all(tasks: &[Task], call: Call, [reads, writes]: [Vec<(Place, Type)>; 2]) -> Task {
         let slot = |tensors: &[(Place, Type)], place| tensors.iter().position(|(other, _)| *other == place);
@@ -37,6 +49,39 @@ impl Task {
         let origins: BTreeSet<_> = tasks.iter().flat_map(|task| &task.origins).copied().collect();
         let flops = tasks.iter().map(|task| &task.flops).sum();
         Task { call, reads, writes, in_place, flops, origins: origins.into_iter().collect() }
+    }
+}
+
+/// A tensor in memory.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Stored {
+    /// Which.
+    pub place: Place,
+    /// Its type.
+    pub ty: Type,
+}
+
+impl Stored {
+    /// Makes it a parameter of a kernel whose template reads it.
+    pub(super) fn read_by(&self, builder: &mut Builder<'_>) -> Tensor {
+        builder.reads(self.place, &self.ty)
+    }
+
+    /// Makes it a parameter of a kernel whose template writes it, and perhaps reads it.
+    pub(super) fn written_by(&self, builder: &mut Builder<'_>) -> Tensor {
+        builder.writes(self.place, &self.ty)
+    }
+}
+
+impl From<(Place, Type)> for Stored {
+    fn from((place, ty): (Place, Type)) -> Stored {
+        Stored { place, ty }
+    }
+}
+
+impl From<Stored> for (Place, Type) {
+    fn from(stored: Stored) -> (Place, Type) {
+        (stored.place, stored.ty)
     }
 }
 

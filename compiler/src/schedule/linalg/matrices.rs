@@ -1,52 +1,70 @@
-//! A batch of matrices in memory, as a template sees it: a function from a row and a column to an element.
+//! Strided views of a batch of matrices, through which one kernel serves any corner, transpose or reversal of them.
 
-use crate::ir::Type;
-use crate::lower::Place;
-use crate::schedule::{Argument, Builder, COLUMN, PART, ROW, Strided, fills};
+use crate::schedule::{Builder, COLUMN, PART, ROW, Stored, Strided, Tensor, parameters};
 use crate::size::{Atom, Size};
+
+parameters! {
+    /// A view as a template sees it.
+    pub struct MatrixAccess => {
+        tensor: Tensor,
+        /// The position of the element at `row` and `column` of the matrix `part`.
+        offset: Size,
+    }
+}
+
+/// Whether the kernels that use a view may write to its tensor.
+#[derive(Clone, Copy)]
+pub enum Access {
+    ReadOnly,
+    ReadWrite,
+}
 
 #[derive(Clone)]
 pub struct Matrices {
-    pub tensor: (Place, Type),
-    is_written: bool,
+    pub tensor: Stored,
+    access: Access,
     start: Size,
-    /// Between matrices, rows and columns.
-    strides: [Size; 3],
+    batch_stride: Size,
+    row_stride: Size,
+    column_stride: Size,
 }
 
 impl Matrices {
-    pub fn new(tensor: (Place, Type), is_written: bool, layout: &Strided) -> Matrices {
-        let strides = [layout.batch_stride.clone(), layout.leading.clone(), Size::ONE];
-        let matrices = Matrices { tensor, is_written, start: layout.start.clone(), strides };
-        if layout.transposed { matrices.transposed() } else { matrices }
-    }
-
-    pub fn transposed(mut self) -> Matrices {
-        self.strides.swap(1, 2);
-        self
-    }
-
-    /// The matrices with their `rows` rows in reverse.
-    pub fn upside_down(&self, rows: &Size) -> Matrices {
-        let mut flipped = self.corner(&(rows - 1), &Size::ZERO);
-        flipped.strides[1] = &self.strides[1] * -1;
-        flipped
-    }
-
-    /// What lies from `row` down and from `column` to the right.
-    pub fn corner(&self, row: &Size, column: &Size) -> Matrices {
-        Matrices { start: &self.start + row * &self.strides[1] + column * &self.strides[2], ..self.clone() }
-    }
-
-    /// What the `matrices` template declares a function for each of.
-    pub fn named<const N: usize>(builder: &mut Builder<'_>, all: [(&str, &Matrices); N]) -> Argument {
-        let record = |(name, it): (&str, &Matrices)| {
-            let (place, ty) = &it.tensor;
-            let tensor = if it.is_written { builder.writes(*place, ty) } else { builder.reads(*place, ty) };
-            let along = |(var, stride): (_, &Size)| Size::from(Atom::Index(var, ty.shape.elements())) * stride;
-            let offset = [PART, ROW, COLUMN].into_iter().zip(&it.strides).map(along).sum::<Size>() + &it.start;
-            fills! { name, tensor, offset }
+    pub fn new(tensor: Stored, access: Access, layout: &Strided) -> Matrices {
+        let row_major = Matrices {
+            tensor,
+            access,
+            start: layout.start.clone(),
+            batch_stride: layout.batch_stride.clone(),
+            row_stride: layout.leading.clone(),
+            column_stride: Size::ONE,
         };
-        all.into_iter().map(record).collect()
+        if layout.transposed { row_major.transposed() } else { row_major }
+    }
+
+    pub fn transposed(self) -> Matrices {
+        Matrices { row_stride: self.column_stride, column_stride: self.row_stride, ..self }
+    }
+
+    /// The matrices, which have `rows` rows, with those in reverse order.
+    pub fn rows_reversed(self, rows: &Size) -> Matrices {
+        Matrices { row_stride: &self.row_stride * -1, ..self.corner(&(rows - 1), &Size::ZERO) }
+    }
+
+    /// The submatrices that start at `row` and `column`.
+    pub fn corner(&self, row: &Size, column: &Size) -> Matrices {
+        Matrices { start: &self.start + row * &self.row_stride + column * &self.column_stride, ..self.clone() }
+    }
+
+    /// Makes the tensor a parameter of a kernel.
+    pub fn used_by(&self, builder: &mut Builder<'_>) -> MatrixAccess {
+        let tensor = match self.access {
+            Access::ReadOnly => self.tensor.read_by(builder),
+            Access::ReadWrite => self.tensor.written_by(builder),
+        };
+        // A view does not know its extents, and the tensor's size bounds them all.
+        let index = |var| Size::from(Atom::Index(var, self.tensor.ty.shape.elements()));
+        let in_matrix = index(ROW) * &self.row_stride + index(COLUMN) * &self.column_stride;
+        MatrixAccess { tensor, offset: &self.start + index(PART) * &self.batch_stride + in_matrix }
     }
 }

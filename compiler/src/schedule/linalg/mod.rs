@@ -1,15 +1,19 @@
-//! Schedules factorisations and triangular systems.
+//! Schedules batches of Cholesky and LU factorisations, and of triangular systems (TRSM).
 //!
-//! Both work in place: the argument is first copied to where the result goes, which is free if nothing else needs it.
-//! A few large matrices then go to NVIDIA's libraries, and all others through the kernels in `panels`.
+//! All work in place, as LAPACK does: the argument is first copied to where the result goes. A few large matrices then
+//! go to cuSOLVER or cuBLAS, and all others through the generated kernels of [`blocked`]. Either way a generated kernel
+//! checks the pivots, or turns the row swaps of an LU into a permutation.
 
+mod blocked;
 mod matrices;
-mod panels;
 
-use self::matrices::Matrices;
+use self::blocked::Blocked;
+use self::matrices::{Access, Matrices, MatrixAccess};
+use super::opaque::TaskSequence;
 use super::{
-    Arguments, Builder, COLUMN, Call, Instance, Job, PART, ROW, Routine, Skeleton, Strided, Task, fills, map, matmul,
+    Builder, COLUMN, Call, Job, PART, ROW, Routine, Stored, Strided, Task, Template, Tensor, map, matmul, parameters,
 };
+use crate::cost::Library;
 use crate::dtype::DType;
 use crate::fault::Claim;
 use crate::ir::{Factor, Kind, NodeId, Triangle, Type};
@@ -17,194 +21,224 @@ use crate::lower::Place;
 use crate::size::{Shape, Size};
 
 /// The libraries take the matrices of a batch one after another, so they need this many rows for each to be quicker.
-const MIN_ROWS_PER_MATRIX: f64 = 256.0;
-const THREADS: u32 = 256;
+const MIN_LIBRARY_ROWS_PER_MATRIX: f64 = 256.0;
 
-/// The tensors that pass between the steps. The positions before them are those of a factorisation's parts.
-const SWAPS: usize = 3;
-const VERDICTS: usize = 4;
-const TRIANGLES: usize = 5;
+parameters! {
+    struct CheckPivots for Template::new("linalg/check_pivots") => {
+        dtype: DType,
+        n: Size,
+        /// The pivots of the whole batch.
+        count: Size,
+        /// Whether a pivot must be positive. Otherwise it need only differ from zero.
+        must_be_positive: bool,
+        /// LAPACK's `info` for each matrix, if a library has factored them.
+        info: Option<Tensor>,
+        /// The code of the fault, and the operation that it is blamed on.
+        fault_code: i64,
+        origin: Size,
+        a: MatrixAccess,
+    }
 
-/// All that the sizes decide.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Variant {
-    Library,
-    Panels(panels::Variant),
+    struct PivotsToPermutation for Template::new("linalg/permutation") => {
+        n: Size,
+        /// The threads: one for each row of the batch, and at least one for each matrix.
+        count: Size,
+        /// `[batch, n]`.
+        permutation: Tensor,
+        /// `[batch]`.
+        signs: Tensor,
+        /// LAPACK's `ipiv`, `[batch, n]`.
+        pivot_rows: Tensor,
+    }
 }
 
-/// The node of a fusion, and the tasks that compute it so far.
-struct Problem<'a> {
-    blank: Builder<'a>,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum LinalgStrategy {
+    Library,
+    Blocked(Blocked),
+}
+
+/// The matrices that are overwritten: those that are factored, or the right-hand sides of a system.
+struct LinalgProblem<'a> {
     node: NodeId,
-    /// The type of the result, or of the factors.
-    ty: Type,
+    /// The argument that holds them at first.
+    overwritten: NodeId,
+    /// Their type, whose shape is `[batch_shape.., n, k]`.
+    ty: &'a Type,
     batch_shape: Shape,
-    /// The result is `[batch, n, k]`.
     batch: Size,
     n: Size,
     k: Size,
-    tasks: Vec<Task>,
+    /// The arithmetic of the whole node. The task that completes the matrices is charged with all of it.
+    flops: Size,
 }
 
-/// The node of `job`, and the argument that its result is written over.
-fn subject(job: Job<'_>) -> (NodeId, NodeId) {
-    let (id, node) = job.head();
-    (id, node.args[node.args.len() - 1])
-}
-
-fn extents(shape: &Shape) -> (Shape, [Size; 2]) {
-    let (batch, matrix) = shape.split_at(shape.len() - 2);
-    (batch.into(), [matrix[0].clone(), matrix[1].clone()])
-}
-
-/// The variants that can do the job, of which the first is likely to be the quickest.
-pub fn candidates(job: Job<'_>) -> Vec<Variant> {
-    let (batch, matrix) = extents(&job.fused.core[subject(job).1].ty.shape);
-    let (batch, [n, k]) = (job.costs.count(&batch.elements()), matrix.map(|size| job.costs.count(&size)));
-    let generated = Variant::Panels(panels::choose(n));
+/// The strategies that can do the job, of which the first is likely to be the quickest.
+pub fn candidates(job: Job<'_>) -> Vec<LinalgStrategy> {
+    let problem = LinalgProblem::of(job);
+    let batch = job.costs.count(&problem.batch);
+    let n = job.costs.count(&problem.n);
+    let k = job.costs.count(&problem.k);
+    let blocked = LinalgStrategy::Blocked(Blocked::new(n as u64));
     // The libraries count elements in 32 bits.
-    if !job.costs.may_call(crate::cost::Library::Cusolver)
-        || batch > n
-        || batch == 0.0
-        || n * n.max(k) > f64::from(i32::MAX)
-    {
-        vec![generated]
-    } else if n >= batch * MIN_ROWS_PER_MATRIX {
-        vec![Variant::Library, generated]
+    let fits_library = n * n.max(k) <= f64::from(i32::MAX);
+    let is_library_candidate = job.costs.may_call(Library::Cusolver) && fits_library && (1.0..=n).contains(&batch);
+    if !is_library_candidate {
+        vec![blocked]
+    } else if n >= batch * MIN_LIBRARY_ROWS_PER_MATRIX {
+        vec![LinalgStrategy::Library, blocked]
     } else {
-        vec![generated, Variant::Library]
+        vec![blocked, LinalgStrategy::Library]
     }
 }
 
-pub fn build(blank: Builder<'_>, variant: Variant) -> Vec<Task> {
-    let ((node, arg), core) = (subject(blank.job), blank.core());
-    let (ty, (batch_shape, [n, k])) = (core[arg].ty.clone(), extents(&core[arg].ty.shape));
-    let mut problem = Problem { blank, node, ty, batch: batch_shape.elements(), batch_shape, n, k, tasks: Vec::new() };
-    match core[node].kind {
-        Kind::Factor(kind) => problem.factor(kind, arg, variant),
-        Kind::Solve(triangle) => problem.solve(triangle, [core[node].args[0], arg], variant),
-        _ => {}
+pub fn build(builder: Builder<'_>, strategy: LinalgStrategy) -> Vec<Task> {
+    let problem = LinalgProblem::of(builder.job);
+    let (_, node) = builder.job.head();
+    let mut sequence = TaskSequence::new(builder);
+    match node.kind {
+        Kind::Factor(factor) => problem.factor(&mut sequence, strategy, factor),
+        Kind::Solve(triangle) => problem.solve(&mut sequence, strategy, triangle, node.args[0]),
+        _ => unreachable!("the fusion is a factorisation's or a triangular system's"),
     }
-    problem.tasks
+    sequence.tasks
 }
 
-impl<'a> Problem<'a> {
-    fn factor(&mut self, kind: Factor, arg: NodeId, variant: Variant) {
-        let factors = self.copy(arg, self.blank.job.part(0)).transposed();
-        let integers = |at, size| (Place::Scratch(self.node, at), Type { dtype: DType::I32, shape: [size].into() });
-        let (swaps, verdicts) = (integers(SWAPS, &self.batch * &self.n), integers(VERDICTS, self.batch.clone()));
-        let swaps = (kind == Factor::Lu).then_some(swaps);
-        match variant {
-            Variant::Library => {
-                let writes = [factors.tensor.clone(), verdicts.clone()].into_iter().chain(swaps.clone()).collect();
-                self.call(Routine::Factor(kind), None, writes);
-            }
-            Variant::Panels(variant) => panels::factor(self, variant, &factors, swaps.as_ref()),
-        }
-        self.count_flops(
-            (&self.ty.shape.elements() * &self.n * if swaps.is_some() { 2 } else { 1 }).floor_div(&3.into()),
-        );
-
-        let mut builder = self.builder();
-        if let Some((place, ty)) = &swaps {
-            let (job, types) = (builder.job, kind.element_types(&self.ty));
-            let [rows, sign] = [1, 2].map(|at| builder.writes(job.part(at), &types[at]));
-            let count = &self.batch * self.n.maximum(&Size::ONE);
-            let fills = fills! { n: &self.n, count: &count, swaps: builder.reads(*place, ty), rows, sign };
-            self.launch(builder, "linalg/permutation", fills, count.ceil_div(&THREADS.into()), THREADS);
-        } else {
-            // What the library leaves on the diagonal of a matrix that it gives up on is not documented.
-            let given_up = (variant == Variant::Library).then(|| builder.reads(verdicts.0, &verdicts.1));
-            let is_bad = given_up.map_or("!(pivot > 0)".into(), |name| format!("!(pivot > 0) || {name}[part] != 0"));
-            // The factors count as written, so that no reader of them can report a later fault first.
-            self.check(builder, &factors, Claim::PositiveDefinite, &is_bad);
-        }
-    }
-
-    fn solve(&mut self, triangle: Triangle, [matrices, right]: [NodeId; 2], variant: Variant) {
-        let (n, job) = (self.n.clone(), self.blank.job);
-        let mut index = self.batch_shape.unflatten(&Size::index(PART, &self.batch));
-        index.extend([ROW, COLUMN].map(|var| Size::index(var, &n)));
-        let (place, ty, strided) =
-            matmul::in_memory(job, matrices, &index, [(ROW, &n), (COLUMN, &n)]).unwrap_or_else(|| {
-                let place = Place::Scratch(self.node, TRIANGLES);
-                self.tasks.push(map::build_copy(self.builder(), matrices, place));
-                (place, job.fused.core[matrices].ty.clone(), Strided::dense(&n, &n))
-            });
-        let a = Matrices::new((place, ty), false, &strided);
-        let x = self.copy(right, Place::Node(self.node));
-        if !triangle.unit {
-            let mut builder = self.builder();
-            // The solution counts as written, so that the faults of a chain of solutions come in order.
-            builder.writes(x.tensor.0, &x.tensor.1);
-            self.check(builder, &a, Claim::Invertible, "pivot == 0");
-        }
-        match variant {
-            Variant::Library => self.call(Routine::Solve(triangle), Some((a.tensor, strided)), vec![x.tensor]),
-            Variant::Panels(variant) => panels::solve(self, variant, triangle, a, x),
-        }
-        self.count_flops(self.ty.shape.elements() * n);
-    }
-
-    /// Puts the elements of `arg` in `place`, to be worked on there.
-    fn copy(&mut self, arg: NodeId, place: Place) -> Matrices {
-        let (from, to) = (map::in_memory(self.builder(), arg, place, &mut self.tasks), (place, self.ty.clone()));
-        if from.0 != place {
-            self.tasks.push(Task { in_place: vec![(0, 0)], ..self.task(Call::Copy, vec![from], vec![to.clone()]) });
-        }
-        Matrices::new(to, true, &Strided::dense(&self.n, &self.k))
-    }
-
-    /// Fails the run with `claim` at the first matrix of `a` that has a `pivot` for which `is_bad` holds.
-    fn check(&mut self, mut builder: Builder<'a>, a: &Matrices, claim: Claim, is_bad: &str) {
-        let (count, origin) = (&self.batch * &self.n, builder.core()[self.node].origin);
-        let fills = fills! {
-            n: &self.n, count: &count, is_bad,
-            code: claim as i64,
-            origin: builder.lowering.blame(origin),
-            matrices: Matrices::named(&mut builder, [("a", a)]),
+impl<'a> LinalgProblem<'a> {
+    fn of(job: Job<'a>) -> LinalgProblem<'a> {
+        let (id, node) = job.head();
+        let overwritten = node.args[node.args.len() - 1];
+        let ty = &job.fused.core[overwritten].ty;
+        let [batch_axes @ .., n, k] = &ty.shape[..] else { unreachable!("matrices have two axes") };
+        let batch_shape: Shape = batch_axes.iter().collect();
+        let volume = ty.shape.elements() * n;
+        let flops = match node.kind {
+            Kind::Factor(Factor::Cholesky) => volume.floor_div(&3.into()),
+            Kind::Factor(Factor::Lu) => (volume * 2).floor_div(&3.into()),
+            _ => volume,
         };
-        self.launch(builder, "linalg/pivots", fills, count.ceil_div(&THREADS.into()), THREADS);
+        let batch = batch_shape.elements();
+        LinalgProblem { node: id, overwritten, ty, batch_shape, batch, n: n.clone(), k: k.clone(), flops }
     }
 
-    fn call(&mut self, routine: Routine, triangles: Option<((Place, Type), Strided)>, writes: Vec<(Place, Type)>) {
-        let (reads, triangles) = triangles.unzip();
-        let call = Call::Solver { routine, extents: [&self.batch, &self.n, &self.k].map(Size::clone), triangles };
-        self.tasks.push(self.task(call, reads.into_iter().collect(), writes));
-    }
-
-    fn launch(
-        &mut self,
-        builder: Builder<'a>,
-        template: &'static str,
-        mut fills: Arguments,
-        blocks: Size,
-        threads: u32,
-    ) {
-        fills.extend(fills! { element: self.ty.dtype });
-        self.tasks.push(builder.finish(
-            Skeleton::Instance(Instance::new(template, fills)),
-            blocks,
-            threads,
-            &Size::ZERO,
-        ));
-    }
-
-    fn builder(&self) -> Builder<'a> {
-        let mut builder = self.blank.restarted();
-        builder.lowering.computed.insert(self.node);
-        builder
-    }
-
-    fn task(&self, call: Call, reads: Vec<(Place, Type)>, writes: Vec<(Place, Type)>) -> Task {
-        let origins = vec![self.blank.core()[self.node].origin];
-        Task { call, reads, writes, in_place: Vec::new(), flops: Size::ZERO, origins }
-    }
-
-    /// Puts all the arithmetic down to the last task.
-    fn count_flops(&mut self, flops: Size) {
-        if let Some(task) = self.tasks.last_mut() {
-            task.flops = &task.flops + flops;
+    fn factor(&self, sequence: &mut TaskSequence<'_>, strategy: LinalgStrategy, factor: Factor) {
+        // The node holds its matrices in LAPACK's column-major order.
+        let a = self.working_copy(sequence, sequence.job().part(0)).transposed();
+        let pivot_rows = (factor == Factor::Lu).then(|| sequence.scratch(DType::I32, [&self.batch * &self.n]));
+        let info = match strategy {
+            LinalgStrategy::Library => {
+                let info = sequence.scratch(DType::I32, [self.batch.clone()]);
+                let writes = [a.tensor.clone(), info.clone()].into_iter().chain(pivot_rows.clone()).collect();
+                self.call_library(sequence, Routine::Factor(factor), None, writes);
+                Some(info)
+            }
+            LinalgStrategy::Blocked(blocked) => {
+                blocked.factor(sequence, self, &a, pivot_rows.as_ref());
+                None
+            }
+        };
+        match pivot_rows {
+            Some(pivot_rows) => self.permutation(sequence, &pivot_rows),
+            None => {
+                let mut builder = sequence.builder();
+                // What cuSOLVER leaves on the diagonal of a matrix that it gives up on is not documented.
+                let info = info.map(|info| info.read_by(&mut builder));
+                // The check counts as writing the factors, so that no reader of them can report a later fault first.
+                self.check_pivots(sequence, builder, &a, Claim::PositiveDefinite, info);
+            }
         }
+    }
+
+    fn solve(&self, sequence: &mut TaskSequence<'_>, strategy: LinalgStrategy, triangle: Triangle, matrices: NodeId) {
+        let (tensor, layout) = self.strided_in_memory(sequence, matrices);
+        let a = Matrices::new(tensor, Access::ReadOnly, &layout);
+        let x = self.working_copy(sequence, Place::Node(self.node));
+        if !triangle.unit {
+            let mut builder = sequence.builder();
+            // The check counts as writing the solution, so that the faults of a chain of systems come in order.
+            x.tensor.written_by(&mut builder);
+            self.check_pivots(sequence, builder, &a, Claim::Invertible, None);
+        }
+        match strategy {
+            LinalgStrategy::Library => {
+                self.call_library(sequence, Routine::Solve(triangle), Some((a.tensor, layout)), vec![x.tensor]);
+            }
+            LinalgStrategy::Blocked(blocked) => blocked.solve(sequence, self, triangle, a, x),
+        }
+    }
+
+    /// Where the `n` by `n` `matrices` lie. They are copied only if strides cannot describe them.
+    fn strided_in_memory(&self, sequence: &mut TaskSequence<'_>, matrices: NodeId) -> (Stored, Strided) {
+        let mut index = self.batch_shape.unflatten(&Size::index(PART, &self.batch));
+        index.extend([Size::index(ROW, &self.n), Size::index(COLUMN, &self.n)]);
+        let axes = [(ROW, &self.n), (COLUMN, &self.n)];
+        if let Some((place, ty, layout)) = matmul::in_memory(sequence.job(), matrices, &index, axes) {
+            return (Stored { place, ty }, layout);
+        }
+        let copy = Stored { place: sequence.scratch_place(), ty: sequence.job().fused.core[matrices].ty.clone() };
+        sequence.tasks.push(map::build_copy(sequence.builder(), matrices, copy.place));
+        (copy, Strided::dense(&self.n, &self.n))
+    }
+
+    /// Puts the matrices that are to be overwritten in `place`.
+    fn working_copy(&self, sequence: &mut TaskSequence<'_>, place: Place) -> Matrices {
+        Matrices::new(sequence.copy(self.overwritten, place), Access::ReadWrite, &Strided::dense(&self.n, &self.k))
+    }
+
+    /// Adds the kernel that fails the run at the first matrix whose diagonal in `a` contradicts `claim`.
+    fn check_pivots(
+        &self,
+        sequence: &mut TaskSequence<'_>,
+        mut builder: Builder<'_>,
+        a: &Matrices,
+        claim: Claim,
+        info: Option<Tensor>,
+    ) {
+        let count = &self.batch * &self.n;
+        let parameters = CheckPivots {
+            dtype: self.ty.dtype,
+            n: self.n.clone(),
+            count: count.clone(),
+            must_be_positive: claim == Claim::PositiveDefinite,
+            info,
+            fault_code: claim as i64,
+            origin: builder.lowering.blame(builder.core()[self.node].origin),
+            a: a.used_by(&mut builder),
+        };
+        sequence.launch_for_each(builder, parameters, &count);
+    }
+
+    /// Adds the kernel that writes the second and third results of an LU.
+    fn permutation(&self, sequence: &mut TaskSequence<'_>, pivot_rows: &Stored) {
+        let job = sequence.job();
+        let types = Factor::Lu.element_types(self.ty);
+        let count = &self.batch * self.n.maximum(&Size::ONE);
+        let mut builder = sequence.builder();
+        let parameters = PivotsToPermutation {
+            n: self.n.clone(),
+            count: count.clone(),
+            permutation: builder.writes(job.part(1), &types[1]),
+            signs: builder.writes(job.part(2), &types[2]),
+            pivot_rows: pivot_rows.read_by(&mut builder),
+        };
+        sequence.launch_for_each(builder, parameters, &count);
+    }
+
+    fn call_library(
+        &self,
+        sequence: &mut TaskSequence<'_>,
+        routine: Routine,
+        triangles: Option<(Stored, Strided)>,
+        writes: Vec<Stored>,
+    ) {
+        let (reads, triangles) = triangles.unzip();
+        sequence.tasks.push(Task {
+            call: Call::Solver { routine, extents: [&self.batch, &self.n, &self.k].map(Size::clone), triangles },
+            reads: reads.into_iter().map(Into::into).collect(),
+            writes: writes.into_iter().map(Into::into).collect(),
+            in_place: Vec::new(),
+            flops: self.flops.clone(),
+            origins: vec![sequence.job().head().1.origin],
+        });
     }
 }

@@ -29,6 +29,8 @@ pub enum Argument {
     Variable(Variable),
     /// A condition that is decided at run time, as an expression.
     Condition(Condition),
+    /// One of CUDA's atomic functions, by its name.
+    Atomic(Atomic),
     /// Statements.
     Slot(Box<Slot>),
     /// Source text of the user's, for a unit of its own.
@@ -50,6 +52,20 @@ pub enum Tensor {
     Map(usize),
 }
 
+/// An atomic read-modify-write that the hardware has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Atomic {
+    /// `atomicAdd`.
+    Add,
+    /// `atomicMin`.
+    Min,
+    /// `atomicMax`.
+    Max,
+}
+
+/// CUDA that the user wrote, which is the only text that a template is ever given.
+pub struct UserSource(pub String);
+
 macro_rules! conversions {
     ($($from:ty => $convert:expr),* $(,)?) => {$(
         impl From<$from> for Argument {
@@ -70,6 +86,8 @@ conversions! {
     Tensor => Argument::Tensor,
     Variable => Argument::Variable,
     Condition => Argument::Condition,
+    Atomic => Argument::Atomic,
+    UserSource => |source: UserSource| Argument::Text(source.0),
     Slot => |slot| Argument::Slot(Box::new(slot)),
     // TRANSITIONAL
     String => Argument::Text,

@@ -19,7 +19,7 @@ mod argument;
 mod shared_memory;
 mod slot;
 
-pub use argument::{Argument, Arguments, Tensor};
+pub use argument::{Argument, Arguments, Atomic, Tensor, UserSource};
 pub(super) use argument::{fills, parameters};
 pub use shared_memory::SharedMemory;
 pub use slot::{Condition, Known, Slot};
