@@ -11,13 +11,15 @@ impl Graph {
     /// A core node, whose arguments the expansion has checked.
     pub(super) fn node(&self, kind: Kind, args: &[Tensor<'_>]) -> Tensor<'_> {
         self.try_node(kind, args).unwrap_or_else(|error| {
-            self.abandon(error);
+            self.fail(error);
             self.placeholder()
         })
     }
 
     fn try_node(&self, kind: Kind, args: &[Tensor<'_>]) -> Result<Tensor<'_>> {
         self.check()?;
+        #[cfg(test)]
+        super::tests::failures::inject_failure()?;
         let args = args.iter().map(|arg| self.node_of(arg.id)).collect::<Result<Vec<_>>>()?;
         let node = {
             let mut state = self.state.borrow_mut();

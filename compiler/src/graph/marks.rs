@@ -24,6 +24,13 @@ pub(super) struct Marks {
     pub cotangents: Vec<NodeId>,
 }
 
+impl Marks {
+    /// What the replay starts with.
+    pub(super) fn for_replay(&self) -> Marks {
+        Marks { placing: true, points: self.points.clone(), ..Marks::default() }
+    }
+}
+
 impl State {
     /// The node for the next tensor, which `origin` computes as `node`.
     pub(super) fn marked(&mut self, node: NodeId, origin: OriginId) -> NodeId {
@@ -56,8 +63,7 @@ impl Graph {
         }
 
         let again = Graph::new();
-        again.state.borrow_mut().marks =
-            Marks { placing: true, points: state.marks.points.clone(), ..Marks::default() };
+        again.state.borrow_mut().marks = state.marks.for_replay();
         let moved = again.replay(self, |op, args, origin| Ok(again.apply(op, args, Some(origin.location.clone()))))?;
         let State { mut core, tensors, .. } = again.state.into_inner();
         // Outputs are not in the log, apart from those that operations add for themselves.

@@ -1,6 +1,6 @@
 //! Stage 1: what the user wrote, and the core nodes that it expands into.
 //!
-//! The DSL and the RON loader both call `Graph::apply`, which logs an [`Op`] and runs its expansion. An expansion is
+//! The DSL, the RON loader and [`GraphHandle`] all call `Graph::apply`, which logs an [`Op`] and runs its expansion. An expansion is
 //! written in the DSL itself: what it applies is not logged, so a saved graph holds only what the user wrote. The
 //! operations are in `ops/`, one file to a family.
 
@@ -12,6 +12,7 @@ mod expand;
 mod marks;
 mod op;
 mod ops;
+mod owned;
 mod param;
 mod region;
 mod replay;
@@ -31,6 +32,7 @@ use indexmap::IndexMap;
 pub use op::Op;
 pub use ops::CustomCall;
 pub use ops::{Attention, Between, ClassLoss, Combine, Conv, Loop, Optimizer, Outside, PerAxis, Pool, Reduction, Step};
+pub use owned::{Argument, GraphHandle, TensorHandle};
 pub use ron::read;
 pub use tensor::Tensor;
 

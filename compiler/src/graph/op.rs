@@ -1,10 +1,8 @@
 //! What an operation is, how one is declared, and how one is applied.
 
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-
 use super::param::{Form, Value};
 use super::{Entry, Graph, Tensor, ops};
-use crate::error::{Error, Location, Result};
+use crate::error::{Error, Location, Result, suggest};
 use crate::ir::{NodeId, Origin, OriginId};
 use crate::limits;
 
@@ -40,6 +38,18 @@ impl Op {
         Op::all().find(|op| op.name == name)
     }
 
+    /// As [`Op::named`]. The error suggests the nearest operation, or one of the `other_names` that would have done.
+    pub(super) fn find<'a>(name: &str, other_names: impl IntoIterator<Item = &'a str>) -> Result<&'static Op> {
+        Op::named(name).ok_or_else(|| {
+            let near = suggest(name, Op::all().map(|op| op.name).chain(other_names));
+            let message = match name {
+                "" => "expected an operation, such as Add(\"x\", 1)".into(),
+                _ => format!("there is no operation called {name}"),
+            };
+            Error::new(message).help(near.unwrap_or_else(|| "docs/operations.md lists them".into()))
+        })
+    }
+
     /// The RON spelling with every field, as in `Softmax(x, axis: -1)`.
     pub fn signature(&self) -> String {
         let spelled = (self.fields)().into_iter().filter(|field| field.form != Form::Name);
@@ -64,9 +74,6 @@ impl Op {
     }
 }
 
-/// What unwinds an expansion that has failed.
-struct Abandoned;
-
 impl Graph {
     /// Expands `op` into core nodes, and logs it unless it is a step in the expansion of another operation.
     ///
@@ -79,9 +86,9 @@ impl Graph {
         }
         if let Some(outer) = state.expanding {
             drop(state);
-            return (op.expand)(self, &args).unwrap_or_else(|error| {
+            return self.expand(op, &args).unwrap_or_else(|error| {
                 let message = format!("in {}: {}", self.op_name(outer), error.message);
-                self.abandon(Error { message, ..error });
+                self.fail(Error { message, ..error });
                 Vec::new()
             });
         }
@@ -98,11 +105,7 @@ impl Graph {
         let region = state.open.last().copied().filter(|_| !is_source);
         drop(state);
 
-        let nodes = match catch_unwind(AssertUnwindSafe(|| self.expand_logged(op, &args))) {
-            Ok(expanded) => expanded.map_err(|error| self.fail(error)).unwrap_or_default(),
-            Err(payload) if payload.is::<Abandoned>() => Vec::new(),
-            Err(payload) => resume_unwind(payload),
-        };
+        let nodes = self.expand_logged(op, &args).map_err(|error| self.fail(error)).unwrap_or_default();
 
         // Each result is a new tensor, even where it is an old node, so that it can have a name of its own.
         self.state.borrow_mut().tensors.truncate(first_step);
@@ -113,14 +116,10 @@ impl Graph {
         results
     }
 
-    /// Records the mistake of a step in an expansion, and leaves that expansion. Steps return no `Result`, and the ones
-    /// that follow count on the rank of this one's. Where nothing can unwind, they go on with a placeholder.
-    #[track_caller]
-    pub(super) fn abandon(&self, error: Error) {
-        self.fail(error);
-        if cfg!(panic = "unwind") && self.state.borrow().expanding.is_some() {
-            resume_unwind(Box::new(Abandoned));
-        }
+    /// Runs the body of `op`. It fails if any of its steps has, since those return no `Result` of their own.
+    fn expand(&self, op: &Op, args: &[Value]) -> Result<Vec<Tensor<'_>>> {
+        let results = (op.expand)(self, args);
+        self.check().and(results)
     }
 
     /// The results of an operation that the user wrote, which must keep to the regions that are open.
@@ -134,7 +133,7 @@ impl Graph {
             }
         }
         let updated = self.state.borrow().core.updates.len();
-        let results = (op.expand)(self, args)?;
+        let results = self.expand(op, args)?;
         let state = self.state.borrow();
         // An operation may keep a variable of its own, such as a random state, that advances once in a run.
         let updates = state.core.updates[updated..].iter().map(|(_, node)| *node);
@@ -211,8 +210,8 @@ impl<'g> Results<'g> for Vec<Tensor<'g>> {
 /// - The method takes `impl Into` of each parameter. Under `impl Tensor` the first is `self`; under `impl Graph` a
 ///   bare first name is the graph. Where fields may be added later, keep the method private and wrap it.
 /// - The body returns a `Result` of one tensor, or of the [`Results`] named after `->`. A method that fails inside it
-///   [abandons](Graph::abandon) it. Under `panic = "abort"` that method returns a placeholder with no axes instead, so
-///   index only the shapes of the parameters.
+///   records the mistake and returns a placeholder with no axes, and the body runs on. So index only the shapes of the
+///   parameters, or call `g.check()?` first. `tests/failures.rs` fails each step of each operation to make sure.
 macro_rules! operations {
     (
         $(impl Tensor {$(

@@ -166,7 +166,8 @@ fn with_channels<'g>(x: Tensor<'g>, channels: Size, weight: Tensor<'g>, layout: 
 
 /// `y` plus the element of `bias` that `channel` finds for each index, in the dtype of `y`.
 fn add_bias<'g>(y: Tensor<'g>, bias: Tensor<'g>, channel: impl FnOnce(Vec<Size>) -> Size) -> Tensor<'g> {
-    y + bias.cast(y.dtype()).view(View::new(y.extents(), |index| vec![channel(index)]))
+    // After a mistake `y` is a placeholder, which has no channels.
+    if y.rank() == 0 { y } else { y + bias.cast(y.dtype()).view(View::new(y.extents(), |index| vec![channel(index)])) }
 }
 
 /// How a convolution finds the gradient of its input.
@@ -243,7 +244,7 @@ fn correlate<'g>(
         let [group, _, output] = parts(&index);
         group * &outputs + output
     };
-    bias.filter(|_| product.rank() > 0).map_or(product, |bias| add_bias(product, bias, channel)).view(images)
+    bias.map_or(product, |bias| add_bias(product, bias, channel)).view(images)
 }
 
 /// Along one axis of a transposed convolution, some neighbouring phases that have equally many taps.

@@ -19,6 +19,7 @@ use ::ron::extensions::Extensions;
 use ::ron::ser::PrettyConfig;
 pub use load::read;
 use serde::Serialize;
+pub(super) use syntax::default_value;
 
 /// The newest format that is read, and the one that is written.
 const FORMAT: u64 = 1;

@@ -14,7 +14,7 @@ use serde::de;
 use super::layer::{Frame, Layer};
 use super::node::{Arg, Body, Callee, Node};
 use super::{FORMAT, options};
-use crate::error::{Error, Location, Result, suggest};
+use crate::error::{Error, Location, Result};
 use crate::graph::Op;
 use crate::graph::op::Field;
 use crate::graph::param::{Form, Value};
@@ -171,14 +171,7 @@ impl<'a> Text<'a> {
 
     /// Reads the operation `name`, whose arguments are spelled in `list` and whose results are called `names`.
     fn operation(&self, name: &str, list: &'a str, names: &[String]) -> Result<(Callee, Vec<Arg>)> {
-        let op = Op::named(name).ok_or_else(|| {
-            let near = suggest(name, Op::all().map(|op| op.name).chain(self.layers.keys().map(String::as_str)));
-            let message = match name {
-                "" => "expected an operation, such as Add(\"x\", 1)".into(),
-                _ => format!("there is no operation called {name}"),
-            };
-            Error::new(message).help(near.unwrap_or_else(|| "docs/operations.md lists them".into()))
-        })?;
+        let op = Op::find(name, self.layers.keys().map(String::as_str))?;
         let fields = (op.fields)();
         let spelled: Vec<_> = fields.iter().filter(|field| field.form != Form::Name).map(|field| field.name).collect();
         let mut given = self.arguments(name, list, &spelled, &|| op.signature())?.into_iter();
@@ -284,6 +277,11 @@ impl<'a> Text<'a> {
             }),
         }
     }
+}
+
+/// The value of a field whose default is spelled `text`.
+pub(in crate::graph) fn default_value(text: &str, form: Form) -> Result<Value> {
+    Text::new(text, "").value(RawValue::from_ron(text).map_err(Error::internal)?, form)
 }
 
 pub(super) fn first_letter(part: &RawValue) -> Option<char> {

@@ -3,11 +3,13 @@
 mod bind;
 mod compose;
 mod docs;
+pub(super) mod failures;
 mod formulas;
 mod limits;
 mod loops;
 mod mistakes;
 mod misuse;
+mod owned;
 mod ron;
 mod values;
 

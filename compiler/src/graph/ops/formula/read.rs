@@ -131,7 +131,7 @@ fn gather<'g>(mut table: Tensor<'g>, subscripts: &[(Option<Size>, Tensor<'g>)], 
             continue;
         }
         let (mut at, mut length) = (*at, size.clone());
-        if scope.guard.is_some() && !Size::ONE.at_most(size) {
+        if scope.guard.is_some() && !Size::ONE.at_most(size) && g.check().is_ok() {
             // A branch that is not taken reads element 0, so there must be one.
             length = size.maximum(&Size::ONE);
             table = table.view(View::pad(&table.extents(), axis, &Size::ZERO, &(&length - size)));
