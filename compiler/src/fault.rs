@@ -5,8 +5,8 @@ use std::fmt;
 use crate::origin::Origin;
 
 /// What kernels write when they meet a fault: a code, the origin, and two details. It is all zeros before a run, and
-/// the first fault stays.
-pub type Status = [i64; 4];
+/// the first fault stays. The last word is 1 once any fault, first or not, was other than a failed [`Claim::Finite`].
+pub type Status = [i64; 5];
 
 /// A fault found while computing, the same on every device.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -80,7 +80,7 @@ impl Fault {
     /// The fault that `status` reports, if any. The codes are those of the kernels' prelude.
     #[doc(hidden)]
     pub fn decode(status: Status, origins: &[Origin]) -> Option<Fault> {
-        let [code, origin, first, second] = status;
+        let [code, origin, first, second, _] = status;
         let kind = match code {
             1 => FaultKind::IndexOutOfRange { index: first, size: second },
             _ => {

@@ -83,13 +83,22 @@ impl<'a> Importer<'a> {
                 (self.lineage, self.copied) = Default::default();
                 continue;
             }
-            g.blame(None);
             let bound = sources.iter().filter(|(name, source)| match source {
                 Source::Input(..) => self.is_bound(name),
                 Source::Initializer(..) => self.options.inputs.contains_key(*name) && !weights.contains_key(*name),
             });
-            let bound = bound.map(|(name, _)| name.to_string()).collect();
-            return Ok(Model { graph: g, weights, bound, fixed });
+            let bound: Vec<_> = bound.map(|(name, _)| name.to_string()).collect();
+            // A saved graph keeps what was frozen under its name, so that another value for it can be refused.
+            for (name, source) in sources.iter().filter(|(name, _)| !weights.contains_key(*name)) {
+                let is_input = graph.inputs.iter().any(|input| input.name == *name);
+                let is_default = is_input && matches!(source, Source::Initializer(..));
+                let is_frozen = is_default || self.is_bound(name) || bound.iter().any(|it| it == name);
+                if let Some(array) = source.array().filter(|_| is_frozen) {
+                    g.constant(array.clone()).named(*name);
+                }
+            }
+            g.blame(None);
+            return Ok(Model { graph: g, weights, bound, fixed, external_files: BTreeSet::new() });
         }
     }
 

@@ -21,7 +21,8 @@ mod survey;
 mod tests;
 mod value;
 
-use std::collections::BTreeMap;
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use prost::Message;
@@ -58,6 +59,9 @@ pub struct Model {
     pub bound: Vec<String>,
     /// The dynamic axes of the file that became numbers.
     pub fixed: Sizes,
+    /// The other files that weights were read from, as the model names them.
+    #[doc(hidden)]
+    pub external_files: BTreeSet<String>,
 }
 
 /// Gives the contents of a file that a model names for its weights.
@@ -65,7 +69,7 @@ pub type External<'a> = &'a dyn Fn(&str) -> Result<Bytes>;
 
 /// Imports the model in `bytes`, which messages call `file`.
 pub fn import(file: &str, bytes: Bytes, external: External<'_>, options: &Options) -> Result<Model> {
-    let imported = || {
+    let imported = || -> Result<Model> {
         let damaged = |cause: &dyn std::fmt::Display| {
             Error::new(format!("the file is damaged, or is not an ONNX model ({cause})"))
                 .help("download or export it again")
@@ -75,7 +79,13 @@ pub fn import(file: &str, bytes: Bytes, external: External<'_>, options: &Option
         order::sort(&mut model)?;
         let graph = model.graph.as_ref().ok_or_else(|| damaged(&"it holds no graph"))?;
         survey::check(&model, graph)?;
-        import::Importer::new(file, &model, external, options)?.import(graph)
+        let external_files = RefCell::new(BTreeSet::new());
+        let external = |name: &str| {
+            external_files.borrow_mut().insert(name.to_owned());
+            external(name)
+        };
+        let imported = import::Importer::new(file, &model, &external, options)?.import(graph)?;
+        Ok(Model { external_files: external_files.take(), ..imported })
     };
     imported().map_err(|error| error.at(&Location::named(file)))
 }

@@ -172,6 +172,7 @@ HELPER u64 philox(u64 position, u64 key) {
 // Records the first fault of a run. The codes are decoded by the compiler's `Fault`.
 HELPER void report_fault(i64* status, i64 code, i64 origin, i64 first, i64 second) {
   if (atomicCAS((u64*)status, 0ull, (u64)code) == 0) status[1] = origin, status[2] = first, status[3] = second;
+  if (code != 2) status[4] = 1;  // not a `check_finite`, which updates can be guarded against
 }
 
 // An index from the user's data, made non-negative. One out of range gives -1, and a fault if it is `used`.

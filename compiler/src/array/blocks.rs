@@ -163,6 +163,10 @@ impl Array {
             (DType::F32, DType::F64) => {
                 f64::store(&f32::load(self).into_iter().map(f64::from).collect::<Vec<_>>(), dtype, out)
             }
+            // Images come so.
+            (_, DType::F32) if self.dtype == DType::U8 => {
+                f32::store(&self.words::<u8>().iter().copied().map(f32::from).collect::<Vec<_>>(), dtype, out)
+            }
             _ => store_scalars(dtype, &mut self.scalars().map(|scalar| scalar.cast(dtype)), out),
         }
     }

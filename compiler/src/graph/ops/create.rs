@@ -72,6 +72,19 @@ impl Graph {
         self.new_constant(Value::Elements(array), dtype, shape)
     }
 
+    /// The [`constant`](Self::constant)s that have names, outside any body.
+    #[doc(hidden)]
+    pub fn named_constants(&self) -> Vec<(String, Array)> {
+        let state = self.state.borrow();
+        let entries = state.log.iter().filter(|entry| entry.op.name == "Constant" && entry.region.is_none());
+        let slots = entries.flat_map(|entry| &entry.results).map(|id| &state.tensors[id.index()]);
+        let named = slots.filter_map(|slot| match &state.core[slot.node].kind {
+            Kind::Constant(array) => Some((slot.name.clone()?, array.clone())),
+            _ => None,
+        });
+        named.collect()
+    }
+
     /// The `I64` integers from 0 up to but not including `stop`.
     #[track_caller]
     pub fn arange(&self, stop: impl Into<Size>) -> Tensor<'_> {
