@@ -6,7 +6,9 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use symfuse::files;
 
-use crate::inputs::{DataArgs, GraphArgs};
+use crate::data::DataArgs;
+use crate::inputs::GraphArgs;
+use crate::used_files::UsedFiles;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,11 +24,13 @@ pub struct Args {
 pub fn convert(args: &Args, out: &mut impl Write) -> Result<()> {
     let is_ron = args.out.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("ron"));
     ensure!(is_ron, "{}: the graph is written as RON, so give it the extension .ron", args.out.display());
-    let (graph, weights) = args.graph.read(&mut args.data.read()?)?;
+    let mut used = UsedFiles::default();
+    used.writes_text("--out", &args.out)?;
+    let mut data = args.data.read(&mut used)?;
+    let (graph, weights) = args.graph.read(&mut data, &mut used)?;
+    data.check_frozen(&graph)?;
+    let beside = (!weights.is_empty()).then(|| args.out.with_extension("safetensors"));
+    beside.iter().try_for_each(|path| used.writes("the weights file beside --out", path))?;
     files::save_graph(&args.out, &graph, &weights)?;
-    writeln!(out, "{}", args.out.display())?;
-    if !weights.is_empty() {
-        writeln!(out, "{}", args.out.with_extension("safetensors").display())?;
-    }
-    Ok(())
+    Ok([&args.out].into_iter().chain(&beside).try_for_each(|path| writeln!(out, "{}", path.display()))?)
 }

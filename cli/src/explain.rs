@@ -8,6 +8,7 @@ use anyhow::Result;
 use symfuse::{Device, Error, Target, files};
 
 use crate::inputs::GraphArgs;
+use crate::used_files::UsedFiles;
 
 /// What is planned for when there is no GPU to ask.
 pub const DEFAULT_ARCH: u32 = 90;
@@ -35,7 +36,9 @@ fn arch(text: &str) -> Result<u32, &'static str> {
 }
 
 pub fn explain(args: &Args, out: &mut impl Write) -> Result<()> {
-    let (graph, mut feed) = args.graph.load()?;
+    let mut used = UsedFiles::default();
+    args.html.iter().try_for_each(|path| used.writes_text("--html", path))?;
+    let (graph, mut feed) = args.graph.load(&mut used)?;
     feed.assume_hints()?;
     let gpu = || Device::cuda(0).ok()?.target().cloned();
     let target = match args.arch {
@@ -54,9 +57,10 @@ pub fn explain(args: &Args, out: &mut impl Write) -> Result<()> {
     };
     fs::create_dir_all(folder).map_err(Error::io(folder))?;
     let mut written = String::new();
-    for source in &plan.sources {
-        let path = folder.join(format!("{}.cu", source.name));
-        files::write_text(&path, &symfuse::translation_unit(source))?;
+    let paths: Vec<_> = plan.sources.iter().map(|source| folder.join(format!("{}.cu", source.name))).collect();
+    paths.iter().try_for_each(|path| used.writes("--cuda", path))?;
+    for (source, path) in plan.sources.iter().zip(&paths) {
+        files::write_text(path, &symfuse::translation_unit(source))?;
         written += &format!("{}\n", path.display());
     }
     Ok(out.write_all(written.as_bytes())?)

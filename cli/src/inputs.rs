@@ -1,12 +1,14 @@
-//! The flags that name a graph and its data.
+//! The flags that name a graph, and loading it with its data.
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
-use symfuse::files::{self, Tensors};
-use symfuse::{Array, DType, Feed, Graph, Number, Options, Sizes, onnx};
+use anyhow::{Result, bail, ensure};
+use symfuse::files::{self, Checkpoint, Tensors};
+use symfuse::{DType, Feed, Graph, Options, Role, Sizes, onnx};
 
+use crate::data::{Data, DataArgs, shortened};
 use crate::remark;
+use crate::used_files::UsedFiles;
 
 #[derive(clap::Args)]
 pub struct GraphArgs {
@@ -50,63 +52,64 @@ pub struct GraphArgs {
     no_streams: bool,
 }
 
-#[derive(clap::Args)]
-pub struct DataArgs {
-    /// A .safetensors or .npz file of named tensors, NAME=FILE.npy or NAME=NUMBER [default: random data]
-    #[arg(long, value_name = "DATA")]
-    inputs: Vec<String>,
-    /// More data, as for --inputs
-    #[arg(value_name = "DATA")]
-    more: Vec<String>,
-    /// The seed of the random data, and of a shuffle
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    pub seed: u64,
-}
-
 pub fn named_size(text: &str) -> Result<(String, u64), &'static str> {
     let parsed = text.rsplit_once('=').and_then(|(name, value)| Some((name.to_owned(), value.parse().ok()?)));
     parsed.ok_or("expected a name and a whole number, as in batch=32")
 }
 
-/// The tensors that the flags name.
-#[derive(Default)]
-pub struct Data {
-    /// Each with its name. What the graph does not declare is passed over.
-    files: Vec<(String, Tensors)>,
-    /// Each with its name, and whether it was typed as a number, which has no dtype of its own.
-    named: Vec<(String, Array, bool)>,
+/// A graph with its data.
+pub struct Loaded {
+    pub graph: Graph,
+    pub feed: Feed,
+    /// If any data is random, a phrase that says which.
+    pub drawn: Option<String>,
 }
 
 impl GraphArgs {
     /// The graph, and a feed that holds its stored weights and the sizes given.
-    pub fn load(&self) -> Result<(Graph, Feed)> {
-        self.feed(Data::default())
+    pub fn load(&self, used: &mut UsedFiles) -> Result<(Graph, Feed)> {
+        self.feed(Data::default(), None, used)
     }
 
-    /// As [`load`](Self::load), with the data that the flags name. If they name none some is drawn, and a line says so.
-    pub fn load_with(&self, data: &DataArgs) -> Result<(Graph, Feed, Option<String>)> {
-        let (graph, mut feed) = self.feed(data.read()?)?;
-        let drawn =
-            if data.inputs.is_empty() && data.more.is_empty() { feed.randomize(data.seed)? } else { Vec::new() };
+    /// As [`load`](Self::load), with the data that the flags name and any checkpoint. If they name none some is drawn.
+    pub fn load_with(
+        &self,
+        data: &DataArgs,
+        resumed: Option<(&Path, &Checkpoint)>,
+        used: &mut UsedFiles,
+    ) -> Result<Loaded> {
+        let (graph, mut feed) = self.feed(data.read(used)?, resumed, used)?;
+        if !data.partial_weights {
+            // A checkpoint must hold every variable, whatever the flag says.
+            feed.check_offers(if resumed.is_some() { &[Role::Weight] } else { &[Role::Weight, Role::Variable] })?;
+        }
+        let drawn = if data.is_empty() { feed.randomize(data.seed)? } else { Vec::new() };
         let names = drawn.iter().map(|name| format!("{name:?}")).collect::<Vec<_>>();
-        let said = format!("inputs: random data (seed {}) for {}", data.seed, shortened(&names));
-        Ok((graph, feed, (!drawn.is_empty()).then_some(said)))
+        let said = format!("random data (seed {}) for {}", data.seed, shortened(&names));
+        Ok(Loaded { graph, feed, drawn: (!drawn.is_empty()).then_some(said) })
     }
 
     /// The graph and its stored weights. The inputs that an ONNX model takes as constants are removed from `data`.
-    pub fn read(&self, data: &mut Data) -> Result<(Graph, Tensors)> {
+    pub fn read(&self, data: &mut Data, used: &mut UsedFiles) -> Result<(Graph, Tensors)> {
+        used.reads("the graph", &self.graph)?;
         if !self.is_onnx() {
             ensure!(self.dtype.is_none(), "--dtype applies to ONNX models: a RON graph states its own dtypes");
-            return Ok(self.read_ron()?);
+            let (graph, weights) = self.read_ron()?;
+            self.weights_file(&graph).into_iter().try_for_each(|path| used.reads("the graph's weights", path))?;
+            return Ok((graph, weights));
         }
         let mut options = onnx::Options::default();
         (options.dtype, options.sizes) = (self.dtype, self.sizes()?);
-        options.inputs.extend(data.files.iter().flat_map(|(_, tensors)| tensors.clone()));
-        options.inputs.extend(data.named.iter().map(|(name, array, _)| (name.clone(), array.clone())));
-        let model = onnx::load_with(&self.graph, &options)?;
+        options.inputs = data.tensors();
+        let model = onnx::load_with(&self.graph, &options).or_else(|error| {
+            // An input that the import asks for may have been supplied in an entry that cannot be read.
+            data.require_readable(|name| error.to_string().contains(&format!("{name:?}"))).and(Err(error.into()))
+        })?;
+        for name in &model.external_files {
+            used.reads("the model's weights", self.graph.with_file_name(name))?;
+        }
 
-        data.files.iter_mut().for_each(|(_, tensors)| tensors.retain(|name, _| !model.bound.contains(name)));
-        data.named.retain(|(name, ..)| !model.bound.contains(name));
+        data.remove(&model.bound);
         let sizes = model.fixed.iter().filter(|(name, _)| !options.sizes.contains_key(*name));
         let constants = model.bound.iter().map(|name| format!("{name:?}"));
         let constants: Vec<_> = constants.chain(sizes.map(|(name, value)| format!("{name} = {value}"))).collect();
@@ -116,21 +119,24 @@ impl GraphArgs {
         Ok((model.graph, model.weights))
     }
 
-    fn feed(&self, mut data: Data) -> Result<(Graph, Feed)> {
-        let (graph, weights) = self.read(&mut data)?;
+    fn feed(
+        &self,
+        mut data: Data,
+        resumed: Option<(&Path, &Checkpoint)>,
+        used: &mut UsedFiles,
+    ) -> Result<(Graph, Feed)> {
+        let (graph, weights) = self.read(&mut data, used)?;
         let mut feed = Feed::new(&graph)?;
         // An ONNX model has taken its sizes already.
         self.sizes()?.iter().filter(|_| !self.is_onnx()).for_each(|(name, value)| feed.set_size(name, *value));
-        supply_all(&mut feed, weights, &graph.weights_file().unwrap_or_default())?;
-        data.files.into_iter().try_for_each(|(file, tensors)| supply_all(&mut feed, tensors, &file))?;
-        for (name, array, is_number) in data.named {
-            let dtype = feed.dtype(&name)?;
-            match is_number {
-                true => feed.set(&name, converted(&name, &array, dtype, dtype.is_float())?)?,
-                false => supply(&mut feed, &name, array)?,
-            }
-        }
+        data.add_weights(self.weights_file(&graph).unwrap_or_else(|| self.graph.clone()), weights);
+        resumed.into_iter().for_each(|(path, checkpoint)| data.add_resumed(path, checkpoint));
+        data.supply(&graph, &mut feed)?;
         Ok((graph, feed))
+    }
+
+    fn weights_file(&self, graph: &Graph) -> Option<PathBuf> {
+        graph.weights_file().map(|name| self.graph.with_file_name(name))
     }
 
     fn is_onnx(&self) -> bool {
@@ -166,74 +172,5 @@ impl GraphArgs {
         (options.rewrite, options.fuse) = (!self.no_rewrite, !self.no_fuse);
         (options.reuse_memory, options.streams) = (!self.no_reuse, !self.no_streams);
         options
-    }
-}
-
-impl DataArgs {
-    pub fn read(&self) -> Result<Data> {
-        let mut data = Data::default();
-        for text in self.inputs.iter().chain(&self.more) {
-            match text.split_once('=').filter(|_| !Path::new(text).exists()) {
-                Some((name, value)) => data.named.push(match number(value) {
-                    Some(array) => (name.into(), array, true),
-                    None => (name.into(), files::read_array(value)?, false),
-                }),
-                None => data.files.push((text.clone(), files::read(text)?)),
-            }
-        }
-        Ok(data)
-    }
-}
-
-fn number(text: &str) -> Option<Array> {
-    let integer = || text.parse::<i64>().map(Array::from).or_else(|_| text.parse::<u64>().map(Array::from)).ok();
-    let float = || text.parse::<f64>().map(Array::from).ok();
-    // An integer has no -0.
-    let integer = || integer().filter(|_| text != "-0");
-    text.parse::<bool>().map(Array::from).ok().or_else(integer).or_else(float)
-}
-
-/// Supplies the tensors of `file` that the graph declares. A real checkpoint often holds others.
-fn supply_all(feed: &mut Feed, mut tensors: Tensors, file: &str) -> Result<()> {
-    let declared: Vec<_> = feed.declared().filter_map(|(name, _)| tensors.remove_entry(name)).collect();
-    if !tensors.is_empty() {
-        let unused: Vec<_> = tensors.keys().map(|name| format!("{name:?}")).collect();
-        remark("note", format_args!("{file}: the graph has no use for {}", shortened(&unused)));
-    }
-    declared.into_iter().try_for_each(|(name, array)| supply(feed, &name, array)).context(file.to_owned())
-}
-
-fn supply(feed: &mut Feed, name: &str, mut array: Array) -> Result<()> {
-    let (given, dtype) = (array.dtype(), feed.dtype(name)?);
-    if given != dtype {
-        array = converted(name, &array, dtype, given.is_float() && dtype.is_float())?;
-        remark("note", format_args!("{name:?} was converted from {given} to {dtype}"));
-    }
-    Ok(feed.set(name, array)?)
-}
-
-/// `array` as `dtype`, unless a value would change. If `may_round`, only overflowing counts as a change.
-fn converted(name: &str, array: &Array, dtype: DType, may_round: bool) -> Result<Array> {
-    let result = array.cast(dtype)?;
-    let kept = |old: Number, new: Number| match (old, new) {
-        _ if may_round => old.to_f64().is_finite() == new.to_f64().is_finite(),
-        (Number::Int(old), Number::Int(new)) => old == new,
-        (Number::Int(int), Number::Float(float)) | (Number::Float(float), Number::Int(int)) => {
-            float == int as f64 && float as i128 == int
-        }
-        _ => old.to_f64() == new.to_f64(),
-    };
-    if let Some((old, new)) = array.scalars().zip(result.scalars()).find(|(old, new)| !kept(old.number(), new.number()))
-    {
-        let help = format!("convert it to {dtype} yourself, or declare it as {}", array.dtype());
-        bail!("{name:?} holds {dtype}, in which the value {old} would become {new}\n  help: {help}");
-    }
-    Ok(result)
-}
-
-fn shortened(names: &[String]) -> String {
-    match names.split_at_checked(5) {
-        Some((first, rest @ [_, _, ..])) => format!("{} and {} more", first.join(", "), rest.len()),
-        _ => names.join(", "),
     }
 }

@@ -2,6 +2,7 @@
 
 mod check;
 mod convert;
+mod data;
 mod device;
 mod explain;
 mod inputs;
@@ -9,7 +10,9 @@ mod machine;
 mod profile;
 mod progress;
 mod run;
+mod signals;
 mod train;
+mod used_files;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -66,7 +69,7 @@ fn main() -> ExitCode {
         Err(error) if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) => ExitCode::SUCCESS,
         Err(error) if error.is::<Interrupted>() => {
             remark("note", error);
-            Interrupted::STATUS.into()
+            signals::INTERRUPTED.into()
         }
         Err(error) => {
             remark("error", format_args!("{error:#}"));

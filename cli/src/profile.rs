@@ -6,9 +6,11 @@ use std::path::PathBuf;
 use anyhow::Result;
 use symfuse::files;
 
+use crate::data::DataArgs;
 use crate::device::with_plans;
-use crate::inputs::{DataArgs, GraphArgs};
+use crate::inputs::{GraphArgs, Loaded};
 use crate::remark;
+use crate::used_files::UsedFiles;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -40,9 +42,12 @@ pub struct Args {
 }
 
 pub fn profile(args: &Args, out: &mut impl Write) -> Result<()> {
-    let (graph, feed, drawn) = args.graph.load_with(&args.data)?;
+    let mut used = UsedFiles::default();
+    args.trace.iter().try_for_each(|path| used.writes_text("--trace", path))?;
+    args.html.iter().try_for_each(|path| used.writes_text("--html", path))?;
+    let Loaded { graph, feed, drawn } = args.graph.load_with(&args.data, None, &mut used)?;
     let device = with_plans(args.device.as_deref())?;
-    drawn.iter().for_each(|drawn| remark("note", drawn));
+    drawn.iter().for_each(|drawn| remark("note", format_args!("inputs: {drawn}")));
     let mut program = device.compile_with(&graph, &args.graph.options())?;
     let (inputs, sizes) = (feed.load(&mut program)?, feed.sizes()?);
     let inputs = || inputs.iter().map(|(name, array)| (name, array));

@@ -1,16 +1,19 @@
 //! `symfuse run`.
 
+use std::ffi::OsStr;
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::Result;
-use symfuse::{Device, Target, Value, files};
+use anyhow::{Result, ensure};
+use symfuse::{Device, Feed, Target, Value, files};
 
+use crate::data::DataArgs;
 use crate::device::describe;
 use crate::explain::DEFAULT_ARCH;
-use crate::inputs::{DataArgs, GraphArgs};
+use crate::inputs::{GraphArgs, Loaded};
 use crate::train::TrainArgs;
+use crate::used_files::UsedFiles;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,14 +35,20 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
-    let (graph, mut feed, drawn) = args.graph.load_with(&args.data)?;
-    let mut report = Vec::from_iter(drawn);
+    let mut used = UsedFiles::default();
+    args.out.iter().try_for_each(|path| used.writes("--out", path))?;
+    let checkpoint = args.train.open(&mut used)?;
+    let resumed = args.train.resume.as_deref().zip(checkpoint.as_ref());
+    let Loaded { graph, mut feed, drawn } = args.graph.load_with(&args.data, resumed, &mut used)?;
+    args.out.iter().try_for_each(|path| check_out(path, &feed))?;
+    drawn.iter().try_for_each(|drawn| args.train.refuse_saving(drawn))?;
+    let mut report = Vec::from_iter(drawn.map(|drawn| format!("inputs: {drawn}")));
     let (options, device) = (args.graph.options(), args.device.as_deref().map_or_else(Device::best, str::parse)?);
 
     let start = Instant::now();
     let mut program = device.compile_with(&graph, &options)?;
     let mut compiling = start.elapsed();
-    let mut training = args.train.start(&mut feed, &mut program, args.data.seed)?;
+    let mut training = args.train.start(checkpoint, &mut feed, &mut program, args.data.seed)?;
     let (inputs, sizes) = (feed.load(&mut program)?, feed.sizes()?);
     let start = Instant::now();
     if args.tune {
@@ -73,4 +82,16 @@ pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
         writeln!(out, "\n{}: {}\n{array}", name.escape_debug(), Value::from(array))?;
     }
     Ok(writeln!(out, "\ncompiled in {compiling:.1?}, ran in {running:.1?}")?)
+}
+
+/// Finds out now whether the outputs of the last step can be written to `path`.
+fn check_out(path: &Path, feed: &Feed) -> Result<()> {
+    let is_known =
+        |extension: &OsStr| ["safetensors", "npz", "npy"].iter().any(|it| extension.eq_ignore_ascii_case(it));
+    ensure!(
+        path.extension().is_none_or(is_known),
+        "{}: --out does not write that format\n  help: end the name in .safetensors, .npz or .npy",
+        path.display()
+    );
+    Ok(files::check_destination(path, feed.output_names())?)
 }

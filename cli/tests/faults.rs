@@ -60,13 +60,14 @@ fn a_wrong_file_is_named_with_the_cause() {
 #[test]
 fn a_full_disk_spares_the_old_output_and_checkpoint() {
     let folder = folder();
+    files::write(folder.path().join("x.npy"), [("x", &Array::from(vec![0f32; 600]))]).unwrap();
     for (flag, name) in [("out", "y.npy"), ("out", "y.npz"), ("out", "y.safetensors"), ("save", "w.safetensors")] {
         fs::write(folder.path().join(name), "old").unwrap();
-        let line = format!("trap '' XFSZ; ulimit -f 1; $0 run g.ron --size n=600 --device cpu --{flag} {name}");
+        let line = format!("trap '' XFSZ; ulimit -f 1; $0 run g.ron x.npy --device cpu --{flag} {name}");
         assert!(finish(start(folder.path(), &line), 1).contains(&format!("{name}: ")));
         assert_eq!(fs::read(folder.path().join(name)).unwrap(), b"old");
     }
-    assert_eq!(fs::read_dir(&folder).unwrap().count(), 5);
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 6);
 }
 
 #[test]

@@ -141,3 +141,31 @@ fn pointers_and_damage_are_named() {
         run(&folder, RUN, 1, "Git LFS pointer");
     }
 }
+
+#[test]
+fn an_input_that_was_frozen_takes_no_other_value() {
+    let folder = folder("w.bin");
+    run(&folder, "convert model/tiny.onnx data.npz --out tiny.ron", 0, "");
+    run(&folder, "run tiny.ron data.npz --device cpu", 0, "");
+    for other in [Array::from(vec![3i64, 1]), vec![2.5f32, 1.].into(), vec![2i64].into()] {
+        files::write(folder.path().join("times.npy"), [("times", &other)]).unwrap();
+        for line in ["run tiny.ron data.npz times.npy", "check tiny.ron data.npz times=times.npy"] {
+            run(&folder, line, 1, "\"times\" is frozen in this graph as the constant [2 1]");
+        }
+    }
+}
+
+#[test]
+fn neither_a_models_weights_nor_an_unrelated_file_is_replaced() {
+    let folder = folder("weights");
+    let path = |name| folder.path().join(name);
+    fs::rename(path("model/w.bin"), path("model/weights")).unwrap();
+    run(&folder, "run model/tiny.onnx data.npz --out model/weights", 1, "the same file as the model's weights");
+
+    fs::write(path("tiny.safetensors"), "unrelated").unwrap();
+    run(&folder, "convert model/tiny.onnx data.npz --out tiny.ron", 1, "tiny.safetensors");
+    assert!(fs::read(path("tiny.safetensors")).unwrap() == b"unrelated" && !path("tiny.ron").exists());
+    run(&folder, "convert model/tiny.onnx data.npz --out other.ron", 0, "");
+    fs::write(path("model/weights"), [1; 12]).unwrap();
+    run(&folder, "convert model/tiny.onnx data.npz --out other.ron", 0, "");
+}

@@ -3,7 +3,9 @@
 use symfuse_compiler::ir::{Init, Role};
 use symfuse_compiler::size::Size;
 
-use crate::{Array, DType, Error, Feed, Result};
+use crate::conversion::convert;
+use crate::files::check_unchanged;
+use crate::{Array, DType, Error, Feed, Refusal, Result};
 
 /// An endless series of equally long slices of some inputs, along their axes of one named size.
 ///
@@ -25,14 +27,24 @@ use crate::{Array, DType, Error, Feed, Result};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Batches {
-    /// Each input with its name and the axes to slice.
-    inputs: Vec<(String, Array, Vec<usize>)>,
+    inputs: Vec<Sliced>,
     rows: usize,
     length: usize,
     position: u64,
     seed: Option<u64>,
     /// The number of a shuffled pass, and its order.
     pass: Option<(u64, Vec<usize>)>,
+}
+
+/// An input that is cut into batches.
+#[derive(Clone, Debug)]
+struct Sliced {
+    name: String,
+    /// All of it, in the dtype that it came in.
+    data: Array,
+    /// What each batch is converted to.
+    dtype: DType,
+    axes: Vec<usize>,
 }
 
 impl Batches {
@@ -56,11 +68,16 @@ impl Batches {
             }
             if !axes.is_empty() {
                 shapes.push((id, array.shape()));
-                inputs.push((name.clone(), array.clone(), axes));
+                inputs.push(Sliced { name: name.clone(), data: array.clone(), dtype: interface[id].ty.dtype, axes });
             }
         }
         let rows = match interface.solve(&Default::default(), &shapes)?.get(size) {
-            None => return Err(refuse("no input that was supplied has such an axis".into(), "supply the data")),
+            None => {
+                feed.require_inputs()?;
+                let message =
+                    format!("cannot take batches along {size:?}: no input that was supplied has such an axis");
+                return Err(Refusal::new(message).into());
+            }
             Some(0) => return Err(refuse("the data is empty".into(), "supply at least one row")),
             Some(&rows) => rows as usize,
         };
@@ -89,13 +106,16 @@ impl Batches {
         self.position = position;
     }
 
-    /// The next slice of each input, with its name.
+    /// The next slice of each input, with its name. If it fails, the position stays.
     pub fn next_batch(&mut self) -> Result<Vec<(String, Array)>> {
+        let start = self.position;
         let rows = (0..self.length).map(|_| self.next_row()).collect::<Result<Vec<_>>>()?;
-        let slice = |(name, array, axes): &(String, Array, Vec<usize>)| {
-            Ok((name.clone(), axes.iter().try_fold(array.clone(), |array, &axis| take(&array, axis, &rows))?))
+        let slice = |Sliced { name, data, dtype, axes }: &Sliced| {
+            let batch = axes.iter().try_fold(data.clone(), |array, &axis| take(&array, axis, &rows))?;
+            check_unchanged(data.as_bytes())?;
+            Ok((name.clone(), convert(&batch, *dtype)?))
         };
-        self.inputs.iter().map(slice).collect()
+        self.inputs.iter().map(slice).collect::<Result<_>>().inspect_err(|_| self.position = start)
     }
 
     fn next_row(&mut self) -> Result<usize> {

@@ -8,7 +8,7 @@ use crate::device::view::Region;
 use crate::device::{DeviceVec, Memory, Pod, View, ViewMut};
 use crate::error::located;
 use crate::sync::lock;
-use crate::{Array, DType, Device, Element, Error, Result};
+use crate::{Array, DType, Device, Element, Error, Result, files};
 
 /// A tensor on a device, in row-major order, from [`Device::upload`], [`Device::alloc`] or
 /// [`Program::launch`](crate::Program::launch).
@@ -120,7 +120,13 @@ impl Buffer {
             {
                 to.copy_from(memory, self.bytes())?;
             }
-            (Storage::Device(to), _) => to.write(value.to_array()?.as_bytes())?,
+            (Storage::Device(to), _) => {
+                let array = value.to_array()?;
+                // Before, to spare the old elements, and after, since the file may change during the copy.
+                files::check_unchanged(array.as_bytes())?;
+                to.write(array.as_bytes())?;
+                files::check_unchanged(array.as_bytes())?;
+            }
         }
         Ok(())
     }

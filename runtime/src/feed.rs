@@ -1,10 +1,12 @@
 //! The data for one run, gathered by name: from the user, from initialisers, or at random.
 
 use symfuse_compiler::error::Error as Refusal;
-use symfuse_compiler::ir::{Core, Init, Kind, Pick, Role, Source, SourceId};
-use symfuse_compiler::scalar::Func;
+use symfuse_compiler::ir::{Core, Init, Role, Source, SourceId, Watch};
 
-use crate::{Array, DType, Error, Graph, Outputs, Program, Result, Sizes, host};
+use crate::files::Tensors;
+use crate::indices::index_bounds;
+use crate::offer::{Matching, Offer};
+use crate::{Array, DType, Error, Graph, Outputs, Program, Result, Sizes, conversion, host};
 
 /// Random integers lie below this, unless they have a range or index something.
 const INTEGER_BOUND: i64 = 10;
@@ -27,15 +29,16 @@ const INTEGER_BOUND: i64 = 10;
 pub struct Feed {
     core: Core,
     given: Sizes,
-    /// By source.
+    /// By source. One of another dtype than is declared has been checked, and is converted when it is used.
     tensors: Vec<Option<Array>>,
+    offers: Vec<Offer>,
 }
 
 impl Feed {
     /// A feed for `graph` that holds nothing yet.
     pub fn new(graph: &Graph) -> Result<Feed> {
         let core = graph.core()?;
-        Ok(Feed { tensors: vec![None; core.interface.sources.len()], given: Sizes::new(), core })
+        Ok(Feed { tensors: vec![None; core.interface.sources.len()], given: Sizes::new(), offers: Vec::new(), core })
     }
 
     /// The name and dtype of each input, variable and weight.
@@ -58,6 +61,64 @@ impl Feed {
         }
         self.tensors[position] = Some(value);
         Ok(())
+    }
+
+    /// As [`set`](Feed::set), for a value of any dtype. Floats may round to a narrower float, and any other change of
+    /// a value is refused.
+    ///
+    /// The conversion is put off until the tensor is used, so [`Batches`](crate::Batches) converts one batch at a time.
+    pub fn set_converted(&mut self, name: &str, value: Array) -> Result<()> {
+        let position = self.position(name)?;
+        let dtype = self.sources()[position].ty.dtype;
+        let checked = conversion::check(name, &value, dtype, value.dtype().is_float() && dtype.is_float());
+        checked.map_err(|refusal| refusal.help(format!("convert it to {dtype} yourself, if that is what you mean")))?;
+        self.tensors[position] = Some(value);
+        Ok(())
+    }
+
+    /// As [`set_converted`](Feed::set_converted), for a number that was typed and so has no dtype of its own.
+    #[doc(hidden)]
+    pub fn set_number(&mut self, name: &str, value: &Array) -> Result<()> {
+        let dtype = self.dtype(name)?;
+        conversion::check(name, value, dtype, dtype.is_float())?;
+        self.set(name, value.cast(dtype)?)
+    }
+
+    /// Notes that the user offered `tensors`, whether or not the graph declares them. Messages call them `from`.
+    #[doc(hidden)]
+    pub fn note_offer(&mut self, from: &str, tensors: &Tensors) {
+        self.offers.push(Offer::new(from, tensors));
+    }
+
+    /// Fails if what was offered suggests that a tensor which has no value, and one of these `roles`, was meant to.
+    #[doc(hidden)]
+    pub fn check_offers(&self, roles: &[Role]) -> Result<()> {
+        let updated = self.updated();
+        let matching = Matching::new(&self.core.interface, &updated, &self.offers);
+        let is_wanted = |&id: &SourceId| {
+            roles.contains(&self.core.interface[id].role) && (matching.is_left_out(id) || matching.is_misnamed(id))
+        };
+        let wanted: Vec<_> = self.unset().filter(is_wanted).collect();
+        if wanted.is_empty() {
+            return Ok(());
+        }
+        let mut help = advice(&matching).to_owned();
+        if wanted.iter().all(|&id| self.core.interface[id].init.is_some()) {
+            help += "; `--partial-weights` leaves them to their initialisers";
+        }
+        Err(matching.refusal(&wanted).help(help).into())
+    }
+
+    /// The names of the graph's outputs.
+    #[doc(hidden)]
+    pub fn output_names(&self) -> impl Iterator<Item = &str> {
+        self.core.outputs.iter().map(|(name, _)| name.as_str()).filter(|name| Watch::of(name).is_none())
+    }
+
+    /// The role of the tensor called `name`, if there is one.
+    #[doc(hidden)]
+    pub fn role(&self, name: &str) -> Option<Role> {
+        self.sources().iter().find(|source| source.name == name).map(|source| source.role)
     }
 
     /// Gives a size its value, which must agree with the tensors' shapes.
@@ -95,7 +156,7 @@ impl Feed {
                 None if source.init.is_some() => continue,
                 None if dtype.is_float() => Init::Normal { mean: 0.0, std: 1.0, seed },
                 None if dtype == DType::Bool => below(2),
-                None => below(bound.unwrap_or(INTEGER_BOUND)),
+                None => below(bound.unwrap_or(INTEGER_BOUND).min(positive_values(dtype))),
             };
             *tensor = Some(generate(source, &law, &sizes)?);
             drawn.push(source.name.clone());
@@ -138,20 +199,44 @@ impl Feed {
 
     /// The value of each source.
     pub(crate) fn values(&self) -> Result<Vec<Array>> {
-        let all = || self.sources().iter().zip(&self.tensors);
-        let missing: Vec<_> = all().filter(|(source, given)| given.is_none() && source.init.is_none()).collect();
-        if let [(first, _), ..] = missing[..] {
-            let names: Vec<_> = missing.iter().map(|(source, _)| format!("{:?}: {}", source.name, source.ty)).collect();
-            let refusal = Refusal::new(format!("no value was given for {}", names.join(", ")));
-            return Err(self.blame(first, refusal.help("supply each under its name, or give it an initialiser")));
-        }
+        self.require(|_| true)?;
         let sizes = self.sizes()?;
         self.require_room(&sizes)?;
-        let value = |(source, given): (&Source, &Option<Array>)| match (given, &source.init) {
-            (None, Some(init)) => Some(generate(source, init, &sizes)),
-            _ => given.clone().map(Ok),
+        let value = |(source, given): (&Source, &Option<Array>)| match given {
+            Some(array) => Some(conversion::convert(array, source.ty.dtype)),
+            None => source.init.as_ref().map(|init| generate(source, init, &sizes)),
         };
-        all().filter_map(value).collect()
+        self.sources().iter().zip(&self.tensors).filter_map(value).collect()
+    }
+
+    /// Fails if an input has neither a value nor a default.
+    pub(crate) fn require_inputs(&self) -> Result<()> {
+        self.require(|source| source.role == Role::Input)
+    }
+
+    /// Fails if a source that `counts` has neither a value nor an initialiser.
+    fn require(&self, counts: impl Fn(&Source) -> bool) -> Result<()> {
+        let interface = &self.core.interface;
+        let missing: Vec<_> =
+            self.unset().filter(|&id| interface[id].init.is_none() && counts(&interface[id])).collect();
+        if missing.is_empty() {
+            return Ok(());
+        }
+        let updated = self.updated();
+        let matching = Matching::new(interface, &updated, &self.offers);
+        Err(matching.refusal(&missing).help(advice(&matching)).into())
+    }
+
+    /// The sources that have not been given values.
+    fn unset(&self) -> impl Iterator<Item = SourceId> {
+        (0..self.tensors.len()).filter(|&at| self.tensors[at].is_none()).map(SourceId::new)
+    }
+
+    /// For each source, whether a run updates it.
+    fn updated(&self) -> Vec<bool> {
+        let mut updated = vec![false; self.tensors.len()];
+        self.core.updates.iter().for_each(|(variable, _)| updated[variable.index()] = true);
+        updated
     }
 
     /// Refuses to make the tensors that have no value, if they cannot all fit.
@@ -187,26 +272,15 @@ fn generate(source: &Source, init: &Init, sizes: &Sizes) -> Result<Array> {
     Ok(init.generate(&source.name, source.ty.dtype, &shape)?)
 }
 
-/// For each source whose elements are used as indices, the size of the shortest axis that they index.
-fn index_bounds(core: &Core, sizes: &Sizes) -> Vec<Option<i64>> {
-    let mut of_node = vec![None; core.nodes().len()];
-    let mut of_source = vec![None; core.interface.sources.len()];
-    let limit = |slot: &mut Option<i64>, bound: Option<i64>| *slot = slot.iter().copied().chain(bound).min();
-    for id in core.ids().rev() {
-        let (node, bound) = (&core[id], of_node[id.index()]);
-        match &node.kind {
-            Kind::Source(source, _) => of_source[source.index()] = bound,
-            Kind::View(_) | Kind::Map(Func::Cast(_)) => limit(&mut of_node[node.args[0].index()], bound),
-            Kind::Gather(picks) | Kind::Scatter(_, picks) => {
-                let axes =
-                    picks.iter().zip(core[node.args[0]].ty.shape.iter()).filter(|(pick, _)| **pick == Pick::Index);
-                // The indices are the last arguments.
-                axes.rev()
-                    .zip(node.args.iter().rev())
-                    .for_each(|((_, size), arg)| limit(&mut of_node[arg.index()], size.eval(sizes)));
-            }
-            _ => {}
-        }
+/// What to do about tensors that have no value.
+fn advice(matching: &Matching<'_>) -> &'static str {
+    match matching.has_unused() {
+        true => "tensors are matched by name, so rename one that is meant, or pass it as NAME=FILE.npy",
+        false => "supply each under its name",
     }
-    of_source
+}
+
+/// How many values of an integer dtype are not negative, at most.
+fn positive_values(dtype: DType) -> i64 {
+    1 << (8 * dtype.bytes() - usize::from(dtype.is_signed())).min(62)
 }

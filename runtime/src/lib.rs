@@ -25,6 +25,7 @@ mod batches;
 mod buffer;
 pub mod cache;
 mod check;
+mod conversion;
 pub mod device;
 #[doc(hidden)]
 pub mod doctor;
@@ -33,7 +34,9 @@ mod explain;
 mod feed;
 pub mod files;
 mod host;
+mod indices;
 mod inspect;
+mod offer;
 #[cfg(feature = "onnx")]
 pub mod onnx;
 mod program;

@@ -26,8 +26,7 @@ use crate::{Error, Refusal, Result};
 
 /// The model in an `.onnx` file, with its dynamic axes as named sizes.
 ///
-/// The file and those that hold its weights are mapped rather than copied, so they must not be overwritten in place
-/// while the weights live.
+/// The file and those that hold its weights are mapped if they are large, as by [`files::read`](crate::files::read).
 pub fn load(path: impl AsRef<Path>) -> Result<Model> {
     load_with(path, &Options::default())
 }

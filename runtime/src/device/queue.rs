@@ -10,6 +10,7 @@ use symfuse_compiler::ir::Interface;
 use super::context::Context;
 use super::driver::{Address, RawEvent, RawStream};
 use super::memory::Memory;
+use super::taint::Taint;
 use crate::Result;
 use crate::sync::lock;
 
@@ -144,13 +145,28 @@ impl Drop for Mark {
 pub(crate) struct StatusWord {
     memory: Arc<Memory>,
     interface: Arc<Interface>,
+    /// Those of the variables that the kernels update.
+    taints: Vec<Arc<Taint>>,
+    /// Whether the kernels leave the variables as they are when a `check_finite` fails.
+    is_guarded: bool,
 }
 
 impl StatusWord {
+    /// A word for kernels that update no variable.
     pub fn new(context: &'static Context, interface: Arc<Interface>) -> Result<Arc<StatusWord>> {
-        let memory = Memory::new(context, size_of::<Status>())?;
-        memory.write(&[0; size_of::<Status>()])?;
-        Ok(Arc::new(StatusWord { memory, interface }))
+        Ok(Arc::new(StatusWord { memory: zeroed_status(context)?, interface, taints: Vec::new(), is_guarded: false }))
+    }
+
+    /// A word whose faults mark the variables that have `taints`.
+    pub fn tainting(
+        stream: &Arc<Queue>,
+        interface: Arc<Interface>,
+        taints: Vec<Arc<Taint>>,
+        is_guarded: bool,
+    ) -> Result<Arc<StatusWord>> {
+        let word = Arc::new(StatusWord { memory: zeroed_status(stream.context)?, interface, taints, is_guarded });
+        word.taints.iter().for_each(|taint| taint.follow(&word, stream));
+        Ok(word)
     }
 
     pub fn address(&self) -> Address {
@@ -159,14 +175,34 @@ impl StatusWord {
 
     /// Waits for `stream`, the one that writes the word, and takes the fault out of it.
     pub fn take(&self, stream: &Queue) -> Result<Option<Fault>> {
-        let driver = &stream.context.driver;
+        let fault = self.peek(stream)?;
+        if fault.is_some() {
+            self.clear(stream)?;
+        }
+        Ok(fault)
+    }
+
+    /// As [`StatusWord::take`], but leaves the fault in the word. Both mark the variables.
+    pub fn peek(&self, stream: &Queue) -> Result<Option<Fault>> {
         let mut status = Status::default();
         // SAFETY: the allocation holds one `Status`, and only this stream touches it.
-        unsafe { driver.read(stream.raw, self.address(), bytemuck::bytes_of_mut(&mut status))? };
-        if status != Status::default() {
-            // SAFETY: as above.
-            unsafe { driver.write(stream.raw, self.address(), &[0; size_of::<Status>()])? };
+        unsafe { stream.context.driver.read(stream.raw, self.address(), bytemuck::bytes_of_mut(&mut status))? };
+        let [.., unguarded] = status;
+        let fault = Fault::decode(status, &self.interface.origins);
+        if let Some(fault) = fault.as_ref().filter(|_| unguarded != 0 || !self.is_guarded) {
+            self.taints.iter().for_each(|taint| taint.mark(fault));
         }
-        Ok(Fault::decode(status, &self.interface.origins))
+        Ok(fault)
     }
+
+    /// Waits for `stream`, and forgets any fault.
+    pub fn clear(&self, stream: &Queue) -> Result<()> {
+        // SAFETY: the allocation holds one `Status`, and only this stream touches it.
+        unsafe { stream.context.driver.write(stream.raw, self.address(), &[0; size_of::<Status>()]) }
+    }
+}
+
+fn zeroed_status(context: &'static Context) -> Result<Arc<Memory>> {
+    let memory = Memory::new(context, size_of::<Status>())?;
+    memory.write(&[0; size_of::<Status>()]).map(|()| memory)
 }

@@ -7,9 +7,14 @@ use symfuse_compiler::graph;
 use symfuse_compiler::ir::Host;
 use symfuse_compiler::limits;
 
-use super::{Staged, Tensors, contents, invalid, read, stem};
+use super::format::{Format, other_than_graph};
+use super::safetensors::{self, Extras};
+use super::{Entries, Tensors, contents, invalid, parse, read_entries, stage_tensors, stage_text, stem, unreadable};
 use crate::device::HOST;
 use crate::{Error, Graph, Result};
+
+/// The entry of metadata that marks a weights file as written by [`save_graph`]. It holds the [`digest`] of the tensors.
+const SAVED: &str = "symfuse.weights";
 
 /// The graph in a RON file, and the tensors of the weights file that it names, if it names one.
 pub fn load_graph(path: impl AsRef<Path>) -> Result<(Graph, Tensors)> {
@@ -34,12 +39,27 @@ pub unsafe fn parse_graph_with_kernels(text: &str, file_name: &str) -> Result<Gr
 
 fn load(path: &Path, host: Option<Host>) -> Result<(Graph, Tensors)> {
     let bytes = contents(path).map_err(Error::io(path))?;
-    let graph = graph::read(text(&bytes).map_err(Error::io(path))?, &path.display().to_string(), host)?;
+    let read =
+        || -> Result<_> { Ok(graph::read(text(&bytes).map_err(Error::io(path))?, &path.display().to_string(), host)?) };
+    let graph = read().map_err(|error| match other_than_graph(path, &bytes) {
+        // A graph may be saved under any name, so text that opens as one keeps its own error.
+        Some(other) if !matches!(bytes.trim_ascii_start(), [b'(' | b'/', ..]) => Error::io(path)(invalid(format!(
+            "it is {other}, not a graph\n  help: a graph is a RON file or a model exported to ONNX, and its data comes after it"
+        ))),
+        _ => error,
+    })?;
     let Some(name) = graph.weights_file() else { return Ok((graph, Tensors::new())) };
     if !Path::new(&name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
         return Err(Error::io(path)(invalid(format!("its weights file, {name:?}, must be in or beneath its folder"))));
     }
-    Ok((graph, read(path.with_file_name(name))?))
+    let weights = path.with_file_name(name);
+    let Entries { tensors, unreadable: others } = read_entries(&weights)?;
+    if !others.is_empty() {
+        for source in &graph.core()?.interface.sources {
+            others.get(&source.name).map_or(Ok(()), |cause| Err(unreadable(&weights, &source.name, cause)))?;
+        }
+    }
+    Ok((graph, tensors))
 }
 
 fn text(bytes: &[u8]) -> io::Result<&str> {
@@ -54,7 +74,8 @@ fn text(bytes: &[u8]) -> io::Result<&str> {
 
 /// Saves `graph` as RON. Any `weights` go beside it, under the same name with the extension `.safetensors`.
 ///
-/// Without weights, the graph goes on naming the weights file that it named before, if any.
+/// The caller did not name that file, so one that is there is replaced only if it holds what this function wrote, or
+/// these same weights. Without weights, the graph goes on naming the weights file that it named before, if any.
 pub fn save_graph(path: impl AsRef<Path>, graph: &Graph, weights: &Tensors) -> Result<()> {
     let (path, graph) = (path.as_ref(), graph.clone());
     if weights.is_empty() {
@@ -67,7 +88,39 @@ pub fn save_graph(path: impl AsRef<Path>, graph: &Graph, weights: &Tensors) -> R
     }
     graph.set_weights_file(name);
     // Both are complete before either replaces an older one.
-    let text = Staged::text(path, &graph.to_ron()?)?;
-    Staged::tensors(&beside, &Vec::from_iter(weights.clone()))?.commit()?;
+    let text = stage_text(path, &graph.to_ron()?)?;
+    let existing = beside.symlink_metadata().is_ok().then(|| held(&beside));
+    match existing {
+        Some(Some((tensors, _))) if tensors == *weights => return text.commit(),
+        Some(Some((tensors, extras))) if extras == mark(&tensors) => {}
+        Some(_) => {
+            return Err(Error::io(&beside)(invalid(
+                "the graph's weights would replace this file, which is not as symfuse saved it with a graph\n  \
+                 help: give the graph another name, or move this file away",
+            )));
+        }
+        None => {}
+    }
+    stage_tensors(&beside, &Vec::from_iter(weights.clone()), &mark(weights))?.commit()?;
     text.commit()
+}
+
+/// What a safetensors file holds, if `path` is one.
+fn held(path: &Path) -> Option<(Tensors, Extras)> {
+    path.is_file().then(|| parse(path, Format::Safetensors, safetensors::read).ok())?
+}
+
+/// All that a file of `weights` holds besides them.
+fn mark(weights: &Tensors) -> Extras {
+    Extras::with_metadata(SAVED, digest(weights))
+}
+
+/// Other tools copy a file's metadata when they change its tensors, so a mark must depend on those.
+fn digest(weights: &Tensors) -> String {
+    let mut hasher = blake3::Hasher::new();
+    for (name, array) in weights {
+        let heading = serde_json::json!([name, array.dtype().name(), array.shape()]);
+        hasher.update(heading.to_string().as_bytes()).update(array.as_bytes());
+    }
+    hasher.finalize().to_string()
 }

@@ -1,7 +1,8 @@
 //! Tensors and graphs in files.
 //!
 //! The extension chooses the format: `.npy` holds one tensor, `.npz` several, and anything else is safetensors. A file
-//! is written beside its destination and then renamed, so a failure never damages the one that was there.
+//! is written beside its destination and then renamed, so a failure never damages the one that was there. A name that
+//! promises another format, such as `.csv` or `.pt`, is refused for writing.
 //!
 //! ```
 //! use symfuse::{Array, files};
@@ -15,48 +16,88 @@
 //! ```
 
 mod checkpoint;
+mod format;
 mod graph;
+mod mapping;
 mod numpy;
 mod safetensors;
+mod staged;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::collections::{BTreeMap, HashSet};
+use std::fs::File;
 use std::io::{self, Read, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use bytes::Bytes;
 pub use checkpoint::Checkpoint;
+use format::Format;
 pub use graph::{load_graph, load_graph_with_kernels, parse_graph_with_kernels, save_graph};
+use mapping::Version;
+pub(crate) use mapping::{check_unchanged, detached};
+use safetensors::Extras;
+use staged::Staged;
+#[doc(hidden)]
+pub use staged::resolve;
 use symfuse_compiler::limits::UNMAPPED_BYTES;
-use tempfile::NamedTempFile;
 
 use crate::{Array, Error, Result};
+
+/// A file up to this size is copied, so nothing that later happens to it matters. A larger one is mapped.
+const MOST_COPIED: u64 = 64 << 20;
 
 /// Arrays by name.
 pub type Tensors = BTreeMap<String, Array>;
 
-/// Every tensor in a file. That of an `.npy` file is named after the file, without the extension.
+/// All that a file of tensors holds.
+#[doc(hidden)]
+#[derive(Debug, Default)]
+pub struct Entries {
+    pub tensors: Tensors,
+    /// The name of each entry that is no array, and why.
+    pub unreadable: BTreeMap<String, String>,
+}
+
+/// Every tensor in a file. That of an `.npy` file is named after the file, without the extension. Entries that cannot be
+/// arrays, such as strings or 8-bit floats, are left out.
 ///
-/// The file is mapped rather than copied, so it must not be overwritten in place while the arrays live. Replacing it, as
-/// [`write()`] does, is safe.
+/// A file of over 64 MiB is mapped rather than copied. If it is overwritten in place while its arrays live, they show
+/// other elements, and programs, [`Batches`](crate::Batches) and [`write()`] refuse them with [`Error::Io`]. Replacing the
+/// file, as `write` does, leaves them as they are.
 pub fn read(path: impl AsRef<Path>) -> Result<Tensors> {
+    read_entries(path).map(|entries| entries.tensors)
+}
+
+/// [`read`], with what that leaves out.
+#[doc(hidden)]
+pub fn read_entries(path: impl AsRef<Path>) -> Result<Entries> {
     let path = path.as_ref();
-    let tensors = contents(path).and_then(|bytes| match Format::of(path) {
-        Format::Npy => Ok([(stem(path), numpy::read_npy(bytes)?)].into()),
-        Format::Npz => numpy::read_npz(&bytes),
-        Format::Safetensors => safetensors::read(bytes),
-    });
-    tensors.map_err(Error::io(path))
+    let format = Format::of(path);
+    parse(path, format, |bytes| match format {
+        Format::Npy => Ok(Entries { tensors: [(stem(path), numpy::read_npy(bytes)?)].into(), ..Entries::default() }),
+        Format::Npz => numpy::read_npz(bytes),
+        Format::Safetensors => {
+            safetensors::read(bytes).map(|(tensors, extras)| Entries { tensors, unreadable: extras.unreadable() })
+        }
+    })
+}
+
+/// The error for an entry of a file that is needed and cannot be read.
+#[doc(hidden)]
+pub fn unreadable(path: impl AsRef<Path>, name: &str, cause: &str) -> Error {
+    Error::io(path.as_ref())(invalid(format!("{name:?}: {cause}")))
 }
 
 /// The tensor of a file that holds just one, as an `.npy` file does.
 pub fn read_array(path: impl AsRef<Path>) -> Result<Array> {
-    let mut tensors = read(&path)?;
-    let names: Vec<_> = tensors.keys().collect();
+    let Entries { mut tensors, unreadable: others } = read_entries(&path)?;
+    if let Some((name, cause)) = others.first_key_value().filter(|_| tensors.is_empty()) {
+        return Err(unreadable(path, name, cause));
+    }
+    let names: Vec<_> = tensors.keys().chain(others.keys()).collect();
     let several = invalid(format!("expected one tensor, but it holds {}: {names:?}", names.len()));
-    let only = tensors.pop_first().filter(|_| tensors.is_empty());
+    let only = tensors.pop_first().filter(|_| tensors.is_empty() && others.is_empty());
     only.map(|(_, array)| array).ok_or_else(|| Error::io(path.as_ref())(several))
 }
 
@@ -66,94 +107,71 @@ pub fn write<'a>(
     tensors: impl IntoIterator<Item = (impl AsRef<str>, &'a Array)>,
 ) -> Result<()> {
     let tensors: Vec<_> = tensors.into_iter().map(|(name, array)| (name.as_ref().to_owned(), array.clone())).collect();
-    Staged::tensors(path.as_ref(), &tensors)?.commit()
+    stage_tensors(path.as_ref(), &tensors, &Extras::default())?.commit()
+}
+
+/// Fails if tensors with these `names` cannot be written to `path`. It changes nothing there.
+#[doc(hidden)]
+pub fn check_destination<'a>(path: impl AsRef<Path>, names: impl IntoIterator<Item = &'a str>) -> Result<()> {
+    let tensors: Vec<_> = names.into_iter().map(|name| (name.to_owned(), Array::from(0u8))).collect();
+    stage_tensors(path.as_ref(), &tensors, &Extras::default()).map(drop)
+}
+
+/// Fails if no file at all can be written to `path`. It changes nothing there.
+#[doc(hidden)]
+pub fn check_writable(path: impl AsRef<Path>) -> Result<()> {
+    stage_text(path.as_ref(), "").map(drop)
 }
 
 /// Writes `text` to a file, whole or not at all.
 #[doc(hidden)]
 pub fn write_text(path: impl AsRef<Path>, text: &str) -> Result<()> {
-    Staged::text(path.as_ref(), text)?.commit()
+    stage_text(path.as_ref(), text)?.commit()
 }
 
-enum Format {
-    Npy,
-    Npz,
-    Safetensors,
+fn stage_text<'a>(destination: &'a Path, text: &str) -> Result<Staged<'a>> {
+    Staged::new(destination, |file| file.as_file().write_all(text.as_bytes()))
 }
 
-impl Format {
-    fn of(path: &Path) -> Format {
-        match path.extension().map(|extension| extension.to_ascii_lowercase()) {
-            Some(extension) if extension == "npy" => Format::Npy,
-            Some(extension) if extension == "npz" => Format::Npz,
-            _ => Format::Safetensors,
+fn stage_tensors<'a>(destination: &'a Path, tensors: &[(String, Array)], extras: &Extras) -> Result<Staged<'a>> {
+    let staged = Staged::new(destination, |file| {
+        let mut seen = HashSet::new();
+        if let Some((name, _)) = tensors.iter().find(|(name, _)| !seen.insert(name)) {
+            return Err(invalid(format!("two tensors are called {name:?}")));
         }
-    }
+        match (Format::to_write(destination)?, tensors) {
+            (Format::Npy, [(_, array)]) => numpy::write_npy(file.as_file(), array),
+            (Format::Npy, _) => {
+                Err(invalid(format!("an .npy file holds one tensor, not {}: use .npz or .safetensors", tensors.len())))
+            }
+            (Format::Npz, _) => numpy::write_npz(file.as_file(), tensors),
+            (Format::Safetensors, _) => safetensors::write(file.path(), tensors, extras),
+        }
+    });
+    tensors.iter().try_for_each(|(_, array)| check_unchanged(array.as_bytes())).and(staged)
 }
 
-/// A file that is complete on the disk, but not yet at its destination. Dropping it deletes it.
-struct Staged<'a> {
-    file: NamedTempFile,
-    destination: &'a Path,
-    /// The file that is replaced: the destination, or what that is a link to.
-    target: PathBuf,
-}
-
-impl<'a> Staged<'a> {
-    fn new(destination: &'a Path, fill: impl FnOnce(&NamedTempFile) -> io::Result<()>) -> Result<Staged<'a>> {
-        let stage = || {
-            let (target, existing) = (destination.canonicalize().unwrap_or(destination.into()), destination.metadata());
-            if existing.as_ref().is_ok_and(|existing| !existing.is_file()) {
-                return Err(invalid("it exists, and is not a regular file"));
-            }
-            // Unlike `tempfile_in`, this gives the file the permissions that any other would have.
-            let folder = target.parent().unwrap_or(&target);
-            let file = tempfile::Builder::new().make_in(folder, |path| File::create_new(path))?;
-            fill(&file)?;
-            existing.map_or(Ok(()), |existing| fs::set_permissions(&file, existing.permissions()))?;
-            file.as_file().sync_all()?;
-            Ok(Staged { file, destination, target })
-        };
-        stage().map_err(Error::io(destination))
-    }
-
-    fn text(destination: &'a Path, text: &str) -> Result<Staged<'a>> {
-        Staged::new(destination, |file| file.as_file().write_all(text.as_bytes()))
-    }
-
-    fn tensors(destination: &'a Path, tensors: &[(String, Array)]) -> Result<Staged<'a>> {
-        Staged::new(destination, |file| {
-            let mut seen = std::collections::HashSet::new();
-            if let Some((name, _)) = tensors.iter().find(|(name, _)| !seen.insert(name)) {
-                return Err(invalid(format!("two tensors are called {name:?}")));
-            }
-            match (Format::of(destination), tensors) {
-                (Format::Npy, [(_, array)]) => numpy::write_npy(file.as_file(), array),
-                (Format::Npy, _) => Err(invalid(format!(
-                    "an .npy file holds one tensor, not {}: use .npz or .safetensors",
-                    tensors.len()
-                ))),
-                (Format::Npz, _) => numpy::write_npz(file.as_file(), tensors),
-                (Format::Safetensors, _) => safetensors::write(file.path(), tensors, None),
-            }
-        })
-    }
-
-    fn commit(self) -> Result<()> {
-        self.file.persist(self.target).map(drop).map_err(|failure| Error::io(self.destination)(failure.error))
-    }
+/// What `parser` makes of a file that should have `format`.
+fn parse<T>(path: &Path, format: Format, parser: impl FnOnce(&Bytes) -> io::Result<T>) -> Result<T> {
+    let bytes = contents(path).map_err(Error::io(path))?;
+    let parsed = parser(&bytes).map_err(|cause| Error::io(path)(format.explain(path, &bytes, cause)));
+    check_unchanged(&bytes).and(parsed)
 }
 
 pub(crate) fn contents(path: &Path) -> io::Result<Bytes> {
     let file = File::open(path)?;
-    let bytes = if file.metadata()?.is_file() {
-        // SAFETY: the mapping is only read. That nobody rewrites the file meanwhile is the documented condition of `read`.
-        Bytes::from_owner(unsafe { memmap2::Mmap::map(&file)? })
+    let metadata = file.metadata()?;
+    let version = Version::of(&metadata)?;
+    let bytes = if metadata.is_file() && metadata.len() > MOST_COPIED {
+        mapping::map(path, file, version)?
     } else {
-        let mut piped = Vec::new();
-        file.take(UNMAPPED_BYTES.most as u64 + 1).read_to_end(&mut piped)?;
-        UNMAPPED_BYTES.check(piped.len()).map_err(invalid)?;
-        piped.into()
+        let mut copy = Vec::with_capacity(metadata.len().min(MOST_COPIED) as usize);
+        (&file).take(UNMAPPED_BYTES.most as u64 + 1).read_to_end(&mut copy)?;
+        UNMAPPED_BYTES.check(copy.len()).map_err(invalid)?;
+        if metadata.is_file() {
+            version.check(&file)?;
+        }
+        copy.into()
     };
     if bytes.starts_with(b"version https://git-lfs") {
         return Err(invalid("it is a Git LFS pointer: `git lfs pull` fetches the file itself"));

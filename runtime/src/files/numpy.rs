@@ -4,21 +4,17 @@ use std::fs::File;
 use std::io::{self, BufWriter, Cursor, Read, Write};
 
 use bytes::Bytes;
-use serde::Deserialize;
+use npyz::{Endianness, NpyHeader, Order};
 use symfuse_compiler::ir::{Kind, View};
 use symfuse_compiler::limits;
 use symfuse_compiler::reference::evaluate_node;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
-use super::{Tensors, invalid};
+use super::{Entries, invalid};
 use crate::{Array, DType, Sizes, host};
 
 const MAGIC: &[u8] = b"\x93NUMPY";
-
-/// The replacements, in order, that make JSON of a header without spaces. Python 2 ended some integers with `L`.
-const AS_JSON: [(&str, &str); 8] =
-    [("'", "\""), ("L", ""), ("(", "["), (")", "]"), (",]", "]"), (",}", "}"), ("True", "true"), ("False", "false")];
 
 /// NumPy's name for `dtype`, without the byte order.
 fn code(dtype: DType) -> Option<String> {
@@ -32,48 +28,69 @@ fn code(dtype: DType) -> Option<String> {
     Some(format!("{kind}{}", dtype.bytes()))
 }
 
-/// What an `.npy` file says of its elements, as a dictionary in Python's syntax.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Header {
-    descr: String,
-    fortran_order: bool,
-    shape: Vec<usize>,
+fn dtype_of(name: &str) -> Option<DType> {
+    DType::ALL.iter().copied().find(|&dtype| code(dtype).as_deref() == Some(name))
 }
 
-impl Header {
-    /// The header at the start of `bytes`, and what follows it.
-    fn read(bytes: &[u8]) -> io::Result<(Header, &[u8])> {
-        let (length, rest) = match bytes.strip_prefix(MAGIC) {
-            Some(&[1, _, a, b, ref rest @ ..]) => (u32::from_le_bytes([a, b, 0, 0]), rest),
-            Some(&[2 | 3, _, a, b, c, d, ref rest @ ..]) => (u32::from_le_bytes([a, b, c, d]), rest),
-            _ => return Err(invalid("it is damaged, or is not an .npy file of version 1 to 3")),
-        };
-        let (text, rest) = rest.split_at_checked(length as usize).ok_or_else(|| invalid("its header is cut short"))?;
-        let mut json: String = String::from_utf8_lossy(text).split_whitespace().collect();
-        if json.contains("'descr':[") {
-            return Err(invalid("it holds records, which are not supported: save each field by itself"));
-        }
-        AS_JSON.iter().for_each(|(python, same)| json = json.replace(python, same));
-        let damaged = |cause| invalid(format!("its header is damaged ({cause})"));
-        Ok((serde_json::from_str(&json).map_err(damaged)?, rest))
+/// The header at the start of `bytes`, and what follows it.
+fn header(bytes: &[u8]) -> io::Result<(NpyHeader, &[u8])> {
+    let (length, rest) = match bytes.strip_prefix(MAGIC) {
+        Some(&[1, _, a, b, ref rest @ ..]) => (u32::from_le_bytes([a, b, 0, 0]), rest),
+        Some(&[2 | 3, _, a, b, c, d, ref rest @ ..]) => (u32::from_le_bytes([a, b, c, d]), rest),
+        _ => return Err(invalid("it is damaged, or is not an .npy file of version 1 to 3")),
+    };
+    let (text, rest) = rest.split_at_checked(length as usize).ok_or_else(|| invalid("its header is cut short"))?;
+    let text = screened(&String::from_utf8_lossy(text))?;
+    let header = [MAGIC, &[3, 0], &(text.len() as u32).to_le_bytes(), text.as_bytes()].concat();
+    Ok((NpyHeader::from_reader(&header[..]).map_err(|_| damaged_header())?, rest))
+}
+
+/// A header's text as `npyz` can be trusted with it.
+///
+/// Its parser takes exponential time in nested brackets, and it multiplies the extents unchecked. It also refuses two
+/// things that NumPy reads: Python 2's `3L`, and a dtype in the native byte order, as `=f4` or `f4` is.
+fn screened(text: &str) -> io::Result<String> {
+    let text: String = text.split_whitespace().collect::<String>().replace('"', "'").replace('L', "");
+    if text.contains("'descr':[") {
+        return Err(invalid("it holds records, which are not supported: save each field by itself"));
     }
+    if text.matches(['(', '[', '{']).count() > 3 || text.contains(['+', '-']) {
+        return Err(damaged_header());
+    }
+    let words = text.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
+    let mut elements = 1u64;
+    for number in words.filter(|word| word.starts_with(|letter: char| letter.is_ascii_digit())) {
+        let extent: u64 = number.parse().map_err(|_| damaged_header())?;
+        elements = elements.checked_mul(extent.max(1)).ok_or_else(|| invalid("its shape does not fit in 64 bits"))?;
+    }
+    let ordered = text.split('\'').map(|piece| match piece.trim_start_matches(['=', '|']) {
+        name if dtype_of(name).is_some() => format!("<{name}"),
+        _ => piece.to_owned(),
+    });
+    Ok(ordered.collect::<Vec<_>>().join("'"))
 }
 
-pub(super) fn read_npy(bytes: Bytes) -> io::Result<Array> {
-    let (Header { descr, fortran_order, shape }, rest) = Header::read(&bytes)?;
-    limits::AXES.check(shape.len()).map_err(invalid)?;
-    let unsupported = || invalid(format!("the dtype {descr:?} is not supported: save numbers or bools"));
-    let named = Some(descr.strip_prefix(['<', '>', '|', '=']).unwrap_or(&descr));
-    let dtype = *DType::ALL.iter().find(|&&dtype| code(dtype).as_deref() == named).ok_or_else(unsupported)?;
+fn damaged_header() -> io::Error {
+    invalid("its header is damaged")
+}
 
+pub(super) fn read_npy(bytes: &Bytes) -> io::Result<Array> {
+    let (header, rest) = header(bytes)?;
+    limits::AXES.check(header.shape().len()).map_err(invalid)?;
+    let npyz::DType::Plain(stored) = header.dtype() else { return Err(damaged_header()) };
+    let descr = stored.to_string();
+    let unsupported = || invalid(format!("the dtype {descr:?} is not supported: save numbers or bools"));
+    let dtype = dtype_of(&descr[1..]).ok_or_else(unsupported)?;
+
+    // The elements stay where they are, which `npyz`'s own readers would copy one by one.
     let mut data = bytes.slice_ref(rest);
-    if descr.starts_with('>') {
+    if stored.endianness() == Endianness::Big {
         data = data.chunks(dtype.bytes()).flat_map(|element| element.iter().rev().copied()).collect();
     }
+    let shape: Vec<_> = header.shape().iter().map(|&extent| extent as usize).collect();
     let array = Array::from_bytes(dtype, shape, data)
         .map_err(|cause| invalid(format!("it is cut short or damaged: {}", cause.message)))?;
-    if !fortran_order {
+    if header.order() == Order::C {
         return Ok(array);
     }
     // Fortran order is the transpose in row-major order.
@@ -96,22 +113,31 @@ pub(super) fn write_npy(mut out: impl Write, array: &Array) -> io::Result<()> {
     out.write_all(array.as_bytes())
 }
 
-pub(super) fn read_npz(bytes: &[u8]) -> io::Result<Tensors> {
+pub(super) fn read_npz(bytes: &[u8]) -> io::Result<Entries> {
     let mut archive = ZipArchive::new(Cursor::new(bytes))
         .map_err(|cause| invalid(format!("it is damaged, or is not an .npz file ({cause})")))?;
     let count = archive.len();
     let sizes = (0..count).map(|index| Ok(archive.by_index_raw(index)?.size())).collect::<io::Result<Vec<_>>>()?;
     host::require_room("unpacking it", sizes.iter().copied().fold(0, u64::saturating_add)).map_err(invalid)?;
-    let member = |index| {
-        let member = archive.by_index(index)?;
-        let name = member.name().strip_suffix(".npy").unwrap_or(member.name()).to_owned();
-        let mut bytes = Vec::new();
-        let array =
-            member.take(sizes[index].saturating_add(1)).read_to_end(&mut bytes).and_then(|_| read_npy(bytes.into()));
-        let array = array.map_err(|cause| invalid(format!("{name:?}: {cause}")))?;
-        Ok((name, array))
-    };
-    (0..count).map(member).collect()
+    let mut entries = Entries::default();
+    for (index, size) in sizes.into_iter().enumerate() {
+        let name = archive.name_for_index(index).unwrap_or_default();
+        let name = name.strip_suffix(".npy").unwrap_or(name).to_owned();
+        let mut read = || {
+            let mut bytes = Vec::new();
+            archive.by_index(index)?.take(size.saturating_add(1)).read_to_end(&mut bytes)?;
+            read_npy(&bytes.into())
+        };
+        match read() {
+            Ok(array) => _ = entries.tensors.insert(name, array),
+            Err(cause) => _ = entries.unreadable.insert(name, cause.to_string()),
+        }
+    }
+    // PyTorch's files are zip archives too.
+    if entries.unreadable.keys().any(|name| name.ends_with("/data.pkl")) {
+        return Err(invalid("it is not an .npz file"));
+    }
+    Ok(entries)
 }
 
 pub(super) fn write_npz(file: &File, tensors: &[(String, Array)]) -> io::Result<()> {

@@ -1,15 +1,17 @@
 //! The safetensors format.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 
 use bytes::Bytes;
-use safetensors::tensor::TensorView;
-use safetensors::{Dtype, SafeTensors};
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorView};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
 
-use super::{Tensors, invalid};
-use crate::{Array, DType};
+use super::{Tensors, invalid, mapping};
+use crate::{Array, DType, Result};
 
 const DTYPES: [(DType, Dtype); 13] = [
     (DType::Bool, Dtype::BOOL),
@@ -27,33 +29,98 @@ const DTYPES: [(DType, Dtype); 13] = [
     (DType::F64, Dtype::F64),
 ];
 
-pub(super) fn read(bytes: Bytes) -> io::Result<Tensors> {
-    let file = SafeTensors::deserialize(&bytes)
-        .map_err(|cause| invalid(format!("it is damaged, or is not a safetensors file ({cause})")))?;
-    let array = |(name, view): (&str, TensorView<'_>)| {
-        let unsupported = || invalid(format!("{name:?} holds {}, which is not supported", view.dtype()));
-        let (dtype, _) = DTYPES.iter().find(|(_, theirs)| *theirs == view.dtype()).ok_or_else(unsupported)?;
-        Ok((name.to_owned(), Array::from_bytes(*dtype, view.shape(), bytes.slice_ref(view.data())).map_err(invalid)?))
-    };
-    file.iter().map(array).collect()
+const METADATA: &str = "__metadata__";
+
+/// What a file holds besides arrays.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Extras {
+    pub metadata: BTreeMap<String, String>,
+    /// The tensors of dtypes that symfuse does not have.
+    opaque: BTreeMap<String, Opaque>,
 }
 
-/// One entry of a file's metadata.
-pub(super) fn metadata(bytes: &[u8], key: &str) -> io::Result<Option<String>> {
-    let (_, header) = SafeTensors::read_metadata(bytes).map_err(invalid)?;
-    Ok(header.metadata().as_ref().and_then(|entries| entries.get(key).cloned()))
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Opaque {
+    dtype: String,
+    shape: Vec<usize>,
+    bytes: Bytes,
 }
 
-pub(super) fn write(
-    path: &Path,
-    tensors: &[(String, Array)],
-    metadata: Option<HashMap<String, String>>,
-) -> io::Result<()> {
-    let mut views = Vec::new();
-    for (name, array) in tensors {
-        let stored = DTYPES.iter().find(|(ours, _)| *ours == array.dtype()).filter(|_| name != "__metadata__");
-        let (_, dtype) = stored.ok_or_else(|| invalid(format!("safetensors cannot hold {name:?}")))?;
-        views.push((name, TensorView::new(*dtype, array.shape().to_vec(), array.as_bytes()).map_err(invalid)?));
+impl Extras {
+    pub fn with_metadata(key: &str, value: String) -> Extras {
+        Extras { metadata: [(key.into(), value)].into(), opaque: BTreeMap::new() }
     }
-    safetensors::serialize_to_file(views, metadata, path).map_err(io::Error::other)
+
+    /// The name of each tensor that cannot be read, and why.
+    pub fn unreadable(&self) -> BTreeMap<String, String> {
+        let cause = |tensor: &Opaque| format!("the dtype {:?} is not supported", tensor.dtype);
+        self.opaque.iter().map(|(name, tensor)| (name.clone(), cause(tensor))).collect()
+    }
+
+    /// Copies what lies in a mapped file.
+    pub fn detach(&mut self) -> Result<()> {
+        self.opaque
+            .values_mut()
+            .try_for_each(|tensor| mapping::detached_bytes(&tensor.bytes).map(|it| tensor.bytes = it))
+    }
+}
+
+pub(super) fn read(bytes: &Bytes) -> io::Result<(Tensors, Extras)> {
+    let damaged =
+        |cause: &dyn ToString| invalid(format!("it is damaged, or is not a safetensors file ({})", cause.to_string()));
+    let (length, rest) = bytes.split_first_chunk().ok_or_else(|| damaged(&"it has no header"))?;
+    let parts = rest.split_at_checked(u64::from_le_bytes(*length) as usize);
+    let (header, data) = parts.ok_or_else(|| damaged(&"its header is cut short"))?;
+    let mut header: Map<String, Value> = serde_json::from_slice(header).map_err(|cause| damaged(&cause))?;
+    let unknown = disguise_unknown_dtypes(&mut header);
+    let header = Metadata::deserialize(Value::Object(header)).map_err(|cause| damaged(&cause))?;
+    if header.data_len() != data.len() {
+        return Err(damaged(&format!("its tensors take {} bytes, and it has {}", header.data_len(), data.len())));
+    }
+
+    let (mut tensors, mut extras) = (Tensors::new(), Extras::default());
+    extras.metadata.extend(header.metadata().clone().unwrap_or_default());
+    for (name, info) in header.tensors() {
+        let bytes = bytes.slice_ref(&data[info.data_offsets.0..info.data_offsets.1]);
+        let shape = info.shape.clone();
+        match (unknown.get(&name), DTYPES.iter().find(|(_, theirs)| *theirs == info.dtype)) {
+            (None, Some(&(dtype, _))) => {
+                _ = tensors.insert(name, Array::from_bytes(dtype, shape, bytes).map_err(invalid)?)
+            }
+            (dtype, _) => {
+                let dtype = dtype.cloned().unwrap_or_else(|| info.dtype.to_string());
+                extras.opaque.insert(name, Opaque { dtype, shape, bytes });
+            }
+        }
+    }
+    Ok((tensors, extras))
+}
+
+/// The `safetensors` crate refuses a whole header for one dtype that is newer than it is, so such tensors are shown to
+/// it as bytes. Returns their real dtypes by name.
+fn disguise_unknown_dtypes(header: &mut Map<String, Value>) -> BTreeMap<String, String> {
+    let disguise = |(name, entry): (&String, &mut Value)| {
+        let dtype = entry["dtype"].as_str().filter(|_| Dtype::deserialize(&entry["dtype"]).is_err())?.to_owned();
+        let [start, end] = <[u64; 2]>::deserialize(&entry["data_offsets"]).ok()?;
+        *entry = json!({"dtype": "U8", "shape": [end.checked_sub(start)?], "data_offsets": [start, end]});
+        Some((name.clone(), dtype))
+    };
+    header.iter_mut().filter_map(disguise).collect()
+}
+
+pub(super) fn write(path: &Path, tensors: &[(String, Array)], extras: &Extras) -> io::Result<()> {
+    let mut views = BTreeMap::new();
+    for (name, Opaque { dtype, shape, bytes }) in &extras.opaque {
+        let unknown = |_| invalid(format!("{name:?} would be lost, since the dtype {dtype:?} cannot be written"));
+        let dtype = Dtype::deserialize(json!(dtype)).map_err(unknown)?;
+        views.insert(name, TensorView::new(dtype, shape.clone(), bytes).map_err(invalid)?);
+    }
+    for (name, array) in tensors {
+        let stored = DTYPES.iter().find(|(ours, _)| *ours == array.dtype()).filter(|_| name != METADATA);
+        let (_, dtype) = stored.ok_or_else(|| invalid(format!("safetensors cannot hold {name:?}")))?;
+        views.insert(name, TensorView::new(*dtype, array.shape().to_vec(), array.as_bytes()).map_err(invalid)?);
+    }
+    let metadata = (!extras.metadata.is_empty()).then(|| extras.metadata.clone().into_iter().collect());
+    safetensors::serialize_to_file(views, metadata, path).map_err(io::Error::other)?;
+    extras.opaque.values().try_for_each(|tensor| mapping::check_unchanged(&tensor.bytes)).map_err(io::Error::other)
 }

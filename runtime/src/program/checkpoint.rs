@@ -6,6 +6,7 @@ use symfuse_compiler::ir::{Role, SourceId};
 
 use super::Program;
 use crate::files::Checkpoint;
+use crate::offer::{Matching, Offer};
 use crate::sync::hold;
 use crate::{Array, Error, Result, Value};
 
@@ -20,35 +21,93 @@ impl Program {
         self.restore(&Checkpoint::read(path)?)
     }
 
-    /// Every variable after the runs launched so far, the optimiser's state and the random state included. Weights never
-    /// change, and are left out.
+    /// Every variable after the runs launched so far, the optimiser's state and the random state included.
+    ///
+    /// It also has all that the last checkpoint to be [`restore`](Program::restore)d had, and the weights that would
+    /// otherwise silently take their initialisers' values. Other weights are left out.
+    ///
+    /// It is refused if a failed run has updated a variable, or if runs have given one a NaN or an infinity that it did
+    /// not start with. An infinity that the graph itself spells, or takes from a logarithm, does not count.
     pub fn checkpoint(&self) -> Result<Checkpoint> {
         let _steady = hold(self.device.variables(), false);
         let sizes = self.interface.solve(&self.pinned, &self.shapes_of(self.ids()))?;
-        let mut checkpoint = Checkpoint::default();
-        for id in self.ids().filter(|&id| self.interface[id].role == Role::Variable) {
-            let value = self.state[id.index()].get().map_or_else(|| self.initial(id, &sizes), |it| it.download())?;
-            checkpoint.tensors.insert(self.interface[id].name.clone(), value);
+        let mut checkpoint = self.inherited.clone();
+        for id in self.ids().filter(|&id| self.is_saved(id)) {
+            let source = &self.interface[id];
+            let value = match self.state[id.index()].get() {
+                Some(buffer) if source.role == Role::Variable => {
+                    let value = buffer.download()?;
+                    self.check_finite(id, &value).map(|()| value)?
+                }
+                Some(buffer) => buffer.download()?,
+                None if source.role == Role::Weight && source.ty.shape.eval(&sizes).is_none() => continue,
+                None => self.initial(id, &sizes)?,
+            };
+            checkpoint.tensors.insert(source.name.clone(), value);
         }
-        Ok(checkpoint)
+        self.check_all_runs().map(|()| checkpoint)
     }
 
-    /// Sets every variable from `checkpoint`, and each weight that it holds. Its other tensors are passed over, so a
-    /// graph that only predicts can use that of one that trains.
+    /// Whether a checkpoint holds the source `id`.
+    pub(super) fn is_saved(&self, id: SourceId) -> bool {
+        match self.interface[id].role {
+            Role::Variable => true,
+            Role::Weight => self.restored[id.index()] || self.interface[id].init.is_some(),
+            _ => false,
+        }
+    }
+
+    /// Sets every variable from `checkpoint`, and each weight that it holds. Its other tensors are not used, so a graph
+    /// that only predicts can use that of one that trains, but this program's own checkpoints keep them.
     ///
-    /// If any tensor is missing or does not fit, the error lists them all and nothing changes.
+    /// If any tensor is missing or does not fit, the error lists them all and nothing changes. A weight with no value yet
+    /// counts as missing if it would be drawn at random while others are supplied, or if a tensor of its shape is left
+    /// over. [`set`](Program::set) such a weight first.
     pub fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        let offers = [Offer::new("the checkpoint", &checkpoint.tensors)];
+        let matching = Matching::new(&self.interface, &self.updated, &offers);
+        let unreadable = checkpoint.unreadable();
+        let is_open = |id: SourceId| {
+            let source = &self.interface[id];
+            let is_stored = checkpoint.tensors.contains_key(&source.name) || unreadable.contains_key(&source.name);
+            source.role == Role::Weight && source.init.is_some() && !is_stored && self.state[id.index()].get().is_none()
+        };
+        let is_wanted = |&id: &SourceId| is_open(id) && (matching.is_left_out(id) || matching.is_misnamed(id));
+        let wanted: Vec<_> = self.ids().filter(is_wanted).collect();
+        if !wanted.is_empty() {
+            let help = "name each alike in the graph and in the checkpoint, or `set` it first";
+            return Err(matching.refusal(&wanted).help(help).into());
+        }
+        self.restore_matched(checkpoint)
+    }
+
+    /// [`restore`](Program::restore), for a caller that has other sources of weights and has checked their names.
+    #[doc(hidden)]
+    pub fn restore_matched(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        let unreadable = checkpoint.unreadable();
         let stored = |id: SourceId| checkpoint.tensors.get(&self.interface[id].name);
-        let (mut found, mut problems): (Vec<(SourceId, &Array)>, Vec<String>) = Default::default();
+        let (mut found, mut problems): (Vec<(SourceId, Option<&Array>)>, Vec<String>) = Default::default();
         // The shapes that decide named sizes, which each further tensor must agree with.
         let mut shapes = self.shapes_of(self.ids().filter(|&id| stored(id).is_none()));
         for id in self.ids().filter(|&id| self.interface[id].role != Role::Input) {
             let source = &self.interface[id];
             let Some(array) = stored(id) else {
-                let is_needed = source.role == Role::Variable;
-                problems.extend(is_needed.then(|| format!("{:?}: {} is missing", source.name, source.ty)));
+                match unreadable.get(&source.name) {
+                    Some(cause) => problems.push(format!("{:?}: {cause}", source.name)),
+                    None if source.role == Role::Variable => {
+                        problems.push(format!("{:?}: {} is missing", source.name, source.ty))
+                    }
+                    None => {}
+                }
                 continue;
             };
+            // A weight that is frozen may be given the value that it has.
+            if let Some(old) = self.state[id.index()].get().filter(|_| source.role == Role::Weight)
+                && old.download()? == *array
+            {
+                found.push((id, None));
+                continue;
+            }
             let fits = self.check_new_value(id, Value::Array(array)).and_then(|()| {
                 if source.ty.shape.eval(&self.pinned).is_none() {
                     let more = [&shapes[..], &[(id, array.shape())]].concat();
@@ -58,7 +117,7 @@ impl Program {
                 Ok(())
             });
             match fits {
-                Ok(()) => found.push((id, array)),
+                Ok(()) => found.push((id, Some(array))),
                 Err(Error::Refused(refusal)) => problems.push(refusal.message),
                 Err(other) => return Err(other),
             }
@@ -68,7 +127,18 @@ impl Program {
             return Err(Error::refused(message, "use the graph that wrote it, or supply just the tensors that fit"));
         }
         let interface = self.interface.clone();
-        found.into_iter().try_for_each(|(id, array)| self.set(&interface[id].name, array))
+        let mut inherited = checkpoint.clone();
+        found.iter().for_each(|(id, _)| _ = inherited.tensors.remove(&interface[*id].name));
+        // One that only predicts seldom saves, and is spared a copy of the optimiser's state.
+        if self.updated.contains(&true) {
+            inherited.detach()?;
+        }
+        self.inherited = inherited;
+        for (id, array) in found {
+            self.restored[id.index()] = true;
+            array.map_or(Ok(()), |array| self.set(&interface[id].name, array))?;
+        }
+        Ok(())
     }
 
     /// The shapes of those of `ids` that have values.

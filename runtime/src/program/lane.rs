@@ -14,7 +14,7 @@ use super::{Call, Program, room};
 use crate::buffer::bytes_of;
 use crate::device::driver::{Address, Command, Recording};
 use crate::device::{self, Access, Context, ErrorKind, Memory, Queue, StatusWord};
-use crate::{Array, Buffer, Error, Result, Sizes, Value, host};
+use crate::{Array, Buffer, Error, Result, Sizes, Value, files, host};
 
 /// How many recordings are kept. Each is for one plan on one set of addresses.
 const RECORDINGS: usize = 32;
@@ -77,6 +77,8 @@ impl Lane {
 
     pub fn forget_bindings(&mut self) {
         self.bindings = Recent::new();
+        // It knows which variables a fault spoils, and they may be others now.
+        self.status = None;
     }
 
     /// Makes the arena at least `bytes` long.
@@ -124,7 +126,7 @@ impl Lane {
         let constants: Vec<_> = runner.constants.iter().map(|constant| constant.address()).collect();
         let outcome = work(&prepared, prepared.commands(runner.context, &self.addresses, &constants)?, &self.stream);
         self.stream.synchronize()?;
-        self.status.as_ref().map(|status| status.take(&self.stream)).transpose()?;
+        self.status.as_ref().map(|status| status.clear(&self.stream)).transpose()?;
         outcome
     }
 
@@ -144,6 +146,7 @@ impl Lane {
 
     fn queue(&mut self, runner: &Runner, call: Call<'_>, arguments: &Arguments<'_>) -> Result<Arc<Prepared>> {
         let (context, program) = (runner.context, call.program);
+        program.check_untainted()?;
         let prepared = self.place_sources(runner, call, arguments.inputs())?;
         let arena_bytes = prepared.arena_bytes.max(runner.reserved()) as usize;
         self.make_room(context, program, &prepared, arguments, arena_bytes)?;
@@ -151,7 +154,8 @@ impl Lane {
             return Ok(prepared);
         }
         if prepared.can_fault && self.status.is_none() {
-            self.status = Some(StatusWord::new(context, program.interface.clone())?);
+            let (interface, taints) = (program.interface.clone(), program.taints());
+            self.status = Some(StatusWord::tainting(&self.stream, interface, taints, program.is_guarded)?);
         }
         self.addresses.status = self.status.as_ref().map_or(0, |status| status.address());
         if let Some(poison) = context.driver.poison() {
@@ -290,6 +294,7 @@ impl Staged {
         self.default = None;
         let memory = grown(&mut self.memory, context, array.as_bytes().len())?;
         memory.write(array.as_bytes())?;
+        files::check_unchanged(array.as_bytes())?;
         Ok(memory.address())
     }
 

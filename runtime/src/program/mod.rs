@@ -8,12 +8,14 @@ mod fallback;
 mod folded;
 mod fuzzing;
 mod lane;
+mod non_finite;
 mod outputs;
 mod prepared;
 mod recent;
 mod reference;
 mod room;
 mod runner;
+mod soundness;
 mod spent;
 mod state;
 mod stopwatch;
@@ -27,6 +29,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 pub use call::Call;
+use non_finite::NonFinite;
 pub use outputs::Outputs;
 use runner::Runner;
 use symfuse_compiler::differentiate::differentiate;
@@ -34,6 +37,7 @@ use symfuse_compiler::ir::{Core, Interface, Role, SourceId, Watch};
 pub use tune::Trial;
 
 use crate::error::located;
+use crate::files::Checkpoint;
 use crate::{Array, Buffer, DType, Device, Error, Explanation, Options, Result, Sizes, Value};
 
 /// The inputs of a program that takes none.
@@ -57,6 +61,14 @@ pub struct Program {
     updated: Vec<bool>,
     /// For each source, its value if it is a variable or a weight.
     state: Vec<state::Slot>,
+    /// For each source, the non-finite values that a run may give it.
+    may_hold: Vec<NonFinite>,
+    /// Whether a run in which a `check_finite` fails leaves the variables as they are.
+    is_guarded: bool,
+    /// For each source, whether its value came from a checkpoint.
+    restored: Vec<bool>,
+    /// What the last checkpoint that was restored holds besides, which later ones keep.
+    inherited: Checkpoint,
     /// Whether a run has used the weights.
     frozen: AtomicBool,
     engine: Engine,
@@ -89,6 +101,7 @@ pub struct Footprint {
 
 impl Program {
     pub(crate) fn new(device: &Device, core: Core, options: &Options) -> Result<Program> {
+        let may_hold = NonFinite::meant(&core);
         let core = if options.guard_updates { core.with_guarded_updates()? } else { core };
         let core = if options.check_nan { differentiate(&core)?.with_nan_checks()? } else { core };
         let outputs: Arc<[_]> = core.outputs.iter().map(|(name, node)| (name.clone(), core[*node].ty.dtype)).collect();
@@ -102,6 +115,10 @@ impl Program {
             sources: ids.clone().map(|id| (interface[id].name.clone(), id)).collect(),
             visible: watched::visible(&outputs),
             outputs,
+            may_hold,
+            is_guarded: options.guard_updates,
+            restored: vec![false; updated.len()],
+            inherited: Checkpoint::default(),
             updated,
             state: ids.map(|_| state::Slot::default()).collect(),
             frozen: AtomicBool::new(false),

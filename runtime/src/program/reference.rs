@@ -6,7 +6,7 @@ use symfuse_compiler::scalar::Func;
 
 use super::arguments::Arguments;
 use super::{Call, room};
-use crate::{Array, DType, Error, Result, Sizes, Value};
+use crate::{Array, DType, Error, Result, Sizes, Value, files};
 
 /// `core` with each product of halves that only a sum uses rounded after that sum, as a kernel's epilogue does and as
 /// PyTorch adds a bias.
@@ -50,7 +50,13 @@ pub(super) fn run(core: &Core, call: Call<'_>, arguments: &Arguments<'_>) -> Res
     let sources = program.ids().map(source).collect::<Result<Vec<_>>>()?;
     // Arrays never change, so a run that only reads the variables has what it needs.
     let _hold = hold.filter(|_| !core.updates.is_empty());
-    let evaluated = evaluate(core, &sizes, &sources)?;
+    let evaluated = evaluate(core, &sizes, &sources);
+    sources.iter().try_for_each(|array| files::check_unchanged(array.as_bytes()))?;
+    let mut evaluated = evaluated?;
+    // A result that is just a source shares its elements.
+    for result in evaluated.updates.iter_mut().chain(&mut evaluated.outputs) {
+        *result = files::detached(result)?;
+    }
 
     let variables = core.updates.iter().map(|(variable, _)| program.state[variable.index()].get());
     for (buffer, array) in variables.zip(&evaluated.updates).chain(destinations.into_iter().zip(&evaluated.outputs)) {

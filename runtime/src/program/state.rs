@@ -1,19 +1,40 @@
 //! The values of a program's variables and weights.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use symfuse_compiler::error::Error as Refusal;
 use symfuse_compiler::ir::{Role, SourceId};
 
 use super::Program;
+use super::non_finite::NonFinite;
+use crate::device::Taint;
 use crate::error::located;
-use crate::sync::{Hold, hold};
-use crate::{Array, Buffer, Error, Result, Sizes, Value};
+use crate::offer::{Matching, Offer};
+use crate::sync::{Hold, hold, lock};
+use crate::{Array, Buffer, Error, Result, Sizes, Value, files};
 
 /// A variable or a weight, which several programs may share. Once it has a buffer it keeps that one, so a plan can
 /// rely on its shape and address.
-pub(super) type Slot = Arc<OnceLock<Buffer>>;
+pub(super) type Slot = Arc<Stored>;
+
+#[derive(Default)]
+pub(super) struct Stored {
+    buffer: OnceLock<Buffer>,
+    pub taint: Arc<Taint>,
+    /// The non-finite values that a variable was last set or initialised to.
+    pub given: Mutex<NonFinite>,
+}
+
+impl Stored {
+    pub fn holding(buffer: Buffer) -> Stored {
+        Stored { buffer: buffer.into(), ..Stored::default() }
+    }
+
+    pub fn get(&self) -> Option<&Buffer> {
+        self.buffer.get()
+    }
+}
 
 impl Program {
     /// Gives a variable or a weight a copy of `value`, in place of its initialiser. A weight is frozen by the first
@@ -24,16 +45,31 @@ impl Program {
             let (id, value) = (self.stored(name)?, value.into());
             let _alone = hold(self.device.variables(), true);
             self.check_new_value(id, value)?;
-            let slot = &self.state[id.index()];
-            let Some(old) = slot.get() else { return self.fill(slot, value) };
-            if old.shape() == value.shape() {
-                old.assign(value)?;
-                return self.settle(old);
+            // `cpu` shares an array's elements, and what is to be saved must outlive any file that those lie in.
+            let copy = match value {
+                Value::Array(array) if self.device.context().is_none() && self.is_saved(id) => {
+                    Some(files::detached(array)?)
+                }
+                _ => None,
+            };
+            let value = copy.as_ref().map_or(value, Value::Array);
+            match self.state[id.index()].get() {
+                None => self.fill(&self.state[id.index()], value)?,
+                Some(old) if old.shape() == value.shape() => old.assign(value).and_then(|()| self.settle(old))?,
+                Some(_) => {
+                    let slot = Slot::default();
+                    self.fill(&slot, value)?;
+                    self.state[id.index()] = slot;
+                    self.engine.forget_state();
+                }
             }
-            let slot = Slot::default();
-            self.fill(&slot, value)?;
-            self.state[id.index()] = slot;
-            self.engine.forget_state();
+            let slot = &self.state[id.index()];
+            slot.taint.clear();
+            *lock(&slot.given) = match value {
+                Value::Array(array) if self.interface[id].role == Role::Variable => NonFinite::of(array),
+                // To look would cost a copy to the host.
+                _ => NonFinite::INFINITIES,
+            };
             Ok(())
         })
     }
@@ -54,7 +90,9 @@ impl Program {
     /// Makes this program use the variables and weights of `other` wherever their names are the same, and returns how
     /// many that is. Nothing is copied, and each program sees the other's updates.
     ///
-    /// Both programs must be on one device, and declare each such tensor with the same role and type.
+    /// Both programs must be on one device, and declare each such tensor with the same role and type. It is an error if
+    /// no name is the same, or if one of `other`'s is left over that looks like one that this program only reads and
+    /// that has no value yet.
     pub fn share(&mut self, other: &Program) -> Result<usize> {
         if self.device != other.device {
             let message = format!("a program on {} cannot share tensors with one on {}", self.device, other.device);
@@ -77,10 +115,34 @@ impl Program {
             }
             shared.push((id, other.state[their_id.index()].clone()));
         }
+        self.check_shared_names(other, shared.is_empty())?;
         let count = shared.len();
         shared.into_iter().for_each(|(id, slot)| self.state[id.index()] = slot);
         self.engine.forget_state();
         Ok(count)
+    }
+
+    fn check_shared_names(&self, other: &Program, matches_nothing: bool) -> Result<()> {
+        let theirs = other.interface.sources.iter().filter(|source| source.role != Role::Input);
+        let tensors = theirs.map(|source| (source.name.clone(), source.ty.clone())).collect();
+        let offers = [Offer { from: "the other program".into(), tensors }];
+        let matching = Matching::new(&self.interface, &self.updated, &offers);
+        let is_misnamed = |id: SourceId| {
+            let is_open =
+                self.state[id.index()].get().is_none() && !other.sources.contains_key(&self.interface[id].name);
+            is_open && !self.updated[id.index()] && matching.is_misnamed(id)
+        };
+        let ours = self.ids().filter(|&id| self.interface[id].role != Role::Input);
+        let wanted: Vec<_> = ours.filter(|&id| matches_nothing || is_misnamed(id)).collect();
+        match (wanted.is_empty(), matches_nothing) {
+            (true, _) => Ok(()),
+            (false, true) => {
+                Err(matching.refusal(&wanted).help("give a tensor the same name in both graphs to share it").into())
+            }
+            (false, false) => {
+                Err(matching.refusal(&wanted).help("name it alike in both graphs, or `set` it first").into())
+            }
+        }
     }
 
     /// Binds the sizes of a run on `inputs`, and gives every variable and weight that lacks a value its initial one.
@@ -95,6 +157,7 @@ impl Program {
         let sizes = self.bind(given, inputs)?;
         for id in uninitialized() {
             self.fill(&self.state[id.index()], Value::Array(&self.initial(id, &sizes)?))?;
+            *lock(&self.state[id.index()].given) = NonFinite::initially(&self.interface[id]);
         }
         self.frozen.store(true, Relaxed);
         Ok(sizes)
@@ -162,7 +225,7 @@ impl Program {
     fn fill(&self, slot: &Slot, value: Value<'_>) -> Result<()> {
         let buffer = Buffer::holding(&self.device, value)?;
         self.settle(&buffer)?;
-        slot.get_or_init(|| buffer);
+        slot.buffer.get_or_init(|| buffer);
         Ok(())
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Program;
-use super::state::Slot;
+use super::state::{Slot, Stored};
 use crate::error::located;
 use crate::{Buffer, Result, Value};
 
@@ -20,7 +20,7 @@ impl Program {
         let inputs = inputs.into_iter().map(upload).collect::<Result<Vec<_>>>()?;
         let inputs: Vec<_> = inputs.iter().map(|(name, buffer)| (AsRef::as_ref(name), buffer)).collect();
         let stand_in = |(slot, &updated): (&Slot, &bool)| match slot.get() {
-            Some(value) if updated => Ok(Arc::new(Buffer::holding(&self.device, value.into())?.into())),
+            Some(value) if updated => Ok(Arc::new(Stored::holding(Buffer::holding(&self.device, value.into())?))),
             None if updated => Ok(Slot::default()),
             _ => Ok(slot.clone()),
         };
