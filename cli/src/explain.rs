@@ -8,6 +8,7 @@ use anyhow::Result;
 use symfuse::{Device, Error, Target, files};
 
 use crate::inputs::GraphArgs;
+use crate::printable_json;
 use crate::used_files::UsedFiles;
 
 /// What is planned for when there is no GPU to ask.
@@ -52,7 +53,7 @@ pub fn explain(args: &Args, out: &mut impl Write) -> Result<()> {
         return Ok(writeln!(out, "{}", path.display())?);
     }
     let Some(folder) = &args.cuda else {
-        let text = if args.json { serde_json::to_string_pretty(&plan)? } else { plan.to_string() };
+        let text = if args.json { printable_json(&serde_json::to_string_pretty(&plan)?) } else { plan.to_string() };
         return Ok(writeln!(out, "{}", text.trim_end())?);
     };
     fs::create_dir_all(folder).map_err(Error::io(folder))?;

@@ -71,7 +71,11 @@ fn main() -> ExitCode {
             remark("note", error);
             signals::INTERRUPTED.into()
         }
-        Err(error) => {
+        Err(mut error) => {
+            // The line that called the device is one of the command's own.
+            if let Some(symfuse::Error::Device(failure)) = error.downcast_mut() {
+                failure.location = None;
+            }
             remark("error", format_args!("{error:#}"));
             ExitCode::FAILURE
         }
@@ -80,5 +84,11 @@ fn main() -> ExitCode {
 
 /// Writes a line to standard error. If that is closed too, there is nobody left to tell.
 fn remark(kind: &str, message: impl std::fmt::Display) {
-    let _ = writeln!(io::stderr(), "{kind}: {message}");
+    let _ = writeln!(io::stderr(), "{kind}: {}", symfuse::printable_lines(&message.to_string()));
+}
+
+/// `json` with the control characters escaped too that JSON lets a string hold.
+fn printable_json(json: &str) -> String {
+    let shown = |c: char| if c.is_control() && c != '\n' { format!("\\u{:04x}", c as u32) } else { c.into() };
+    json.chars().map(shown).collect()
 }

@@ -9,8 +9,8 @@ use symfuse::files;
 use crate::data::DataArgs;
 use crate::device::with_plans;
 use crate::inputs::{GraphArgs, Loaded};
-use crate::remark;
 use crate::used_files::UsedFiles;
+use crate::{printable_json, remark};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -66,5 +66,6 @@ pub fn profile(args: &Args, out: &mut impl Write) -> Result<()> {
         profile = profile.by_kernel();
     }
     profile.timings.truncate(args.top.unwrap_or(usize::MAX));
-    Ok(writeln!(out, "{}", if args.json { serde_json::to_string_pretty(&profile)? } else { profile.to_string() })?)
+    let text = if args.json { printable_json(&serde_json::to_string_pretty(&profile)?) } else { profile.to_string() };
+    Ok(writeln!(out, "{text}")?)
 }

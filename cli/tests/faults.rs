@@ -81,3 +81,32 @@ fn eight_processes_share_a_cache_and_one_that_is_unusable_warns_once() {
     fs::remove_dir_all(&kernels).and_then(|()| fs::write(&kernels, "")).unwrap();
     assert_eq!(finish(start(folder.path(), line), 0).matches("cannot cache kernels").count(), 1);
 }
+
+#[test]
+fn no_control_character_of_a_name_reaches_the_terminal() {
+    let (folder, name) = (folder(), r"a\u{1b}[2J\u{9b}\r\nb");
+    let text = r#"(format: 1, outputs: ["y@"], nodes: {
+        "x@": Input(F32, ["'n@'"]), "p@": Print("x@", "@"), "y@": Max("p@"),
+    })"#;
+    fs::write(folder.path().join("odd\u{1b}.ron"), text.replace('@', name)).unwrap();
+    let empty = Array::from(Vec::<f32>::new());
+    files::write(folder.path().join("empty.safetensors"), [("xa\u{1b}[2J\u{9b}\r\nb", &empty), ("\u{1b}", &empty)])
+        .unwrap();
+    for (arguments, status) in [
+        ("run odd*.ron --device cpu", 0),
+        ("run odd*.ron --device cpu empty.safetensors", 1),
+        ("run odd*.ron --device cpu --size other=1", 1),
+        ("run odd*.ron --device cpu $(printf 'no\\033file.npz')", 1),
+        ("explain odd*.ron", 0),
+        ("explain odd*.ron --json", 0),
+        ("check odd*.ron --device emulated", 0),
+        ("profile odd*.ron --device emulated", 0),
+        ("profile odd*.ron --device emulated --json", 0),
+    ] {
+        let said = finish(start(folder.path(), &format!("$0 {arguments}")), status);
+        assert!(
+            !said.contains(|c: char| c.is_control() && c != '\n') && !said.contains("\nb"),
+            "{arguments}: {said:?}"
+        );
+    }
+}

@@ -1,5 +1,6 @@
 //! What the compiler says when it refuses: what was wrong, where, and what to do.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
@@ -37,7 +38,8 @@ impl Location {
 
 impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.line == 0 { f.write_str(&self.file) } else { write!(f, "{}:{}:{}", self.file, self.line, self.column) }
+        let file = printable(&self.file);
+        if self.line == 0 { f.write_str(&file) } else { write!(f, "{file}:{}:{}", self.line, self.column) }
     }
 }
 
@@ -79,12 +81,12 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)?;
+        f.write_str(&printable_lines(&self.message))?;
         if let Some(location) = &self.location {
             write!(f, "\n  --> {location}")?;
         }
         if let Some(help) = &self.help {
-            write!(f, "\n  help: {help}")?;
+            write!(f, "\n  help: {}", printable_lines(help))?;
         }
         Ok(())
     }
@@ -99,12 +101,49 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {}
 
+/// `name` with the characters that a terminal would obey, rather than show, escaped as in Rust.
+pub fn printable(name: &str) -> String {
+    escaped(name, &[])
+}
+
+/// As [`printable`], for a whole message, which keeps its line breaks and tabs.
+pub fn printable_lines(text: &str) -> String {
+    escaped(text, &['\n', '\t'])
+}
+
+fn escaped(text: &str, kept: &[char]) -> String {
+    // Beside the control codes, Unicode's line breaks and what changes the direction of writing.
+    let is_obeyed = |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let shown = |c: char| if is_obeyed(c) && !kept.contains(&c) { c.escape_default().to_string() } else { c.into() };
+    text.chars().map(shown).collect()
+}
+
 /// Advice for someone who wrote `unknown`: the nearest of the `known` names, if any is near.
 pub fn suggest<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> Option<String> {
     // Nobody types longer names, and comparing them takes quadratic time.
     let typed = known.into_iter().filter(|name| name.len().max(unknown.len()) <= 256);
     let lower = unknown.to_lowercase();
-    let scored = typed.map(|name| (strsim::osa_distance(&lower, &name.to_lowercase()), name));
-    let (distance, nearest) = scored.min()?;
-    (distance <= unknown.chars().count().div_ceil(3)).then(|| format!("did you mean {nearest:?}?"))
+    let slips = typed.filter_map(|name| Some((slips(&lower, &name.to_lowercase())?, name)));
+    slips.min().map(|(_, nearest)| format!("did you mean {nearest:?}?"))
+}
+
+/// The edits that make `meant` of `typed`, if they are few enough to be slips. In a short name one wrong letter makes
+/// another word, as with `Svd` and `Sgd`, so only letters that are swapped or doubled count there.
+fn slips(typed: &str, meant: &str) -> Option<usize> {
+    let edits = strsim::osa_distance(typed, meant);
+    let has_same_letters = typed.chars().collect::<BTreeSet<_>>() == meant.chars().collect();
+    (edits <= typed.chars().count().saturating_sub(1) / 4 || (edits == 1 && has_same_letters)).then_some(edits)
+}
+
+#[test]
+fn only_a_slip_gets_a_suggestion() {
+    let known = ["Sgd", "Std", "Exp", "Mean", "Sin", "Softmax", "LayerNorm", "w1"];
+    for typed in ["Svd", "Expm", "Median", "Sinc", "w2", ""] {
+        assert_eq!(suggest(typed, known), None, "{typed}");
+    }
+    for (typed, meant) in
+        [("SGD", "Sgd"), ("Maen", "Mean"), ("Expp", "Exp"), ("Sofmax", "Softmax"), ("layer_norm", "LayerNorm")]
+    {
+        assert_eq!(suggest(typed, known), Some(format!("did you mean {meant:?}?")));
+    }
 }

@@ -59,6 +59,7 @@ pub enum Positions {
 /// and their `cosine` matrix, in `F32` whatever the model's `dtype`.
 pub fn sentence_embeddings(config: &Config, dtype: DType) -> Graph {
     let g = Graph::new();
+    let blame = g.blame_model("the BERT model");
     let shape = [g.size("batch").hint(8), g.size("length").hint(32)];
     let ids = g.input("input_ids", I64, shape).range(0, config.vocab_size as f64);
     let real = g.input("attention_mask", I64, shape).range(1, 2).cast(Bool);
@@ -70,6 +71,7 @@ pub fn sentence_embeddings(config: &Config, dtype: DType) -> Graph {
 
     g.output("embeddings", embeddings);
     g.output("cosine", embeddings.matmul(embeddings.t()));
+    drop(blame);
     g
 }
 
@@ -87,6 +89,7 @@ pub struct Bert<'g> {
 impl<'g> Bert<'g> {
     /// A vector for each of `ids`, which is `[batch, length]` and all of the first segment. `real` is false at padding.
     pub fn encode(self, ids: Tensor<'g>, real: Tensor<'g>) -> Tensor<'g> {
+        let _blame = self.g.blame_model("the BERT model");
         let config = self.config;
         let table = |name: &str, rows: usize| {
             self.g.weight(format!("embeddings.{name}_embeddings.weight"), self.dtype, [rows, config.hidden_size])

@@ -51,6 +51,7 @@ impl LanguageModel for Config {
     }
 
     fn logits<'g>(&self, p: Pass<'g>) -> Tensor<'g> {
+        let _blame = p.g.blame_model("the GPT-2 model");
         let table = |name: &str, rows: usize| p.weight(format!("{name}.weight"), [rows, self.n_embd]);
         let (tokens, places) = (table("wte", self.vocab_size), table("wpe", self.n_positions));
 

@@ -67,6 +67,7 @@ impl<'g> Pass<'g> {
     ///
     /// Each is `[length, heads, width]`, where `k` and `v` may have fewer heads. It gives `[length, heads * width]`.
     pub fn attend(self, name: &str, [q, k, v]: [Tensor<'g>; 3], options: Attention<'g>) -> Tensor<'g> {
+        let _blame = self.g.blame_model("the cached attention");
         let [keys, values] = [("keys", k), ("values", v)].map(|(part, new)| {
             let shape = [new.dim(1), self.capacity, new.dim(2)];
             let cache = self.g.variable(format!("{name}.{part}"), self.dtype, shape).init(Init::Zeros);
@@ -80,6 +81,7 @@ impl<'g> Pass<'g> {
     }
 
     /// The product of the vector `x` with each row of `table`. GPT-2's are near -130, where `BF16` counts in ones.
+    #[track_caller]
     pub fn scores(self, x: Tensor<'g>, table: Tensor<'g>) -> Tensor<'g> {
         x.cast(self.wide).linear(table.cast(self.wide), None)
     }
@@ -113,11 +115,14 @@ impl Settings {
 pub fn graphs(model: &dyn LanguageModel, Settings { dtype, temperature, seed, .. }: Settings) -> [Graph; 2] {
     [false, true].map(|single| {
         let g = Graph::new();
+        let blame = g.blame_model("the language model's inputs");
         let length = if single { g.dim(1) } else { g.size("length").hint(32) };
         let (ids, start) = (g.input("ids", I64, [length]), g.input("start", I64, ()).default(0));
         let (positions, capacity) = (g.arange(length) + start, g.size("capacity").hint(256));
         let wide = if dtype == F64 { F64 } else { F32 };
+        drop(blame);
         let mut logits = model.logits(Pass { g: &g, dtype, wide, ids, positions, start, capacity });
+        let blame = g.blame_model("the choice of a token");
         g.output("logits", logits);
         if temperature > 0.0 {
             // With Gumbel noise on each logit, the greatest is a draw from their softmax.
@@ -125,6 +130,7 @@ pub fn graphs(model: &dyn LanguageModel, Settings { dtype, temperature, seed, ..
             logits -= (-g.uniform(wide, [logits.dim(0)], 0.0, 1.0).log()).log() * temperature;
         }
         g.output("token", logits.argmax(0));
+        drop(blame);
         g
     })
 }

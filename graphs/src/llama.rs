@@ -78,6 +78,7 @@ impl LanguageModel for Config {
     }
 
     fn logits<'g>(&self, p: Pass<'g>) -> Tensor<'g> {
+        let _blame = p.g.blame_model("the Llama model");
         let table = |name: &str| p.weight(format!("{name}.weight"), [self.vocab_size, self.hidden_size]);
         let (tokens, turns) = (table("embed_tokens"), self.turns(p));
 

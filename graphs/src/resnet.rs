@@ -42,6 +42,7 @@ pub fn classifier(config: &Config, dtype: DType) -> Graph {
         Architecture::Resnet152 => ([3, 8, 36, 3], true),
     };
     let g = Graph::new();
+    let blame = g.blame_model("the ResNet model");
     let shape = (g.size("batch").hint(1), 3, g.size("height").hint(224), g.size("width").hint(224));
     let images = g.input("images", F32, shape).cast(dtype);
 
@@ -55,6 +56,7 @@ pub fn classifier(config: &Config, dtype: DType) -> Graph {
     let weight = g.weight("fc.weight", dtype, (config.num_classes, x.dim(1)));
     let logits = x.mean([2, 3]).linear(weight, g.weight("fc.bias", dtype, [config.num_classes]));
     g.output("logits", logits.cast(F32));
+    drop(blame);
     g
 }
 

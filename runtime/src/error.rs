@@ -1,8 +1,8 @@
 //! Everything that can go wrong.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use symfuse_compiler::error::Error as Refusal;
+use symfuse_compiler::error::{Error as Refusal, printable, printable_lines, suggest};
 use symfuse_compiler::fault::Fault;
 use symfuse_compiler::reference;
 
@@ -34,7 +34,7 @@ pub enum Error {
         help: String,
     },
     /// A file could not be read or written.
-    #[error("{}: {cause}", path.display())]
+    #[error("{}", printable(&format!("{}: ", path.display())) + &printable_lines(&cause.to_string()))]
     #[non_exhaustive]
     Io {
         /// The file.
@@ -58,8 +58,13 @@ impl Error {
 
     /// Refuses `name`, which is not among the `known` things of the kind `what`.
     pub(crate) fn unknown<'a>(what: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Error {
-        let nearest = known.into_iter().min_by_key(|known| strsim::levenshtein(known, name));
-        let help = nearest.map_or("there are none".into(), |nearest| format!("the nearest is {nearest:?}"));
+        const SHOWN: usize = 8;
+        let known = Vec::from_iter(known);
+        let help = suggest(name, known.iter().copied()).unwrap_or_else(|| match known.len() {
+            0 => "there are none".into(),
+            ..=SHOWN => format!("there are {known:?}"),
+            count => format!("there are {:?} and {} more", &known[..SHOWN], count - SHOWN),
+        });
         Error::refused(format!("there is no {what} named {name:?}"), help)
     }
 
@@ -80,12 +85,26 @@ impl From<reference::Error> for Error {
     }
 }
 
-/// Does `work`, and marks a failure of the device with the line that called the public function.
+/// Does `work`, and marks a failure of the device with the user's line that called the public function.
 #[track_caller]
 pub(crate) fn located<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     let mut result = work();
     if let Err(Error::Device(error)) = &mut result {
-        error.location = Some(std::panic::Location::caller());
+        error.location = Some(std::panic::Location::caller()).filter(|caller| !is_own_source(caller.file()));
     }
     result
+}
+
+/// Whether `file` is of this crate, or of the models' crate beside it.
+fn is_own_source(file: &str) -> bool {
+    let folder = Path::new(file!()).parent().unwrap_or(Path::new("src"));
+    let models = folder.ancestors().nth(2).map(|root| root.join("graphs/src"));
+    Path::new(file).starts_with(folder) || models.is_some_and(|models| Path::new(file).starts_with(models))
+}
+
+#[test]
+fn only_the_users_line_is_blamed_for_a_device() {
+    let failed = located(|| Err::<(), _>(device::ErrorKind::NoDevice.of("a call")));
+    assert!(matches!(failed, Err(Error::Device(error)) if error.location.is_none()));
+    assert!(is_own_source("graphs/src/language.rs") && !is_own_source("src/main.rs"));
 }

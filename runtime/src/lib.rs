@@ -64,6 +64,8 @@ pub use ndarray;
 pub use program::{Call, Footprint, NO_INPUTS, Outputs, Program, Trial};
 pub use symfuse_compiler::array::{Array, Element};
 pub use symfuse_compiler::dtype::DType;
+#[doc(hidden)]
+pub use symfuse_compiler::error::printable_lines;
 pub use symfuse_compiler::error::{Error as Refusal, Location};
 pub use symfuse_compiler::fault::{Fault, FaultKind};
 pub use symfuse_compiler::graph::{

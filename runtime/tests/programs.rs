@@ -178,7 +178,7 @@ fn mistakes_are_refused_with_their_cause() -> Result<()> {
     for device in devices() {
         let (program, mut stateful, x) = (increment(&device), accumulator(&device), floats(&[1.]));
         refused(program.run(NO_INPUTS), "\"x\", an input");
-        refused(program.run([("x", &x), ("stpe", &x)]), "the nearest is \"step\"");
+        refused(program.run([("x", &x), ("stpe", &x)]), "did you mean \"step\"?");
         refused(program.run([("x", &x), ("x", &x)]), "twice");
         refused(program.run([("x", &Array::from(vec![1f64]))]), "holds f32, but was given f64");
         refused(program.run([("x", &x)])?.get("z"), "no output named \"z\"");

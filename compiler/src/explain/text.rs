@@ -5,7 +5,7 @@ use std::fmt;
 use indexmap::{IndexMap, IndexSet};
 
 use super::{BoundaryReport, Explanation, RuleUse, StepReport};
-use crate::error::Location;
+use crate::error::{Location, printable};
 use crate::ir::Origin;
 
 impl Explanation {
@@ -30,7 +30,7 @@ pub fn source_lines<'a>(operations: impl IntoIterator<Item = &'a Origin>) -> Vec
         lines.entry((file, line, origin.gradient)).or_default().insert(describe(origin));
     }
     let lines = lines.into_iter().map(|((file, &line, gradient), names)| {
-        let place = if line == 0 { file.escape_debug().to_string() } else { format!("{file}:{line}") };
+        let place = printable(&if line == 0 { file.to_string() } else { format!("{file}:{line}") });
         let named = Vec::from_iter(names.iter().take(MAX_OPERATIONS_PER_LINE).map(String::as_str)).join(", ");
         let rest = if names.len() > MAX_OPERATIONS_PER_LINE { ", ..." } else { "" };
         format!("{place}: {}{named}{rest}", if gradient { "gradient of " } else { "" })
@@ -45,7 +45,7 @@ fn describe(origin: &Origin) -> String {
 
 impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let sizes: String = self.sizes.iter().map(|(name, value)| format!(", {name} = {value}")).collect();
+        let sizes: String = self.sizes.iter().map(|(name, value)| format!(", {} = {value}", printable(name))).collect();
         write!(f, "plan for sm_{}{sizes}: {}", self.arch, self.summary())?;
         if self.folded_bytes > 0 {
             write!(f, "\n{} bytes are computed from the weights once", self.folded_bytes)?;

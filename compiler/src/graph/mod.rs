@@ -119,6 +119,11 @@ impl State {
     fn origin(&self) -> OriginId {
         OriginId::new(self.log.len())
     }
+
+    /// `error`, without advice to write some `code` if it is an importer that writes the graph, and not the user.
+    fn advised(&self, error: Error) -> Error {
+        Error { help: error.help.filter(|help| self.blamed.is_none() || !help.contains('`')), ..error }
+    }
 }
 
 impl Graph {
@@ -175,6 +180,19 @@ impl Graph {
         self.state.borrow_mut().blamed = place;
     }
 
+    /// Blames `model` for what follows, until the result is dropped. The lines of a ready-made model help nobody either.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn blame_model(&self, model: &str) -> impl Drop + use<'_> {
+        struct Restore<'g>(&'g Graph, Option<Location>);
+        impl Drop for Restore<'_> {
+            fn drop(&mut self) {
+                self.0.blame(self.1.take());
+            }
+        }
+        Restore(self, self.state.borrow_mut().blamed.replace(Location::named(model)))
+    }
+
     /// The first mistake made so far, if there is one.
     pub fn check(&self) -> Result<()> {
         self.state.borrow().mistake.clone().map_or(Ok(()), Err)
@@ -199,7 +217,8 @@ impl Graph {
             Some(origin) => state.core.interface.origins[origin.index()].location.clone(),
             None => state.blamed.clone().unwrap_or(Location::caller()),
         };
-        state.mistake.get_or_insert(error.at(&location));
+        let error = state.advised(error).at(&location);
+        state.mistake.get_or_insert(error);
     }
 
     /// Declares the symbols of `size`, which are known by name alone and so may come from another graph.

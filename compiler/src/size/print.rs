@@ -3,6 +3,7 @@
 use std::fmt::{self, Write};
 
 use super::{Atom, Size};
+use crate::error::printable;
 
 #[doc(hidden)]
 impl Size {
@@ -45,7 +46,7 @@ impl fmt::Display for Size {
             return f.write_str("(too large)");
         }
         f.write_str(&self.spell(&mut |atom| match atom {
-            Atom::Symbol(name) => name.to_string(),
+            Atom::Symbol(name) => printable(name),
             Atom::Index(var, _) => format!("i{var}"),
             Atom::Div(a, b) => grouped(format!("{} / {}", operand(a), operand(b))),
             Atom::Mod(a, b) => grouped(format!("{} % {}", operand(a), operand(b))),

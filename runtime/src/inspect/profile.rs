@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fmt;
 
 use serde::Serialize;
+use symfuse_compiler::error::printable;
 use symfuse_compiler::source_lines;
 
 use crate::{Bound, Device, Explanation, Origin};
@@ -119,7 +120,8 @@ fn rounded(count: u64) -> String {
 impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (count, total) = (self.durations.len(), self.durations.iter().fold(0.0, |sum, time| sum + time));
-        let sizes: String = self.plan.sizes.iter().map(|(name, value)| format!(", {name} = {value}")).collect();
+        let sizes: String =
+            self.plan.sizes.iter().map(|(name, value)| format!(", {} = {value}", printable(name))).collect();
         write!(f, "{}{sizes}: a run takes {:.1} µs", self.device, self.microseconds)?;
         if self.plan.streams > 1 {
             write!(f, " on {} streams, and {total:.1} µs on one", self.plan.streams)?;

@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::sync::Arc;
 
+use symfuse_compiler::error::printable;
 use symfuse_compiler::ir::Watch;
 
 use super::{Outputs, Program};
@@ -25,7 +26,7 @@ impl Program {
         let mut watches = self.outputs.iter().map(|(name, _)| Watch::of(name));
         for (watch, value) in watches.clone().zip(&values) {
             if let Some(Watch::Print(label)) = watch {
-                let array = fetch(value)?;
+                let (label, array) = (printable(label), fetch(value)?);
                 // A closed standard error is no reason to fail the run.
                 let _ = writeln!(std::io::stderr(), "{label}: {}{:?}\n{array}", array.dtype(), array.shape());
             }
