@@ -128,12 +128,8 @@ impl Feed {
 
     /// Gives each size that nothing decides yet its hint.
     pub fn assume_hints(&mut self) -> Result<()> {
-        for (name, hint) in self.core.interface.hints() {
-            // Each is assumed alone, since with the shapes it may decide others.
-            if !self.core.interface.solve(&self.given, &self.shapes())?.contains_key(&name) {
-                self.given.insert(name, hint);
-            }
-        }
+        let hints = self.core.interface.needed_hints(&self.given, &self.shapes())?;
+        self.given.extend(hints);
         Ok(())
     }
 

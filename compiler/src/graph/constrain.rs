@@ -5,15 +5,17 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::Graph;
 use crate::error::{Error, Result};
-use crate::ir::{Condition, Constraint, Kind, NodeId};
+use crate::ir::{Condition, Constraint, Kind, NodeId, View};
 use crate::limits::{self, Limit};
-use crate::size::{Shape, Size, Sizes};
+use crate::size::{Ranges, Shape, Size, Sizes};
 
 /// What a graph remembers of its sizes.
 #[derive(Clone, Default)]
 pub(super) struct Facts {
     /// The conditions that the interface has already.
     demanded: HashSet<Condition>,
+    /// What the inequalities among them say of each size.
+    ranges: Ranges<'static>,
     /// The shapes that have passed [`Graph::require_shape`].
     shapes: HashSet<Shape>,
     /// For each result of broadcasting named sizes, those sizes. Broadcasting with one of them again changes nothing.
@@ -54,6 +56,7 @@ impl Graph {
             return Err(error());
         }
         if !a.at_most(b) {
+            self.state.borrow_mut().facts.ranges.assume_nonnegative(&(b - a));
             self.constrain(Condition::NonNegative(b - a), error);
         }
         Ok(())
@@ -106,7 +109,7 @@ impl Graph {
 
     fn constrain(&self, condition: Condition, error: impl FnOnce() -> Error) {
         if self.state.borrow_mut().facts.demanded.insert(condition.clone()) {
-            let error = error();
+            let error = self.state.borrow().advised(error());
             let interface = &mut self.state.borrow_mut().core.interface;
             let location = error.location.or_else(|| interface.origins.last().map(|origin| origin.location.clone()));
             interface.constraints.push(Constraint { condition, error: Error { location, ..error } });
@@ -132,6 +135,26 @@ impl Graph {
         sizes.collect()
     }
 
+    /// The view of `from` broadcast to `to`, which has been demanded to be possible.
+    pub(super) fn broadcast_view(&self, from: &Shape, to: &Shape) -> View {
+        let ranges = &self.state.borrow().facts.ranges;
+        let (mut view, added) = (View::broadcast(from, to.clone()), to.len().saturating_sub(from.len()));
+        let targets = to.iter().zip(to.indices()).skip(added);
+        for ((size, index), (target, at)) in from.iter().zip(&mut view.index).zip(targets) {
+            if size == target || *size == 1 {
+                continue;
+            }
+            if ranges.is_one_only_with(size, target) {
+                *index = at;
+            } else if ranges.is_between(size, 0, 1) {
+                // An index that does not vary may be read before a loop of no steps, and so needs a guard.
+                *index = Size::ZERO;
+                view.mask.push(ranges.simplified(size) - 1);
+            }
+        }
+        View::masked(view.shape, view.index, view.mask)
+    }
+
     fn broadcast_sizes(&self, a: &Size, b: &Size, error: impl FnOnce() -> Error) -> Result<Size> {
         self.require_any_zero(&[a - b, a - 1, b - 1], error)?;
         if a == b || *b == 1 || (never_zero(&(a - 1)) && b.as_constant().is_none()) {
@@ -140,12 +163,18 @@ impl Graph {
         if *a == 1 || never_zero(&(b - 1)) {
             return Ok(b.clone());
         }
-        let broadcasts = &mut self.state.borrow_mut().facts.broadcasts;
+        let Facts { ranges, broadcasts, .. } = &mut self.state.borrow_mut().facts;
+        // A size gives way only by being 1. So `n` is the result beside `min(n, 1)`, which is then 1 too.
+        let results = [(a, b), (b, a)].into_iter().filter(|(size, other)| ranges.is_one_only_with(size, other));
+        if let Some((size, _)) = results.min_by_key(|(size, _)| size.weight()) {
+            return Ok(size.clone());
+        }
         let parts = |size: &Size| broadcasts.get(size).cloned().unwrap_or_else(|| [size.clone()].into());
         let parts = &parts(a) | &parts(b);
         // The greatest, unless one is 0.
         let greatest = parts.iter().cloned().reduce(|most, part| most.maximum(&part)).unwrap_or_default();
-        let size = greatest * parts.iter().fold(Size::ONE, |least, part| least.minimum(part));
+        let may_be_zero = parts.iter().filter(|part| !ranges.is_between(part, 1, i64::MAX));
+        let size = greatest * may_be_zero.fold(Size::ONE, |least, part| least.minimum(part));
         broadcasts.insert(size.clone(), parts);
         Ok(size)
     }

@@ -79,7 +79,7 @@ impl<'g> Tensor<'g> {
     /// The tensor broadcast to `shape`, which is known to be possible.
     pub(super) fn stretch(self, shape: &Shape) -> Tensor<'g> {
         let from = self.extents();
-        if from == *shape { self } else { self.view(View::broadcast(&from, shape.clone())) }
+        if from == *shape { self } else { self.view(self.graph.broadcast_view(&from, shape)) }
     }
 
     /// The tensor with its shape spelled as `shape`, which must turn out to be the same.

@@ -1,16 +1,18 @@
 //! Giving the named sizes their values.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use super::{Condition, Interface, Source, SourceId};
-use crate::error::suggest;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, printable, suggest};
 use crate::size::{Atom, Size, Sizes};
 
 /// The sizes found so far, and the tensor that each came from.
 struct Solution<'a> {
     sizes: Sizes,
-    from: BTreeMap<&'a str, (&'a Source, &'a [usize])>,
+    from: BTreeMap<Arc<str>, (&'a Source, &'a [usize])>,
+    /// The axes that are not solved yet: each size with its extent, and with the tensor and the shape that have it.
+    open: Vec<(&'a Size, usize, &'a Source, &'a [usize])>,
 }
 
 impl Interface {
@@ -23,7 +25,7 @@ impl Interface {
         if let Some(open) = self.symbols.iter().find(|symbol| !sizes.contains_key(&symbol.name)) {
             let error =
                 Error::new(format!("the size {:?} has no value: no supplied tensor's shape decides it", open.name));
-            return Err(error.help(format!("give it with the run, or as `--size {}=N`", open.name)));
+            return Err(error.help(format!("give it with the run, or as `--size {}=N`", printable(&open.name))));
         }
         for constraint in &self.constraints {
             let (holds, involved) = match &constraint.condition {
@@ -33,8 +35,10 @@ impl Interface {
             };
             if !holds {
                 let names: BTreeSet<_> = involved.iter().flat_map(Size::symbols).collect();
-                let values: Vec<_> =
-                    names.iter().filter_map(|name| Some(format!("{name} = {}", sizes.get(&**name)?))).collect();
+                let values: Vec<_> = names
+                    .iter()
+                    .filter_map(|name| Some(format!("{} = {}", printable(name), sizes.get(&**name)?)))
+                    .collect();
                 let message = format!("{} (with {})", constraint.error.message, values.join(", "));
                 return Err(Error { message, ..constraint.error.clone() });
             }
@@ -44,6 +48,24 @@ impl Interface {
 
     /// The values of those sizes that `given` and `shapes` decide. Fails if they disagree.
     pub fn solve(&self, given: &Sizes, shapes: &[(SourceId, &[usize])]) -> Result<Sizes> {
+        Ok(self.solution(given, shapes)?.sizes)
+    }
+
+    /// The hints that it takes, beside those sizes that are `given` and the `shapes`, to decide every size.
+    pub fn needed_hints(&self, given: &Sizes, shapes: &[(SourceId, &[usize])]) -> Result<Sizes> {
+        let (mut found, mut needed) = (self.solution(given, shapes)?, Sizes::new());
+        for (name, hint) in self.hints() {
+            // Each is assumed alone, since with the shapes it may decide others.
+            if !found.sizes.contains_key(&name) {
+                found.sizes.insert(name.clone(), hint);
+                needed.insert(name, hint);
+                self.propagate(&mut found)?;
+            }
+        }
+        Ok(needed)
+    }
+
+    fn solution<'a>(&'a self, given: &Sizes, shapes: &[(SourceId, &'a [usize])]) -> Result<Solution<'a>> {
         self.check_given(given)?;
         let mut open = Vec::new();
         for &(id, shape) in shapes {
@@ -55,47 +77,50 @@ impl Interface {
         }
         // Plain names go first, so that a disagreement is told in the simplest terms.
         open.sort_by_key(|(size, ..)| size.weight() + usize::from(size.as_atom().is_none()));
+        let mut found = Solution { sizes: given.clone(), from: BTreeMap::new(), open };
+        self.propagate(&mut found).map(|()| found)
+    }
 
-        let mut found = Solution { sizes: given.clone(), from: BTreeMap::new() };
+    /// Solves each open axis that has one unknown size, until none has.
+    fn propagate(&self, found: &mut Solution<'_>) -> Result<()> {
         loop {
-            let mut waiting = Vec::new();
+            let open = std::mem::take(&mut found.open);
             for &(size, extent, source, shape) in &open {
                 if size.eval(&found.sizes).is_some_and(|value| usize::try_from(value) == Ok(extent)) {
                     continue;
                 }
-                let mut unknown = self.symbols.iter().map(|symbol| &*symbol.name).filter(|name| {
-                    !found.sizes.contains_key(*name)
-                        && size.any_leaf(&mut |leaf| matches!(leaf, Atom::Symbol(used) if **used == **name))
-                });
+                let mut unknown = size.symbols().into_iter().filter(|name| !found.sizes.contains_key(&**name));
                 match (unknown.next(), unknown.next().is_some()) {
                     (None, _) => return Err(self.misshapen(source, shape, found.blame(size))),
                     (Some(name), false) if is_monotonic(size, &found.sizes) => {
-                        let value = invert(size, name, extent, &found.sizes);
-                        let why = || format!(": no value of {name} makes {size} equal {extent}{}", found.blame(size));
-                        let value = value.ok_or_else(|| self.misshapen(source, shape, why()))?;
-                        found.sizes.insert(name.into(), value);
+                        let value = invert(size, &name, extent, &found.sizes).ok_or_else(|| {
+                            let (name, others) = (printable(&name), found.blame(size));
+                            let why = format!(": no value of {name} makes {size} equal {extent}{others}");
+                            self.misshapen(source, shape, why)
+                        })?;
+                        found.sizes.insert(name.to_string(), value);
                         found.from.insert(name, (source, shape));
                     }
-                    _ => waiting.push((size, extent, source, shape)),
+                    _ => found.open.push((size, extent, source, shape)),
                 }
             }
-            if waiting.len() == open.len() {
-                return Ok(found.sizes);
+            if found.open.len() == open.len() {
+                return Ok(());
             }
-            open = waiting;
         }
     }
 
     fn check_given(&self, given: &Sizes) -> Result<()> {
         let names = || self.symbols.iter().map(|symbol| symbol.name.as_str());
+        let known: BTreeSet<_> = names().filter(|name| given.contains_key(*name)).collect();
         for (name, &value) in given {
-            if !names().any(|known| known == name) {
+            if !known.contains(name.as_str()) {
                 let listed = || format!("its sizes are {:?}", names().collect::<Vec<_>>());
                 let error = Error::new(format!("the graph has no size called {name:?}"));
                 return Err(error.help(suggest(name, names()).unwrap_or_else(listed)));
             }
             if i64::try_from(value).is_err() {
-                return Err(Error::new(format!("{name} = {value} is too large: a size must fit in 63 bits")));
+                return Err(Error::new(format!("{name:?} = {value} is too large: a size must fit in 63 bits")));
             }
         }
         Ok(())
@@ -113,7 +138,8 @@ impl Solution<'_> {
     fn blame(&self, size: &Size) -> String {
         let reasons = size.symbols().into_iter().filter_map(|name| {
             let value = self.sizes.get(&*name)?;
-            Some(match self.from.get(&*name) {
+            let (from, name) = (self.from.get(&*name), printable(&name));
+            Some(match from {
                 Some((source, shape)) => format!(", and {:?} has {shape:?}, which makes {name} = {value}", source.name),
                 None => format!(", and {name} = {value} was given"),
             })

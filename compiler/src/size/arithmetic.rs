@@ -104,7 +104,12 @@ impl Neg for Size {
 
 impl<T: Into<Size>> std::iter::Sum<T> for Size {
     fn sum<I: Iterator<Item = T>>(sizes: I) -> Size {
-        sizes.fold(Size::ZERO, Add::add)
+        let sizes: Vec<Size> = sizes.map(Into::into).collect();
+        // Adding many one by one would sort the terms again for each.
+        if sizes.len() <= 2 || sizes.iter().any(Size::is_overflowed) {
+            return sizes.iter().fold(Size::ZERO, Add::add);
+        }
+        Size::normalised(sizes.iter().flat_map(Size::products).map(|(atoms, c)| (atoms.to_vec(), c)))
     }
 }
 

@@ -1,9 +1,15 @@
 //! Proofs of inequalities. They are sound and incomplete: `false` means "not proved".
 
+use std::collections::BTreeMap;
+
 use super::{Atom, Size, Term};
 
 /// How many atoms one proof may replace by their bounds. Each `min` or `max` doubles the work.
 const FUEL: u32 = 5;
+
+/// The derived atoms that a proof has tried to show non-negative, and whether it could. Without this it would take time
+/// exponential in how deep they nest.
+type Lemmas = BTreeMap<Atom, bool>;
 
 #[derive(Clone, Copy, PartialEq)]
 enum End {
@@ -21,7 +27,7 @@ impl End {
 impl Size {
     /// Whether the value is provably at least 0, for all sizes and all variables in their ranges.
     pub fn is_nonnegative(&self) -> bool {
-        self.extreme(End::Low).is_some_and(|least| least.proves_nonnegative(FUEL))
+        self.is_nonnegative_by(&mut Lemmas::new())
     }
 
     /// Whether the value is provably no more than `other`.
@@ -34,15 +40,24 @@ impl Size {
         self.is_nonnegative() && (extent - self - 1).is_nonnegative()
     }
 
+    fn is_nonnegative_by(&self, lemmas: &mut Lemmas) -> bool {
+        self.extreme(End::Low).is_some_and(|least| least.proves_nonnegative(FUEL, lemmas))
+    }
+
     /// A bound that depends on no variable.
     fn extreme(&self, end: End) -> Option<Size> {
-        self.terms().iter().try_fold(Size::from(self.constant), |sum, term| Some(sum + term.extreme(end)?))
+        if !self.any_leaf(&mut |leaf| matches!(leaf, Atom::Index(..))) {
+            return Some(self.clone());
+        }
+        let terms = self.terms().iter().map(|term| term.extreme(end));
+        Some(terms.sum::<Option<Size>>()? + self.constant)
     }
 
     /// Proves a polynomial without variables non-negative, by replacing derived atoms with their bounds.
-    fn proves_nonnegative(&self, fuel: u32) -> bool {
-        let harmless = |term: &Term| term.coefficient > 0 && term.factors.iter().all(Atom::is_nonnegative);
-        if self.constant >= 0 && self.terms().iter().all(harmless) {
+    fn proves_nonnegative(&self, fuel: u32, lemmas: &mut Lemmas) -> bool {
+        let mut harmless =
+            |term: &Term| term.coefficient > 0 && term.factors.iter().all(|it| it.is_nonnegative(lemmas));
+        if self.constant >= 0 && self.terms().iter().all(&mut harmless) {
             return true;
         }
         let derived = self.terms().iter().flat_map(|term| {
@@ -52,11 +67,11 @@ impl Size {
         let Some((term, at)) = derived.max_by_key(|(term, _)| !harmless(term)).filter(|_| fuel > 0) else {
             return false;
         };
-        if !term.factors.iter().enumerate().all(|(other, atom)| other == at || atom.is_nonnegative()) {
+        if !term.factors.iter().enumerate().all(|(other, atom)| other == at || atom.is_nonnegative(lemmas)) {
             return false;
         }
         let (rest, scale) = (self - term.clone(), term.without(at));
-        let with = |bound: &Size| (&rest + &scale * bound).proves_nonnegative(fuel - 1);
+        let mut with = |bound: &Size| (&rest + &scale * bound).proves_nonnegative(fuel - 1, lemmas);
         match (&term.factors[at], End::Low.times(term.coefficient)) {
             (Atom::Min(a, b), End::High) | (Atom::Max(a, b), End::Low) => with(a) || with(b),
             (Atom::Min(a, b), End::Low) | (Atom::Max(a, b), End::High) => with(a) && with(b),
@@ -65,7 +80,7 @@ impl Size {
             (Atom::Div(a, divisor), end) => divisor.as_constant().is_some_and(|divisor| {
                 // a - (divisor - 1) <= divisor * (a / divisor) <= a
                 let bound = if end == End::High { a.clone() } else { a - (divisor - 1) };
-                (&rest * divisor + &scale * bound + (divisor - 1)).proves_nonnegative(fuel - 1)
+                (&rest * divisor + &scale * bound + (divisor - 1)).proves_nonnegative(fuel - 1, lemmas)
             }),
             (Atom::Symbol(_) | Atom::Index(..), _) => false,
         }
@@ -75,7 +90,7 @@ impl Size {
 impl Term {
     fn extreme(&self, end: End) -> Option<Size> {
         let varying = self.factors.iter().filter(|atom| atom.varies()).count();
-        let monotonic = |atom: &Atom| (varying == 1 && atom.varies()) || atom.is_nonnegative();
+        let monotonic = |atom: &Atom| (varying == 1 && atom.varies()) || atom.is_nonnegative(&mut Lemmas::new());
         if varying == 0 {
             return Some(self.clone().into());
         }
@@ -87,13 +102,18 @@ impl Term {
 }
 
 impl Atom {
-    fn is_nonnegative(&self) -> bool {
-        match self {
-            Atom::Symbol(_) | Atom::Index(..) | Atom::Mod(..) => true,
-            Atom::Div(a, _) => a.is_nonnegative(),
-            Atom::Min(a, b) => a.is_nonnegative() && b.is_nonnegative(),
-            Atom::Max(a, b) => a.is_nonnegative() || b.is_nonnegative(),
+    fn is_nonnegative(&self, lemmas: &mut Lemmas) -> bool {
+        if let Some(&proved) = lemmas.get(self) {
+            return proved;
         }
+        let proved = match self {
+            Atom::Symbol(_) | Atom::Index(..) | Atom::Mod(..) => return true,
+            Atom::Div(a, _) => a.is_nonnegative_by(lemmas),
+            Atom::Min(a, b) => a.is_nonnegative_by(lemmas) && b.is_nonnegative_by(lemmas),
+            Atom::Max(a, b) => a.is_nonnegative_by(lemmas) || b.is_nonnegative_by(lemmas),
+        };
+        lemmas.insert(self.clone(), proved);
+        proved
     }
 
     fn extreme(&self, end: End) -> Option<Size> {

@@ -151,7 +151,7 @@ impl Term {
         Some(Term { factors, coefficient: self.coefficient / divisor.coefficient }.into())
     }
 
-    fn greatest_common_factor(&self, other: &Term) -> Term {
+    pub(super) fn greatest_common_factor(&self, other: &Term) -> Term {
         let (mut a, mut b) = (self.coefficient.abs(), other.coefficient.abs());
         while b != 0 {
             (a, b) = (b, a % b);

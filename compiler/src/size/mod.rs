@@ -6,9 +6,11 @@
 
 mod arithmetic;
 mod bounds;
+mod clamp;
 mod divide;
 mod parse;
 mod print;
+mod ranges;
 mod reach;
 mod shape;
 #[cfg(test)]
@@ -17,6 +19,7 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+pub use ranges::Ranges;
 pub use shape::Shape;
 
 use crate::id::id;
@@ -110,29 +113,6 @@ impl Size {
     /// Whether the arithmetic that led here left the range of `i64`.
     pub fn is_overflowed(&self) -> bool {
         self.constant == i64::MIN
-    }
-
-    /// The lesser of the two. (`Ord::min` compares spellings, not values.)
-    pub fn minimum(&self, other: &Size) -> Size {
-        self.pick(other, Atom::Min, |low, _| low)
-    }
-
-    /// The greater of the two.
-    pub fn maximum(&self, other: &Size) -> Size {
-        self.pick(other, Atom::Max, |_, high| high)
-    }
-
-    fn pick(&self, other: &Size, atom: fn(Size, Size) -> Atom, choose: fn(Size, Size) -> Size) -> Size {
-        let (a, b) = (self.min(other).clone(), self.max(other).clone());
-        if a.is_overflowed() || b.is_overflowed() {
-            Size::OVERFLOWED
-        } else if a.at_most(&b) {
-            choose(a, b)
-        } else if b.at_most(&a) {
-            choose(b, a)
-        } else {
-            atom(a, b).into()
-        }
     }
 
     /// Whether `test` holds for any symbol or variable that the value depends on.

@@ -84,3 +84,46 @@ fn simplification_and_proofs_agree_with_arithmetic() {
         }
     }
 }
+
+#[test]
+fn clamps_merge() {
+    let size = |text: &str| text.parse::<Size>().unwrap();
+    assert_eq!(size("max(max(n - 1, 0) - 1, 0)"), size("max(n - 2, 0)"));
+    assert_eq!(size("min(min(n, 9) + 1, 5)"), size("min(n + 1, 5)"));
+    assert_eq!(size("min(max(min(n, 9) - 1, 0), 5)"), size("max(min(n - 1, 5), 0)"));
+}
+
+/// Whatever is concluded from a random assumption must hold at every size where that does.
+#[test]
+fn ranges_agree_with_arithmetic() {
+    let mut state = 1u64;
+    let mut below = |limit: usize| {
+        state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        (state >> 33) as usize % limit
+    };
+    let mut implications = 0;
+    for _ in 0..600 {
+        let mut pool = vec![Size::symbol("n"), Size::symbol("m"), Size::symbol("n") - 2];
+        for _ in 0..6 {
+            let (a, b, number) = (&pool[below(pool.len())], &pool[below(pool.len())], Size::from(below(4)));
+            let all =
+                [a - b, a * b, a * 2 - &number, a.floor_div(&(&number + 1)), a.modulo(&(&number + 1)), a.minimum(b)];
+            let all = [&all[..], &[a.maximum(b), a.minimum(&number), (a - 1).maximum(&number)]].concat();
+            pool.push(all[below(all.len())].clone());
+        }
+        let [fact, a, b] = [(); 3].map(|()| &pool[below(pool.len())]);
+        let mut ranges = Ranges::default();
+        ranges.assume_nonnegative(&(fact - 1));
+        let (simplified, implies) = (ranges.simplified(a), ranges.is_one_only_with(a, b));
+        for (n, m) in (0..9).flat_map(|n| (0..5).map(move |m| (n, m))) {
+            let sizes = Sizes::from([("n".into(), n), ("m".into(), m)]);
+            let value = |size: &Size| size.eval(&sizes).unwrap();
+            if value(fact) >= 1 {
+                assert_eq!(value(&simplified), value(a), "{a} is not {simplified}, given {fact}, at {sizes:?}");
+                assert!(!implies || value(a) != 1 || value(b) == 1, "{a} and {b}, given {fact}, at {sizes:?}");
+                implications += usize::from(implies && value(a) == 1 && a != b);
+            }
+        }
+    }
+    assert!(implications > 100);
+}

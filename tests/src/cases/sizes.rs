@@ -46,6 +46,32 @@ pub fn cases(s: &mut Suite) {
         t.is_right(x.t().reshape((n, 2, 3)).sum(1) + t.arange(n).cast(F32).unsqueeze(1));
         [0, 1, 2, 7, 64].into_iter().for_each(|n| t.at([("n", n)]));
     });
+    s.case("a_slice_of_one_broadcasts", |t| {
+        let x = t.random(F32, [t.size("rows"), t.size("n")]);
+        let (first, last) = (x.slice(1, ..1), x.slice(1, -1..));
+        t.is_right(x.slice(1, 1..) * last);
+        t.is_right((x - first).sum(1));
+        t.is_right(((x - first) * last).square().sum(..).grad(x));
+        [0, 1, 2, 40].into_iter().for_each(|n| t.at([("rows", 3), ("n", n)]));
+    });
+    s.program(
+        "a_file_broadcasts_a_slice_of_one",
+        |g| {
+            let text = r#"(format: 1, outputs: ["y"], nodes: {
+                "x": Input(F32, [1, "n"]), "first": Slice("x", 1, 0, 1), "y": Sub("x", "first"),
+            })"#;
+            let file = Graph::from_ron(text, "relative.ron").expect("the file is right");
+            g.output("y", g.call(&file, [("x", g.input("x", F32, (1, g.size("n"))))]).output("y"));
+        },
+        |device, g| {
+            let program = device.compile(g)?;
+            for n in 0..=3 {
+                let [x, y] = [[5f32, 7.0, 4.0], [0.0, 2.0, -1.0]].map(|all| Array::new([1, n], &all[..n]));
+                ensure!(program.run([("x", &x?)])?["y"] == y?);
+            }
+            Ok(())
+        },
+    );
     s.case("a_map_of_every_length", |t| {
         let shape = [t.size("rows"), t.size("cols")];
         t.is_right(t.random(F16, shape) * t.random(F16, [shape[1]]) + t.random(F16, (shape[0], 1)));

@@ -22,16 +22,18 @@ operations! {
             let n = &shape[axis];
             // Each end is clamped on one side only. Past the other the slice is empty anyway, and this way `x[1:]` and
             // `x[:-1]` get the same polynomial for their length.
-            let above = |end: Option<Size>, low: Size| end.map_or(low.clone(), |end| from_end(&end, n).maximum(&low));
-            let below = |end: Option<Size>, top: Size| end.map_or(top.clone(), |end| from_end(&end, n).minimum(&top));
-            let (start, stop) = match step {
-                0.. => (above(start, Size::ZERO), below(stop, n.clone())),
-                _ => (below(start, n - 1), above(stop, Size::from(-1))),
-            };
+            let (floor, ceiling) = if step >= 0 { (Size::ZERO, n.clone()) } else { (Size::from(-1), n - 1) };
+            let (low, high) = if step >= 0 { (start, stop) } else { (stop, start) };
+            let low = low.filter(|end| !end.at_most(&-Size::from(ELEMENTS.most + 1)));
+            let low = low.map_or(floor.clone(), |end| from_end(&end, n));
+            let high = high.map_or(ceiling.clone(), |end| from_end(&end, n).minimum(&ceiling));
+            // Spelled so, `x[-5:]` has `min(n, 5)` elements, and names `n` once.
+            let span = (&high - &low).minimum(&(&high - &floor));
+            let start = if step >= 0 { low.maximum(&floor) } else { high };
             // A step that is longer than any axis takes no more than the first element.
             let (length, step) = match step.unsigned_abs() >= ELEMENTS.most as u64 {
-                true => (steps(&start, &stop, step.signum())?.minimum(&Size::ONE), 1),
-                false => (steps(&start, &stop, step)?, step),
+                true => (span.maximum(&Size::ZERO).minimum(&Size::ONE), 1),
+                false => (steps(&Size::ZERO, &span, step.abs())?, step),
             };
             Ok(x.view(View::slice(&shape, axis, &start, length, step)))
         }

@@ -11,6 +11,7 @@ mod mistakes;
 mod misuse;
 mod owned;
 mod ron;
+mod sizes;
 mod values;
 
 use super::{Graph, Tensor};
