@@ -74,6 +74,16 @@ pub struct Source {
     pub origin: OriginId,
 }
 
+impl Source {
+    /// What comes before the name of a half variable in that of an optimiser's `F32` master copy of it.
+    pub const MASTER_PREFIX: &str = "symfuse.master.";
+
+    /// The name of the variable whose master copy this is, if it is one.
+    pub fn master_of(&self) -> Option<&str> {
+        self.name.strip_prefix(Source::MASTER_PREFIX)
+    }
+}
+
 /// How a source is supplied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]

@@ -35,7 +35,8 @@ impl Program {
         for id in self.ids().filter(|&id| self.is_saved(id)) {
             let source = &self.interface[id];
             let value = match self.state[id.index()].get() {
-                Some(buffer) if source.role == Role::Variable => {
+                // A master copy is finite wherever its variable is.
+                Some(buffer) if source.role == Role::Variable && source.master_of().is_none() => {
                     let value = buffer.download()?;
                     self.check_finite(id, &value).map(|()| value)?
                 }
@@ -84,6 +85,7 @@ impl Program {
     /// [`restore`](Program::restore), for a caller that has other sources of weights and has checked their names.
     #[doc(hidden)]
     pub fn restore_matched(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        let checkpoint = &self.with_master_copies(checkpoint)?;
         let unreadable = checkpoint.unreadable();
         let stored = |id: SourceId| checkpoint.tensors.get(&self.interface[id].name);
         let (mut found, mut problems): (Vec<(SourceId, Option<&Array>)>, Vec<String>) = Default::default();
@@ -139,6 +141,17 @@ impl Program {
             array.map_or(Ok(()), |array| self.set(&interface[id].name, array))?;
         }
         Ok(())
+    }
+
+    /// `checkpoint`, with each master copy of a half variable that it lacks made from that variable.
+    fn with_master_copies(&self, checkpoint: &Checkpoint) -> Result<Checkpoint> {
+        let mut whole = checkpoint.clone();
+        for master in self.interface.sources.iter().filter(|source| !checkpoint.tensors.contains_key(&source.name)) {
+            if let Some(variable) = master.master_of().and_then(|name| checkpoint.tensors.get(name)) {
+                whole.tensors.insert(master.name.clone(), variable.cast(master.ty.dtype)?);
+            }
+        }
+        Ok(whole)
     }
 
     /// The shapes of those of `ids` that have values.

@@ -10,8 +10,10 @@ type Test = fn(&Device) -> Result<()>;
 
 pub fn cases(s: &mut Suite) {
     let on_cpu_only: &[&str] = &["emulated", "cuda", "assemble"];
-    let tests: [(&str, Test, &[&str]); 7] = [
+    let tests: [(&str, Test, &[&str]); 9] = [
         ("resumes_bit_for_bit", resumes, &["assemble"]),
+        ("small_steps_of_a_half_add_up", small_steps, &["assemble"]),
+        ("a_master_copy_follows_its_variable", master_copies, &["assemble"]),
         ("trains_what_is_free_and_reached", trains_what_is_free, on_cpu_only),
         ("a_file_may_update_after_its_optimiser", in_any_order, on_cpu_only),
         ("a_refused_checkpoint_lists_all_and_changes_nothing", refuses_checkpoints, on_cpu_only),
@@ -50,6 +52,44 @@ fn resumes(device: &Device) -> Result<()> {
     steps(&resumed, 3)?;
     ensure!(resumed.checkpoint()? == whole.checkpoint()?);
     ensure!(resumed.get("adam.steps.bias")? == 6i64.into() && resumed.get("adam.m.bias")?.dtype() == F32);
+    Ok(())
+}
+
+/// Each step is a sixteenth of the distance between two halves, or less.
+fn small_steps(device: &Device) -> Result<()> {
+    let (g, rate) = (Graph::new(), 0.5f64.powi(15));
+    let all = [
+        Optimizer::sgd(rate),
+        Optimizer::rms_prop(rate).alpha(0.0),
+        Optimizer::adam(rate),
+        Optimizer::adam_w(rate).weight_decay(0.0),
+    ];
+    for (at, optimizer) in all.into_iter().enumerate() {
+        let variables = [F16, BF16].map(|dtype| g.variable(format!("{dtype}.{at}"), dtype, ()).init(Init::Ones));
+        optimizer.minimize(variables[0].cast(F32) + variables[1].cast(F32));
+    }
+    let program = device.compile(&g)?;
+    steps(&program, 128)?;
+    for name in (0..4).flat_map(|at| [F16, BF16].map(|dtype| format!("{dtype}.{at}"))) {
+        ensure!(program.get(&name)?.cast(F32)? == (255f32 / 256.0).into(), "{name} is {}", program.get(&name)?);
+    }
+    Ok(())
+}
+
+fn master_copies(device: &Device) -> Result<()> {
+    let (g, rate) = (Graph::new(), 0.5f32.powi(12));
+    Optimizer::sgd(f64::from(rate)).minimize(g.variable("w", BF16, ()).init(Init::Ones).cast(F32));
+    let mut program = device.compile(&g)?;
+    let after_a_step = |program: &Program| steps(program, 1).and_then(|()| Ok(program.get("symfuse.master.w")?));
+    ensure!(after_a_step(&program)? == (1.0 - rate).into());
+
+    let mut without = program.checkpoint()?;
+    without.tensors.remove("symfuse.master.w");
+    program.restore(&without)?;
+    ensure!(after_a_step(&program)? == (1.0 - rate).into());
+
+    program.set("w", &Array::from(4f32).cast(BF16)?)?;
+    ensure!(after_a_step(&program)? == (4.0 - rate).into());
     Ok(())
 }
 

@@ -14,7 +14,7 @@ use crate::graph::op::operations;
 use crate::graph::param::Value;
 use crate::graph::tensor::TensorId;
 use crate::graph::{Graph, Operand, State, Tensor};
-use crate::ir::{Init, Role};
+use crate::ir::{Init, Role, Source};
 
 type List<'g> = Option<Vec<Tensor<'g>>>;
 
@@ -102,6 +102,8 @@ fn adam(g: &Graph, trainees: &[Trainee<'_>], betas: [f64; 2], eps: f64, decay: f
 struct Trainee<'g> {
     name: String,
     variable: Tensor<'g>,
+    /// For a half, the variable that holds its value before rounding, in which small steps add up.
+    master: Option<Tensor<'g>>,
     value: Tensor<'g>,
     gradient: Tensor<'g>,
     rate: Tensor<'g>,
@@ -136,6 +138,9 @@ impl<'g> Trainee<'g> {
 
     fn assign(&self, value: Tensor<'g>) {
         value.graph.update(self.variable, value.cast(self.variable.dtype()));
+        if let Some(master) = self.master {
+            value.graph.update(master, value);
+        }
     }
 }
 
@@ -176,7 +181,13 @@ fn trainees<'g>(
             Operand::Tensor(rate) if rate.rank() == 0 => rate.widened("a learning rate")?.cast(dtype),
             Operand::Tensor(rate) => return Err(Error::new(format!("a learning rate must be a scalar, not {rate:?}"))),
         };
-        Ok(Trainee { name, variable, value: variable.cast(dtype), gradient, rate })
+        let master = variable.dtype().is_half().then(|| {
+            g.variable(format!("{}{name}", Source::MASTER_PREFIX), dtype, variable.extents()).init(Init::Zeros)
+        });
+        // An element of the master copy counts only while it rounds to the variable's, which may have been set since.
+        let own = variable.cast(dtype);
+        let value = master.map_or(own, |master| master.cast(variable.dtype()).eq(variable).select(master, own));
+        Ok(Trainee { name, variable, master, value, gradient, rate })
     };
     names.into_iter().zip(variables).zip(gradients).map(trainee).collect()
 }
