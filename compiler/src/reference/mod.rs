@@ -1,8 +1,10 @@
 //! The reference evaluator: a core graph computed on the host, node by node.
 //!
 //! It is the `cpu` device, and the oracle that every rule and kernel is judged by, so it shares nothing with the later
-//! stages. Each node's result is rounded to its dtype, and no result depends on the number of threads.
+//! stages. Each node's result is rounded to its dtype, unless it is a product that awaits its `bias`, and no result
+//! depends on the number of threads.
 
+mod bias;
 mod concat;
 mod custom;
 mod gather;
@@ -26,6 +28,7 @@ use std::collections::HashMap;
 use strided::Strided;
 
 use crate::array::Array;
+use crate::dtype::DType;
 use crate::error;
 use crate::fault::{Fault, FaultKind};
 use crate::ir::{Core, Kind, MaskedRow, NodeId, Origin, OriginId, SourceId, Type};
@@ -65,6 +68,7 @@ pub fn evaluate_nodes(core: &Core, sizes: &Sizes, sources: &[Array], wanted: &[N
     let users = core.users_for(wanted);
     let mut uses = Vec::from_iter(core.ids().map(|id| users.count(id)));
 
+    let accumulators = bias::accumulators(core, &live, wanted);
     let mut values: Vec<Option<Strided>> = vec![None; live.len()];
     let mut take = |values: &mut [Option<Strided>], id: NodeId| {
         uses[id.index()] -= 1;
@@ -107,7 +111,14 @@ pub fn evaluate_nodes(core: &Core, sizes: &Sizes, sources: &[Array], wanted: &[N
             }
             _ => {}
         }
-        let value = compute(&node.kind, &node.ty, args, sizes, sources).map_err(blame)?;
+        let value = if node.args.iter().chain([&id]).any(|it| accumulators[it.index()]) {
+            let args = args.into_iter().map(|arg| bias::cast(arg, DType::F32)).collect::<error::Result<_>>()?;
+            let ty = Type { dtype: DType::F32, ..node.ty.clone() };
+            let wide = compute(&node.kind, &ty, args, sizes, sources).map_err(blame)?;
+            if accumulators[id.index()] { wide } else { bias::cast(wide, node.ty.dtype)? }
+        } else {
+            compute(&node.kind, &node.ty, args, sizes, sources).map_err(blame)?
+        };
         values[id.index()] = Some(value);
     }
     wanted.iter().map(|&id| Ok(take(&mut values, id).to_array()?)).collect()

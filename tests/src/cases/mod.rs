@@ -29,6 +29,7 @@ topics!(
     formulas,
     functions,
     gradients,
+    halves,
     host,
     indexing,
     inspecting,

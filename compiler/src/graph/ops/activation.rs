@@ -19,7 +19,11 @@ operations! {
         }
 
         /// `x` where it is positive, and otherwise `slope * x`. With a tensor for `slope` this is PReLU.
-        LeakyRelu: pub fn leaky_relu(x: Tensor<'g>, slope: Operand<'g> = 0.01) { Ok(x.gt(0).select(x, x * slope)) }
+        LeakyRelu: pub fn leaky_relu(x: Tensor<'g>, slope: Operand<'g> = 0.01) {
+            // A number would be rounded to fit a half.
+            let wide = if let Operand::Number(_) = slope { x.cast(x.dtype().computed_as()) } else { x };
+            Ok(wide.gt(0).select(wide, wide * slope).cast(x.dtype()))
+        }
 
         /// `x` where it is positive, and otherwise `alpha * (exp(x) - 1)`.
         Elu: pub fn elu(x: Tensor<'g>, alpha: f64 = 1.0) { x.widely("elu", |x| x.gt(0).select(x, x.expm1() * alpha)) }

@@ -50,8 +50,7 @@ operations! {
             });
             let lengths: Shape = lengths.collect();
             x.graph.require_shape(&lengths).map_err(|error| error.help("use less padding"))?;
-            let spread = spread(x, weight, &slides, &lengths, &groups, Gradient::Own);
-            Ok(bias.map_or(spread, |bias| add_bias(spread, bias, |index| index[1].clone())))
+            Ok(spread(x, weight, bias, &slides, &lengths, &groups, Gradient::Own))
         }
     }
 }
@@ -236,7 +235,8 @@ fn correlate<'g>(
     let mut product = x.graph.node(Kind::Matmul, &[patches, weights]);
     if gradient == Gradient::Own {
         product = product.own_gradient([x, weights], |dy, _| {
-            let dx = spread(dy.view(images.clone()), weight, slides, &from[2..].into(), groups, Gradient::Derived);
+            let dx =
+                spread(dy.view(images.clone()), weight, None, slides, &from[2..].into(), groups, Gradient::Derived);
             [dx, patches.t().matmul(dy)]
         });
     }
@@ -311,6 +311,7 @@ fn euclid(a: i64, b: i64) -> (i64, i64) {
 fn spread<'g>(
     x: Tensor<'g>,
     weight: Tensor<'g>,
+    bias: Option<Tensor<'g>>,
     slides: &[Slide],
     lengths: &Shape,
     groups: &Size,
@@ -338,8 +339,15 @@ fn spread<'g>(
             let plane = [&channel[0] * &inputs + &index[1], channel[1 + phases.len()].clone()];
             plane.into_iter().chain(phases.iter().enumerate().map(tap)).collect()
         }));
+        // Each piece takes the bias itself, before its sums are rounded.
+        let bias = bias.map(|bias| {
+            bias.view(View::new([channels.elements()].into(), |index| {
+                let channel = channels.unflatten(&index[0]);
+                vec![&channel[0] * outputs + &channel[1 + phases.len()]]
+            }))
+        });
         let piece =
-            correlate(x, weight, None, &inner, &phases.iter().map(|it| &it.windows).collect(), groups, gradient);
+            correlate(x, weight, bias, &inner, &phases.iter().map(|it| &it.windows).collect(), groups, gradient);
 
         let (index, mut mask) = (result.indices(), Vec::new());
         let located =
@@ -347,7 +355,16 @@ fn spread<'g>(
         let (phase, window): (Vec<_>, Vec<_>) = located.unzip();
         let (group, output) = index[1].div_mod(outputs);
         let channel = channels.flatten(&[vec![group], phase, vec![output]].concat());
-        piece.view(View::masked(result.clone(), [vec![index[0].clone(), channel], window].concat(), mask))
+        (piece, View::masked(result.clone(), [vec![index[0].clone(), channel], window].concat(), mask))
     });
-    pieces.reduce(|sum, piece| sum + piece).unwrap_or(x.graph.placeholder())
+    let Some(bias) = bias else {
+        let placed = pieces.map(|(piece, place)| piece.view(place));
+        return placed.reduce(|sum, piece| sum + piece).unwrap_or(x.graph.placeholder());
+    };
+    // What no piece reaches is the bias alone.
+    let unreached = bias.cast(x.dtype()).view(View::new(result.clone(), |index| vec![index[1].clone()]));
+    pieces.fold(unreached, |rest, (piece, place)| match place.mask.is_empty() {
+        true => piece.view(place),
+        false => x.graph.ones(DType::Bool, piece.extents()).view(place.clone()).select(piece.view(place), rest),
+    })
 }

@@ -134,7 +134,15 @@ operations! {
         Ge: pub fn ge(x: Operand<'g>, y: Operand<'g>) { map(Func::Le, [y, x]) }
 
         /// The quotient, rounded towards 0 as in C. An integer divided by 0 gives 0.
-        TruncDiv: pub fn trunc_div(x: Operand<'g>, y: Operand<'g>) { rounded(Func::Trunc, map(Func::Div, [x, y])?) }
+        TruncDiv: pub fn trunc_div(x: Operand<'g>, y: Operand<'g>) {
+            let quotient = map(Func::Div, [x, y])?;
+            if !quotient.dtype().is_half() {
+                return rounded(Func::Trunc, quotient);
+            }
+            // Rounded to a half, a quotient that is just short of a whole number would reach it.
+            let [x, y] = quotient.graph.unify([x, y])?;
+            of_two_floats("trunc_div", x, y.into(), |x, y| (x / y).trunc())
+        }
 
         /// `x * x`.
         Square: pub fn square(x: Tensor<'g>) { map(Func::Mul, [x, x]) }
