@@ -12,9 +12,12 @@ use crate::known::{Element, Known};
 /// The most elements that a known tensor has. Anything larger is left to the compiler.
 pub const LIMIT: usize = 1024;
 
-/// The outputs of `core`, which has no sources, if they are small and can be known.
-pub fn outputs(core: &Core) -> Option<Vec<Known>> {
-    core.results().try_for_each(|output| small_shape(&core[output]).map(drop))?;
+/// The same, in a model that cannot be imported without a larger one.
+pub const RAISED_LIMIT: usize = 1 << 20;
+
+/// The outputs of `core`, which has no sources, if they have at most `limit` elements and can be known.
+pub fn outputs(core: &Core, limit: usize) -> Option<Vec<Known>> {
+    core.results().try_for_each(|output| small_shape(&core[output], limit).map(drop))?;
     // Few elements can take any amount of work, as those of a pooling with a vast window do.
     let is_modest = |node: &Node| node.ty.shape.elements().at_most(&(LIMIT * LIMIT).into());
     if core.interface.symbols.is_empty() && core.live().all(|id| is_modest(&core[id])) {
@@ -28,12 +31,12 @@ pub fn outputs(core: &Core) -> Option<Vec<Known>> {
     core.results().map(|output| values[output.index()].clone()).collect()
 }
 
-fn small_shape(node: &Node) -> Option<Vec<usize>> {
-    node.ty.shape.eval(&Sizes::new()).filter(|shape| shape.iter().product::<usize>() <= LIMIT)
+fn small_shape(node: &Node, limit: usize) -> Option<Vec<usize>> {
+    node.ty.shape.eval(&Sizes::new()).filter(|shape| shape.iter().product::<usize>() <= limit)
 }
 
 fn evaluate(node: &Node, args: &[&Known]) -> Option<Known> {
-    let (dtype, shape) = (node.ty.dtype, small_shape(node)?);
+    let (dtype, shape) = (node.ty.dtype, small_shape(node, LIMIT)?);
     let elements = indices(&shape).map(|index| element(&node.kind, dtype, args, &index)).collect::<Option<_>>()?;
     Some(Known { dtype, shape, elements })
 }

@@ -183,7 +183,8 @@ fn is_positive(size: &Size) -> Size {
     size.maximum(&Size::ZERO).minimum(&Size::ONE)
 }
 
-fn is_zero(size: &Size) -> Size {
+/// 1 where `size` is 0, and otherwise 0.
+pub fn is_zero(size: &Size) -> Size {
     Size::ONE - is_positive(size) - is_positive(&(size * -1))
 }
 

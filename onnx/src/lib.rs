@@ -16,6 +16,7 @@ mod ops;
 mod order;
 mod proto;
 mod scope;
+mod source;
 mod survey;
 #[cfg(test)]
 mod tests;

@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use symfuse_compiler::array::Array;
 use symfuse_compiler::dtype::DType;
-use symfuse_compiler::error::{Error, Location, Result};
+use symfuse_compiler::error::{Error, Location, Result, printable};
 use symfuse_compiler::graph::{Dim, Graph, Tensor};
 use symfuse_compiler::scalar::Number;
 use symfuse_compiler::size::Size;
@@ -56,7 +56,8 @@ impl<'a, 'g> Node<'a, 'g> {
             let text =
                 (value.holds == Holds::Text as i32).then(|| format!(" = {:?}", String::from_utf8_lossy(&value.text)));
             return Err(Error::new(format!(
-                "the attribute {attribute}{} of {name} is not supported",
+                "the attribute {}{} of {name} is not supported",
+                printable(attribute),
                 text.unwrap_or_default()
             )));
         }
@@ -173,6 +174,11 @@ impl<'g> Node<'_, 'g> {
     pub fn fixed(&self, size: Dim<'g>, what: &str) -> Result<i64> {
         let causes = || Size::from(size).symbols().iter().map(|name| Cause::Size(name.to_string())).collect();
         size.as_constant().ok_or_else(|| self.scope.importer.unknown(causes(), what))
+    }
+
+    /// The value of a size, if the inputs that are at hand tell it.
+    pub fn at_hand(&self, size: Dim<'g>) -> Option<i64> {
+        Size::from(size).eval(&self.scope.importer.at_hand)
     }
 
     fn only<T: Copy>(&self, at: usize, elements: Vec<T>) -> Result<T> {

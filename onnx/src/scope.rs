@@ -66,7 +66,7 @@ impl<'a, 'g> Scope<'a, 'g> {
     /// The elements of a `Constant` or of a subgraph's initialiser. Many become a weight, except in a loop's body.
     pub fn constant(&self, name: &str, array: Array) -> Value<'g> {
         match array.len() {
-            ..=fold::LIMIT => Known::from(&array).into(),
+            count if count <= self.importer.known_limit() => Known::from(&array).into(),
             _ if self.repeated => self.g.constant(array).into(),
             _ => self.importer.weight(self.g, name, array.dtype(), array),
         }
@@ -157,7 +157,7 @@ impl<'a, 'g> Scope<'a, 'g> {
         let declared =
             |name: &str| function.attributes.iter().any(|it| it == name) || defaults.clone().any(|it| it.0 == name);
         if let Some((name, _)) = attributes.iter().find(|(name, _)| !declared(name)) {
-            return Err(Error::new(format!("the function {} has no attribute {name:?}", function.name)));
+            return Err(Error::new(format!("the function {:?} has no attribute {name:?}", function.name)));
         }
         let arguments: Vec<_> = attributes.iter().copied().chain(defaults).collect();
         let opset = proto::standard_version(&function.opsets).unwrap_or(self.opset);
@@ -197,7 +197,7 @@ impl<'a, 'g> Scope<'a, 'g> {
         for (at, output) in outputs.iter().enumerate() {
             g.output(at.to_string(), output.tensor(&g).ok()?);
         }
-        fold::outputs(&g.core().ok()?)
+        fold::outputs(&g.core().ok()?, self.importer.known_limit())
     }
 
     /// Whether a node computes on halves, in a model whose products are narrowed.

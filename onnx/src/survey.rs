@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::ops::RangeInclusive;
 
-use symfuse_compiler::error::{Error, Result};
+use symfuse_compiler::error::{Error, Result, printable};
 
 use crate::{ops, proto};
 
@@ -32,11 +32,15 @@ pub fn check(model: &proto::Model, graph: &proto::Graph) -> Result<()> {
     if missing.is_empty() {
         return Ok(());
     }
-    let counted =
-        |(name, count): (&String, &usize)| format!("{name} ({count} node{})", if *count == 1 { "" } else { "s" });
+    let counted = |(name, count): (&String, &usize)| {
+        format!("{} ({count} node{})", printable(name), if *count == 1 { "" } else { "s" })
+    };
     let list: Vec<_> = missing.iter().map(counted).collect();
-    Err(Error::new(format!("the model needs operators that are not supported: {}", list.join(", ")))
-        .help("docs/onnx.md lists those that are; a model that a runtime has optimised often needs that runtime's own"))
+    let help = match missing.keys().any(|name| name.starts_with("com.microsoft")) {
+        true => "those of com.microsoft are onnxruntime's own; use the model as it was before that optimised it",
+        false => "docs/onnx.md lists those that are",
+    };
+    Err(Error::new(format!("the model needs operators that are not supported: {}", list.join(", "))).help(help))
 }
 
 fn check_opset(node: &proto::Node, operator: &ops::Operator, opsets: &[proto::Opset]) -> Result<()> {

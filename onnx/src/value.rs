@@ -85,6 +85,8 @@ pub enum Cause {
     Loop(String),
     /// It depends on this named size, which would have to be a number.
     Size(String),
+    /// It depends on nothing but a tensor with too many elements, and the limit would have to be raised.
+    Limit,
 }
 
 /// For each value, the causes of its own and the values that it was computed from.

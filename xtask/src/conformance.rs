@@ -1,4 +1,4 @@
-//! ONNX's node tests, which its Python package generates into `target/`.
+//! ONNX's node tests, which its Python package generates into `target/`, and the cases of `reported.py`.
 
 use std::ffi::OsString;
 use std::fs;
@@ -23,6 +23,7 @@ pub fn run(arguments: &[OsString]) -> Result<()> {
         crate::run(Command::new(&python).arg(&script).arg("export").arg(&cases))?;
         fs::copy(requirements, installed)?;
     }
+    crate::run(Command::new(&python).arg(source.join("reported.py")).arg(&cases))?;
     let mut judge = nvrtc::Found::by(&symfuse)?.command(python)?;
     judge.env("SYMFUSE_CACHE_DIR", cargo::target()?.join("kernel-cache"));
     crate::run(judge.arg(script).arg("run").arg(cases).arg("--program").arg(symfuse).args(arguments))

@@ -1,7 +1,7 @@
 //! The bias of a `Linear` or a `Conv` of halves, which joins the product's `F32` accumulator before that is rounded.
 //!
 //! Such an operation expands into a product and a sum in halves, since that is what tensor cores and libraries take, and
-//! a kernel adds the bias in its epilogue. Rounding between the two could overflow, or lose all that the bias leaves.
+//! a fused kernel adds the bias in its epilogue. Rounding between the two could overflow, or lose all that the bias leaves.
 
 use crate::dtype::DType;
 use crate::error::Result;

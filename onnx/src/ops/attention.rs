@@ -70,7 +70,8 @@ fn attention<'g>(n: &Node<'_, 'g>) -> Result<Vec<Tensor<'g>>> {
     let weights = masked.max(-1).unsqueeze(-1).eq(f64::NEG_INFINITY).select(0, masked.softmax(-1));
     let shown = usize::try_from(shown).ok().and_then(|shown| [plain, capped, masked, weights].get(shown).copied());
     let shown = shown.ok_or_else(|| Error::new("qk_matmul_output_mode must be from 0 to 3"))?;
-    Ok(vec![merged(weights.cast(v.dtype()).matmul(share_heads(v, 1, q.dim(1)))), k, v, shown.cast(q.dtype())])
+    let y = weights.matmul(share_heads(v, 1, q.dim(1)).cast(weights.dtype())).cast(v.dtype());
+    Ok(vec![merged(y), k, v, shown.cast(q.dtype())])
 }
 
 /// What is done to the scores of an `Attention`. Each broadcasts to `[batch, heads, queries, keys]`.

@@ -8,8 +8,8 @@ use symfuse_compiler::limits;
 use super::{ensure, operators};
 use crate::known::Known;
 use crate::node::Node;
-use crate::proto;
 use crate::value::{Cause, Value};
+use crate::{data, proto};
 
 operators! {
     /// If the condition is not known, both branches are computed, and their outputs must have the same shapes.
@@ -53,6 +53,7 @@ fn repeat<'g>(n: &Node<'_, 'g>) -> Result<Vec<Value<'g>>> {
     let trips = if enters { trips.map(|trips| trips.max(0)) } else { Some(n.g.dim(0)) };
     let cause = Cause::Loop(n.place.to_string());
     match trips {
+        Some(trips) if trips == 0 => skipped(n, body, state),
         Some(trips) if !n.scope.importer.removed.contains(&cause) && state.iter().all(|it| it.ty(n.g).is_some()) => {
             rolled(n, body, trips, &state, cause)
         }
@@ -83,6 +84,29 @@ fn rolled<'g>(
         finish(n, step, &state, &outputs[1..], |_| 0)
     })?;
     Ok(results.into_iter().map(Value::from).collect())
+}
+
+/// The results of a loop of no trips: its first state, and no slices of the types that the body would give.
+fn skipped<'g>(n: &Node<'_, 'g>, body: &proto::Graph, mut state: Vec<Value<'g>>) -> Result<Vec<Value<'g>>> {
+    let declared = body.outputs[1 + state.len()..].iter().map(|output| {
+        let ty = output.ty.as_ref()?.tensor.as_ref()?;
+        let extents = ty.shape.as_ref()?.dims.iter().map(|it| Some(n.g.dim(it.value.filter(|&it| it >= 0)?)));
+        Some((data::dtype(ty.data_type.into()).ok()?, extents.collect::<Option<_>>()?))
+    });
+    let types: Vec<(_, Vec<_>)> = match declared.collect() {
+        Some(types) => types,
+        None => {
+            // Nothing in the body is computed. It is given no known values, with which it could index what is empty.
+            let unknown = |value: &Value<'g>| value.tensor(n.g).map_or(value.clone(), Value::from);
+            let inputs = [unknown(&known(0i64)), known(true)].into_iter().chain(state.iter().map(unknown));
+            let outputs = in_body(n, body, inputs.collect())?;
+            let slices =
+                outputs[1 + state.len()..].iter().map(|slice| slice.tensor(n.g).map(|x| (x.dtype(), x.shape())));
+            slices.collect::<Result<_>>()?
+        }
+    };
+    state.extend(types.into_iter().map(|(dtype, shape)| n.g.zeros(dtype, [vec![n.g.dim(0)], shape].concat()).into()));
+    Ok(state)
 }
 
 fn unrolled<'g>(

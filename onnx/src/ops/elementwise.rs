@@ -19,8 +19,8 @@ operators! {
     "Pow" => |n| both(n, pow)?;
     "Max" => |n| all(n, Tensor::maximum)?;
     "Min" => |n| all(n, Tensor::minimum)?;
-    "Sum" => |n| all(n, Add::add)?;
-    "Mean" => |n| all(n, Add::add)? / n.inputs() as f64;
+    "Sum" => |n| total(n)?.cast(n.ty(0)?.0);
+    "Mean" => |n| (total(n)? / n.inputs() as f64).cast(n.ty(0)?.0);
     "Equal" => |n| both(n, Tensor::eq)?;
     "Greater" => |n| both(n, Tensor::gt)?;
     "GreaterOrEqual" => |n| both(n, Tensor::ge)?;
@@ -35,7 +35,7 @@ operators! {
     "BitwiseXor" => |n| both(n, BitXor::bitxor)?;
     "BitwiseNot" => |n| !n.x(0)?;
     "BitShift" => |n| shift(n)?;
-    "Where" => |n| select(aligned(n.xs()?));
+    "Where" => |n| select(aligned(n, n.xs()?));
     "Clip" => |n| clip(n)?;
     "Cast" => |n| cast(n)?.cast(data::dtype(n.required("to", Node::try_int)?)?);
     "CastLike" Like => |n| cast(n)?.cast(n.ty(1)?.0);
@@ -92,7 +92,7 @@ operators! {
 }
 
 fn both<'g>(n: &Node<'_, 'g>, combine: impl Fn(Tensor<'g>, Tensor<'g>) -> Tensor<'g>) -> Result<Tensor<'g>> {
-    let [x, y] = aligned(n.xs()?);
+    let [x, y] = aligned(n, n.xs()?);
     Ok(combine(x, y))
 }
 
@@ -100,9 +100,14 @@ fn both<'g>(n: &Node<'_, 'g>, combine: impl Fn(Tensor<'g>, Tensor<'g>) -> Tensor
 fn all<'g>(n: &Node<'_, 'g>, combine: impl Fn(Tensor<'g>, Tensor<'g>) -> Tensor<'g>) -> Result<Tensor<'g>> {
     let first = n.x(0)?;
     Ok(n.rest(1)?.into_iter().fold(first, |x, y| {
-        let [x, y] = aligned([x, y]);
+        let [x, y] = aligned(n, [x, y]);
         combine(x, y)
     }))
+}
+
+/// The sum of all the inputs, in the dtype that they are computed in.
+fn total<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
+    all(n, |sum, x| wide(sum) + wide(x))
 }
 
 fn select([condition, x, y]: [Tensor<'_>; 3]) -> Tensor<'_> {

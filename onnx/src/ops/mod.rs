@@ -1,6 +1,7 @@
 //! The table of operators, one file to a family, and what many of them share.
 
 mod attention;
+mod broadcast;
 mod control;
 mod create;
 mod elementwise;
@@ -22,8 +23,9 @@ use std::sync::LazyLock;
 use symfuse_compiler::dtype::DType::F64;
 use symfuse_compiler::error::{Error, Result};
 use symfuse_compiler::graph::{Dim, Tensor};
-use symfuse_compiler::size::{Atom, Size};
+use symfuse_compiler::size::Size;
 
+use self::broadcast::{aligned, lined_up};
 use crate::node::Node;
 use crate::value::Value;
 
@@ -163,27 +165,4 @@ fn move_axis(x: Tensor<'_>, from: usize, to: usize) -> Tensor<'_> {
     let mut order: Vec<_> = (0..x.rank()).filter(|&axis| axis != from).collect();
     order.insert(to.min(order.len()), from);
     if from == to { x } else { x.permute(order) }
-}
-
-/// `x`, ready to broadcast with `shape`.
-///
-/// A model often spells one size in two ways, as with `length` and `min(length, 512)` for a slice of a table. The graph
-/// would have to allow for either being 1, and every later size would carry that. So unless both are plain names they
-/// are required to be equal, which is checked when the sizes are bound, and the simpler spelling is kept.
-fn lined_up<'g>(x: Tensor<'g>, shape: &[Dim<'g>]) -> Tensor<'g> {
-    let plain = |size: &Size| matches!(size.as_atom(), Some(Atom::Symbol(_)));
-    let rank = |size: &Size| (!plain(size), size.weight(), size.clone());
-    let mut simplest = x.shape();
-    for (size, &other) in simplest.iter_mut().rev().zip(shape.iter().rev()) {
-        let (a, b) = (Size::from(*size), Size::from(other));
-        if a.as_constant().is_none() && b.as_constant().is_none() && !plain(&a) && rank(&b) < rank(&a) {
-            *size = other;
-        }
-    }
-    if simplest == x.shape() { x } else { x.expect_shape(simplest, "an operand") }
-}
-
-/// The tensors, each [`lined_up`] with the others.
-fn aligned<const N: usize>(tensors: [Tensor<'_>; N]) -> [Tensor<'_>; N] {
-    tensors.map(|x| tensors.iter().fold(x, |x, other| lined_up(x, &other.shape())))
 }

@@ -4,7 +4,7 @@ use symfuse_compiler::dtype::DType::{self, F32, I32, U8};
 use symfuse_compiler::error::Result;
 use symfuse_compiler::graph::Tensor;
 
-use super::{along, axis_of, ensure, operators, product, window};
+use super::{along, axis_of, ensure, operators, product, wide, window};
 use crate::node::Node;
 
 operators! {
@@ -78,7 +78,7 @@ fn per_row(parameter: Tensor<'_>) -> Tensor<'_> {
 }
 
 fn matmul<'g>(n: &Node<'_, 'g>, a: [usize; 2], b: [usize; 2]) -> Result<Tensor<'g>> {
-    Ok(product::matmul(centred(n, a, |zero| Ok(per_row(zero)))?, centred(n, b, Ok)?))
+    Ok(product::matmul(n, centred(n, a, |zero| Ok(per_row(zero)))?, centred(n, b, Ok)?))
 }
 
 fn conv<'g>(n: &Node<'_, 'g>, x: [usize; 2], weight: [usize; 2], bias: Option<Tensor<'g>>) -> Result<Tensor<'g>> {
@@ -93,6 +93,6 @@ fn linear_conv<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
 
 /// The `I32` `sums` of products of two scales, in the scale and zero point that are inputs 6 and 7.
 fn requantise<'g>(n: &Node<'_, 'g>, sums: Tensor<'g>, a: Tensor<'g>, b: Tensor<'g>) -> Result<Tensor<'g>> {
-    let (factor, zero) = (a * b / n.x(6)?, n.x(7)?);
+    let (factor, zero) = (wide(a) * wide(b) / wide(n.x(6)?), n.x(7)?);
     Ok(rounded(sums.cast(F32) * factor.cast(F32), Some(zero), zero.dtype()))
 }

@@ -1,5 +1,7 @@
 //! Recurrent layers. The inputs of all steps are projected in one product, and the rest is a loop.
 
+use std::vec::IntoIter;
+
 use symfuse_compiler::dtype::DType::I64;
 use symfuse_compiler::error::{Error, Result};
 use symfuse_compiler::graph::{Loop, Tensor};
@@ -8,15 +10,12 @@ use super::{ensure, move_axis, operators, wide};
 use crate::node::Node;
 
 operators! {
-    /// The activations are `Sigmoid`, `Tanh`, `Relu`, `Softsign` and `Softplus`.
     "RNN" => |n| layer(n, &["Tanh"], 1, rnn)?;
-    /// As `RNN`.
     "GRU" => |n| layer(n, &["Sigmoid", "Tanh"], 1, gru)?;
-    /// As `RNN`.
     "LSTM" => |n| layer(n, &["Sigmoid", "Tanh", "Tanh"], 2, lstm)?;
 }
 
-type Activation<'g> = fn(Tensor<'g>) -> Tensor<'g>;
+type Activation<'g> = Box<dyn Fn(Tensor<'g>) -> Tensor<'g>>;
 
 /// The parameters of one direction.
 struct Cell<'c, 'g> {
@@ -62,15 +61,25 @@ fn lstm<'g>(n: &Node<'_, 'g>, cell: &Cell<'_, 'g>, x: Tensor<'g>, state: &[Tenso
     vec![gate(output, 1, memory) * cell.activations[2](memory), memory]
 }
 
-fn activation<'g>(name: &str) -> Result<Activation<'g>> {
-    Ok(match &*name.to_lowercase() {
-        "sigmoid" => Tensor::sigmoid,
-        "tanh" => Tensor::tanh,
-        "relu" => Tensor::relu,
-        "softsign" => Tensor::softsign,
-        "softplus" => Tensor::softplus,
-        _ => return Err(Error::new(format!("the activation {name} is not supported"))),
-    })
+/// The activation called `name`, which takes from `alphas` and `betas` only the parameters that it has.
+fn activation<'g>(name: &str, alphas: &mut IntoIter<f64>, betas: &mut IntoIter<f64>) -> Result<Activation<'g>> {
+    let mut alpha = |default: f32| alphas.next().unwrap_or(default.into());
+    let mut beta = |default: f32| betas.next().unwrap_or(default.into());
+    let (function, a, b): (fn(Tensor<'_>, f64, f64) -> Tensor<'_>, _, _) = match &*name.to_lowercase() {
+        "sigmoid" => (|x, _, _| x.sigmoid(), 0.0, 0.0),
+        "tanh" => (|x, _, _| x.tanh(), 0.0, 0.0),
+        "relu" => (|x, _, _| x.relu(), 0.0, 0.0),
+        "softsign" => (|x, _, _| x.softsign(), 0.0, 0.0),
+        "softplus" => (|x, _, _| x.softplus(), 0.0, 0.0),
+        "elu" => (|x, a, _| x.elu(a), alpha(1.0), 0.0),
+        "leakyrelu" => (|x, a, _| x.leaky_relu(a), alpha(0.01), 0.0),
+        "thresholdedrelu" => (|x, a, _| x.gt(a).select(x, 0), alpha(1.0), 0.0),
+        "affine" => (|x, a, b| x * a + b, alpha(1.0), beta(0.0)),
+        "hardsigmoid" => (|x, a, b| (x * a + b).clip(0, 1), alpha(0.2), beta(0.5)),
+        "scaledtanh" => (|x, a, b| (x * b).tanh() * a, alpha(1.0), beta(1.0)),
+        _ => return Err(Error::new(format!("the activation {name:?} is not supported"))),
+    };
+    Ok(Box::new(move |x| function(x, a, b)))
 }
 
 /// A layer with these default activations, whose state is `states` tensors.
@@ -81,7 +90,10 @@ fn layer<'g>(n: &Node<'_, 'g>, defaults: &[&str], states: usize, advance: Advanc
         _ => &[false, true],
     };
     let names = n.texts("activations").unwrap_or_else(|| defaults.repeat(2));
-    let activations = names.into_iter().map(activation).collect::<Result<Vec<_>>>()?;
+    let [mut alphas, mut betas] =
+        ["activation_alpha", "activation_beta"].map(|name| n.floats(name).unwrap_or_default().into_iter());
+    let activations = names.into_iter().map(|name| activation(name, &mut alphas, &mut betas));
+    let activations = activations.collect::<Result<Vec<_>>>()?;
     ensure(activations.len() >= defaults.len() * directions.len(), "there are too few activations")?;
 
     // Time or the direction comes first, and then the batch.

@@ -3,8 +3,10 @@
 use symfuse_compiler::dtype::DType::{Bool, F32};
 use symfuse_compiler::error::{Error, Result};
 use symfuse_compiler::graph::{Dim, Span, Tensor};
+use symfuse_compiler::size::Size;
 
-use super::{axes_of, axis_of, elements, ensure, lined_up, operators};
+use super::{aligned, axes_of, axis_of, elements, ensure, operators};
+use crate::known::is_zero;
 use crate::node::Node;
 
 operators! {
@@ -18,7 +20,7 @@ operators! {
     "Unsqueeze" Keeps => |n| unsqueeze(n)?;
     "Transpose" Keeps => |n| transpose(n)?;
     /// The shape must be known.
-    "Expand" Keeps => |n| expand(n.x(0)?, &n.sizes(1)?);
+    "Expand" Keeps => |n| expand(n, n.x(0)?, &n.sizes(1)?);
     /// The counts must be known.
     "Tile" Keeps => |n| n.x(0)?.tile(n.sizes(1)?);
     "Concat" Keeps => |n| concat(n.rest(0)?, n.required("axis", Node::try_int)?)?;
@@ -37,8 +39,21 @@ operators! {
 
 fn reshape<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
     let (x, allow_zero) = (n.x(0)?, n.flag("allowzero", false));
-    let size = |(axis, size): (usize, Dim<'g>)| if size == 0 && !allow_zero { x.dim(axis) } else { size };
-    Ok(x.reshape(n.sizes(1)?.into_iter().enumerate().map(size).collect::<Vec<_>>()))
+    let (from, target) = (x.shape(), n.sizes(1)?);
+    let own = Size::from(elements(x, &from)).symbols();
+    // A 0 copies the size of the axis and a -1 is worked out, also if they are computed. A size that is computed from
+    // those of `x` is taken to be no such code, as it would otherwise burden every later one.
+    let size = |(axis, size): (usize, Dim<'g>)| match (n.at_hand(size), from.get(axis).filter(|_| !allow_zero)) {
+        (Some(-1), _) => n.fixed(size, "a -1 in the shape of a Reshape").map(|open| n.g.dim(open)),
+        _ if size == 0 && !allow_zero => Ok(x.dim(axis)),
+        (at_hand, Some(&copied))
+            if copied != size && (at_hand == Some(0) || !Size::from(size).symbols().is_subset(&own)) =>
+        {
+            Ok(size + copied * is_zero(&size.into()))
+        }
+        _ => Ok(size),
+    };
+    Ok(x.reshape(target.into_iter().enumerate().map(size).collect::<Result<Vec<_>>>()?))
 }
 
 /// `x` as a matrix whose columns are the axes from `axis` on.
@@ -73,10 +88,9 @@ fn transpose<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
 }
 
 /// Unlike NumPy's `broadcast_to`, this stretches `shape` too.
-fn expand<'g>(x: Tensor<'g>, shape: &[Dim<'g>]) -> Tensor<'g> {
-    let x = lined_up(x, shape);
-    let target = lined_up(x.graph().zeros(Bool, shape), &x.shape());
-    x.broadcast_to((target | x.graph().zeros(Bool, x.shape())).shape())
+fn expand<'g>(n: &Node<'_, 'g>, x: Tensor<'g>, shape: &[Dim<'g>]) -> Tensor<'g> {
+    let [x, target] = aligned(n, [x, n.g.zeros(Bool, shape)]);
+    x.broadcast_to((target | n.g.zeros(Bool, x.shape())).shape())
 }
 
 pub fn concat(mut parts: Vec<Tensor<'_>>, axis: i64) -> Result<Tensor<'_>> {
@@ -120,7 +134,13 @@ fn slice<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
             Some(..=-0x4000_0000_0000_0000) => -length - 1,
             _ => end,
         };
-        x = x.slice_step(axis, Span::from((tamed(start), tamed(end))), step);
+        // Backwards from before the first element NumPy takes nothing, but ONNX starts at the first.
+        let start = match tamed(start) {
+            start if step > 0 || Size::from(-1).at_most(&start.into()) => start,
+            start if Size::from(start).at_most(&Size::from(-1)) => (start + length).max(0),
+            start => start.max(-length),
+        };
+        x = x.slice_step(axis, Span::from((start, tamed(end))), step);
     }
     Ok(x)
 }

@@ -4,7 +4,7 @@ use symfuse_compiler::dtype::DType::{Bool, I64};
 use symfuse_compiler::error::Result;
 use symfuse_compiler::graph::{Combine, Conv, Dim, Pool, Tensor};
 
-use super::{along, elements, ensure, operators, widely};
+use super::{along, elements, ensure, operators, wide, widely};
 use crate::node::Node;
 
 operators! {
@@ -150,8 +150,9 @@ fn causal_conv<'g>(n: &Node<'_, 'g>) -> Result<Vec<Tensor<'g>>> {
     let ([_, channels, length], history) = (x.dims(), (weight.dim(2) - 1) * dilation);
     let padded = n.optional(3)?.map_or_else(|| x.pad(2, history, 0), |past| n.g.concat([past, x], 2));
     let (bias, silu) = (n.optional(2)?, n.choice("activation", &["none", "silu", "swish"]) != "none");
-    let y = if length == 0 { x } else { padded.conv(weight, bias, Conv::new().groups(channels).dilation(dilation)) };
-    Ok(vec![if silu { y.silu() } else { y }, padded.narrow(2, length, history)])
+    let options = Conv::new().groups(channels).dilation(dilation);
+    let y = if length == 0 { x } else { wide(padded).conv(wide(weight), bias.map(wide), options) };
+    Ok(vec![if silu { y.silu() } else { y }.cast(x.dtype()), padded.narrow(2, length, history)])
 }
 
 fn max_pool<'g>(n: &Node<'_, 'g>) -> Result<Vec<Tensor<'g>>> {

@@ -1,5 +1,8 @@
 //! Tiny models for what ONNX's own node tests leave out: dynamic axes, binding, functions and refusals.
 
+mod halves;
+mod sizes;
+
 use bytes::Bytes;
 use prost::Message;
 use symfuse_compiler::array::Array;
@@ -155,7 +158,7 @@ fn a_slice_of_a_table_keeps_the_plain_size() {
     assert_eq!(core[core.outputs[0].1].ty.to_string(), "f32[n]");
     assert_eq!(run(&imported, &[("x", counting(&[3]))]), Ok(floats(&[3], &[0., 2., 4.])));
     let too_long = core.interface.bind(&[("n".into(), 5)].into(), &[]);
-    refusal(too_long, &["shape [n], but has [min(4, n)] (with n = 5)", "tiny.onnx, Add \"y\""]);
+    refusal(too_long, &["cannot broadcast [min(4, n)] to [n] (with n = 5)", "tiny.onnx, Add \"y\""]);
 }
 
 #[test]
@@ -289,6 +292,35 @@ fn nothing_about_a_node_is_ignored() {
 }
 
 #[test]
+fn advice_is_given_only_where_it_applies() {
+    let reshaping = model(&[("x", DType::F32, "n"), ("target", DType::I64, "k")], &[], nodes("y = Reshape x target"));
+    let help = |supplied: &[(&str, Array)]| import(&reshaping, supplied).unwrap_err().help.unwrap();
+    assert!(help(&[]).starts_with("supply \"target\""));
+    assert!(help(&[("target", ints(&[1; 2000]))]).ends_with("\"target\" has 2000"));
+    assert!(help(&[("target", floats(&[1], &[0.5]))]).contains("does not have the dtype"));
+
+    // Nobody can `cast` or `transpose` in a file that they are given.
+    let mixed = model(&[("x", DType::F32, "2"), ("i", DType::I64, "2")], &[], nodes("y = Add x i"));
+    assert_eq!(import(&mixed, &[]).unwrap_err().help, None);
+    refusal(import(&model(&[("x", DType::F32, "")], &[], nodes("y = Odd\u{1b} x")), &[]), &[r"Odd\u{1b} (1 node)"]);
+}
+
+#[test]
+fn gates_take_their_parameters_in_turn() {
+    let texts = ["HardSigmoid", "Relu", "Affine"].map(|name| name.as_bytes().to_vec().into()).into();
+    let list = |name, floats: &[f32]| Attribute { floats: floats.into(), ..attribute(name, Holds::Floats) };
+    let gates = [
+        Attribute { texts, ..attribute("activations", Holds::Texts) },
+        list("activation_alpha", &[0.25, 3.0]),
+        list("activation_beta", &[0.25, 1.0]),
+    ];
+    let weights = [("w", floats(&[1, 4, 1], &[1.0; 4]))];
+    let imported = import(&model(&[("x", DType::F32, "1 1 1")], &weights, vec![node("y = LSTM x w w", gates)]), &[]);
+    // Each gate is 0.5, and so is the memory.
+    assert_eq!(run(&imported.unwrap(), &[("x", floats(&[1, 1, 1], &[1.0]))]), Ok(floats(&[1; 4], &[1.25])));
+}
+
+#[test]
 fn nodes_come_in_any_order_but_not_in_a_cycle_or_twice() {
     let of = |all| import(&model(&[("x", DType::F32, "2")], &[("yes", true.into())], all), &[]);
     let branch = |name| subgraph(name, "", nodes("c = Neg twice"), "c");
@@ -298,7 +330,7 @@ fn nodes_come_in_any_order_but_not_in_a_cycle_or_twice() {
 
     refusal(of(nodes("y = Abs z; z = Neg y")), &["cycle", "tiny.onnx"]);
     refusal(of(nodes("y = Abs x; y = Neg x")), &["two values are called \"y\""]);
-    refusal(of(nodes("once = Abs x; y = Neg onse")), &["did you mean \"once\"?"]);
+    refusal(of(nodes("once = Abs x; y = Neg onec")), &["did you mean \"once\"?"]);
     refusal(of(nodes("s = SequenceConstruct x; y = SequenceConstruct s s")), &["must be a tensor"]);
 }
 
