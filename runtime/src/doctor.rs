@@ -105,9 +105,9 @@ pub fn report() -> Report {
         gpus: gpus.iter().flatten().map(describe).collect(),
         nvrtc: Finding::nvrtc(gpus.as_deref().unwrap_or_default()),
         driver: Finding::new(gpus.map(|_| version), install_driver),
-        cublaslt: Finding::library(&CUBLASLT, cuda::cublaslt::load),
-        cudnn: Finding::library(&CUDNN, cuda::cudnn::load),
-        cusolver: Finding::library(&CUSOLVER, cuda::solver::load),
+        cublaslt: Finding::library(&CUBLASLT, cuda::libraries::cublaslt::load),
+        cudnn: Finding::library(&CUDNN, cuda::libraries::cudnn::load),
+        cusolver: Finding::library(&CUSOLVER, cuda::libraries::solver::load),
         host_compiler: Finding::new(
             HostCompiler::find().map(|found| found.path.display().to_string()),
             install_compiler,

@@ -5,7 +5,6 @@
 
 mod diagram;
 mod fusions;
-mod library;
 mod roofline;
 mod text;
 
@@ -21,9 +20,8 @@ use self::roofline::RooflineModel;
 use crate::compile::{Compiled, Executable};
 use crate::emit::KernelSource;
 use crate::error::Result;
-use crate::ir::{Factor, Origin};
+use crate::ir::Origin;
 use crate::plan::{Action, Step};
-use crate::schedule::Routine;
 use crate::size::Sizes;
 
 /// A report on a graph's plan at one set of sizes. It prints as text and serialises as one object.
@@ -186,14 +184,7 @@ impl Compiled {
 fn name<'a>(step: &Step, executable: &'a Executable) -> &'a str {
     match &step.action {
         Action::Launch(launch) => &executable.kernels[launch.kernel.index()].name,
-        Action::Gemm(_) => "cublasLtMatmul",
-        Action::Convolution(_) => "cudnnConvolutionForward",
-        Action::Solver(solver) => match solver.routine {
-            Routine::Factor(Factor::Cholesky) => "cuSOLVER potrf",
-            Routine::Factor(Factor::Lu) => "cuSOLVER getrf",
-            Routine::Solve(_) if solver.k == 1 => "cuBLAS trsv",
-            Routine::Solve(_) => "cuBLAS trsm",
-        },
+        Action::Library(call) => call.routine.name(),
         Action::Copy { .. } => "copy",
     }
 }
@@ -202,9 +193,7 @@ fn name<'a>(step: &Step, executable: &'a Executable) -> &'a str {
 fn extent(action: &Action) -> String {
     match action {
         Action::Launch(launch) => format!("{} x {} threads", launch.blocks, launch.threads),
-        Action::Gemm(gemm) => library::matmul(gemm),
-        Action::Convolution(convolution) => library::convolution(&convolution.geometry),
-        Action::Solver(solver) => format!("{} x [{}, {}]", solver.batch, solver.n, solver.k),
+        Action::Library(call) => call.routine.to_string(),
         Action::Copy { .. } if action.is_in_place_copy() => "in place, so nothing moves".into(),
         Action::Copy { from, .. } => format!("{} bytes", from.bytes),
     }

@@ -106,8 +106,7 @@ impl<'a> RooflineModel<'a> {
         };
         let is_f32_matmul = |&node: &NodeId| core[node].kind == Kind::Matmul && core[node].ty.dtype == DType::F32;
         let multiplies_halves = match action {
-            Action::Gemm(gemm) => gemm.dtype.is_half(),
-            Action::Convolution(convolution) => convolution.dtype.is_half(),
+            Action::Library(call) => call.routine.multiplies_halves(),
             _ => target.has_tensor_cores() && roots.iter().any(is_half_matmul),
         };
         let mut nodes = fusions.iter().flat_map(|&fusion| &self.fusions.nodes[fusion]);

@@ -112,9 +112,8 @@ fn is_writable(range: &Range, plan: &Plan, interface: &Interface) -> bool {
 fn allows(action: &Action, alias: Alias) -> bool {
     match action {
         Action::Launch(launch) => launch.in_place.contains(&alias),
-        // The residual comes after the two operands.
-        Action::Gemm(gemm) => gemm.epilogue.residual.is_some() && alias.read == 2,
-        action => matches!(action, Action::Copy { .. }),
+        Action::Library(call) => call.routine.may_overwrite(alias.read),
+        Action::Copy { .. } => true,
     }
 }
 

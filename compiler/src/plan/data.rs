@@ -4,11 +4,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::dtype::DType;
 use crate::id::id;
 use crate::ir::{NodeId, OriginId, SourceId};
 use crate::lower::Place;
-pub use crate::schedule::{Axis, Epilogue, Geometry, Routine, TensorMap};
+pub use crate::schedule::{Axis, Convolution, Factorisation, Matmul, Routine, Strided, TensorMap, Trsm};
 
 id! {
     /// A step of a [`Plan`].
@@ -90,12 +89,8 @@ pub struct Provenance {
 pub enum Action {
     /// Launches a generated kernel.
     Launch(Launch),
-    /// Calls cuBLASLt.
-    Gemm(Gemm),
-    /// Calls cuDNN.
-    Convolution(Convolution),
-    /// Calls cuSOLVER or cuBLAS.
-    Solver(Solver),
+    /// Calls one of NVIDIA's libraries.
+    Library(LibraryCall),
     /// Copies between two ranges of the same length. If they start at the same address there is nothing to do.
     Copy {
         /// What is read.
@@ -110,12 +105,9 @@ impl Action {
     pub fn args(&self) -> Vec<Arg> {
         match self {
             Action::Launch(launch) => launch.args.clone(),
-            Action::Gemm(gemm) => {
-                let reads = [gemm.a.range, gemm.b.range].into_iter().chain(gemm.epilogue.addends().copied());
-                reads.map(Arg::Read).chain([Arg::Write(gemm.c.range)]).collect()
+            Action::Library(LibraryCall { reads, writes, .. }) => {
+                reads.iter().copied().map(Arg::Read).chain(writes.iter().copied().map(Arg::Write)).collect()
             }
-            Action::Convolution(it) => vec![Arg::Read(it.image), Arg::Read(it.filters), Arg::Write(it.result)],
-            Action::Solver(solver) => solver.args().collect(),
             Action::Copy { from, to } => vec![Arg::Read(*from), Arg::Write(*to)],
         }
     }
@@ -135,11 +127,7 @@ impl Action {
                 });
                 ranges.collect()
             }
-            Action::Gemm(Gemm { a, b, c, epilogue: Epilogue { residual, bias, .. }, .. }) => {
-                [&mut a.range, &mut b.range, &mut c.range].into_iter().chain(residual).chain(bias).collect()
-            }
-            Action::Convolution(it) => vec![&mut it.image, &mut it.filters, &mut it.result],
-            Action::Solver(it) => it.triangles.iter_mut().map(|a| &mut a.range).chain(&mut it.writes).collect(),
+            Action::Library(call) => call.reads.iter_mut().chain(&mut call.writes).collect(),
             Action::Copy { from, to } => vec![from, to],
         }
     }
@@ -217,83 +205,15 @@ impl Arg {
     }
 }
 
-/// `batch` matmuls `c = a @ b` with an epilogue, of `[m, k]` by `[k, n]`. Halves accumulate in `f32`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Gemm {
-    /// The dtype of all three matrices, a float.
-    pub dtype: DType,
-    /// The number of matmuls.
-    pub batch: u64,
-    /// The rows of `a` and `c`.
-    pub m: u64,
-    /// The columns of `b` and `c`.
-    pub n: u64,
-    /// The columns of `a` and the rows of `b`.
-    pub k: u64,
-    /// The left operand.
-    pub a: Matrix,
-    /// The right operand.
-    pub b: Matrix,
-    /// The result, which is never transposed.
-    pub c: Matrix,
-    /// What follows the matmul.
-    pub epilogue: Epilogue<Range>,
-    /// Whether `f32` may be cut to TF32.
-    pub tf32: bool,
-}
-
-/// A convolution. Halves accumulate in `f32`.
+/// A call to a library. The routine documents which tensors it takes, and in what order.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Convolution {
-    /// The dtype of all three tensors, a float.
-    pub dtype: DType,
-    /// Their shapes and their layout.
-    pub geometry: Geometry<u64>,
-    /// The image.
-    pub image: Range,
-    /// The filters.
-    pub filters: Range,
-    /// The result.
-    pub result: Range,
-}
-
-/// `batch` factorisations or triangular systems, each written over its own `[n, k]` matrix.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Solver {
-    /// What is done.
-    pub routine: Routine,
-    /// The dtype of the matrices, `F32` or `F64`.
-    pub dtype: DType,
-    /// The number of matrices.
-    pub batch: u64,
-    /// Their rows.
-    pub n: u64,
-    /// Their columns.
-    pub k: u64,
-    /// The `[n, n]` matrices of the systems, which are only read.
-    pub triangles: Option<Matrix>,
-    /// The matrices that are overwritten, then whatever else the routine writes.
+pub struct LibraryCall {
+    /// What is called.
+    pub routine: Routine<u64>,
+    /// The tensors that it only reads.
+    pub reads: Vec<Range>,
+    /// The tensors that it writes, and perhaps reads.
     pub writes: Vec<Range>,
-}
-
-impl Solver {
-    /// What is read, then what is written.
-    pub fn args(&self) -> impl Iterator<Item = Arg> {
-        self.triangles.iter().map(|a| Arg::Read(a.range)).chain(self.writes.iter().copied().map(Arg::Write))
-    }
-}
-
-/// Where a batch of matrices lies. Strides count elements.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Matrix {
-    /// The memory, which starts at the first element. It may be aligned to no more than an element.
-    pub range: Range,
-    /// Whether the elements of a column are adjacent, rather than those of a row.
-    pub transposed: bool,
-    /// The stride from one row to the next, or from one column to the next if transposed.
-    pub leading: u64,
-    /// The stride from one matrix to the next, which may be 0.
-    pub batch_stride: u64,
 }
 
 /// Some bytes of a buffer.

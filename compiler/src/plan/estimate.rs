@@ -8,8 +8,6 @@ use crate::schedule::{Call, Skeleton};
 const SHORT_CALL_SECONDS: f64 = 8e-6;
 /// A kernel that keeps this share of the GPU busy saturates it.
 const SATURATED: f64 = 0.95;
-/// About how many rows a factorisation or a substitution gets through in the time of a launch.
-const ROWS_PER_LAUNCH: f64 = 8.0;
 /// The most bytes that a kernel is likely to move for each of its threads, outside its loops.
 const BYTES_PER_THREAD: f64 = 64.0;
 /// The most bytes that a kernel is likely to move for each multiply-add of its loops.
@@ -27,7 +25,7 @@ pub fn estimate(flow: &Dataflow<'_>, job: JobId, costs: Costs<'_>) -> Estimate {
     let task = flow.jobs[job].task;
     let flops = task.map_or(0.0, |task| costs.count(&task.flops) / 2.0);
     let uses_tensor_cores = task.is_some_and(|task| match &task.call {
-        Call::Gemm { .. } | Call::Convolution(_) => task.writes[0].1.dtype.is_half(),
+        Call::Library(routine) => routine.multiplies_halves(),
         Call::Kernel { kernel, .. } => kernel.skeleton.uses_tensor_cores(),
         _ => false,
     });
@@ -56,9 +54,8 @@ pub fn estimate(flow: &Dataflow<'_>, job: JobId, costs: Costs<'_>) -> Estimate {
             let saturates = 2.0 * threads >= SATURATED * costs.target.threads() as f64;
             Estimate { seconds: bandwidth_bound.max(latency_bound), saturates }
         }
-        // A solver launches kernels for each panel down the diagonal.
-        Some(Call::Solver { extents: [batch, n, _], .. }) => {
-            many_small_kernels(costs.count(&(batch * n)) / ROWS_PER_LAUNCH)
+        Some(Call::Library(routine)) if let Some(launches) = routine.serial_launches(costs) => {
+            many_small_kernels(launches)
         }
         Some(Call::Loop { of, .. }) => many_small_kernels(costs.count(&of.trips)),
         // Such a copy moves nothing, so it is not worth another stream.

@@ -6,13 +6,13 @@ use indexmap::IndexSet;
 
 use super::dataflow::{Dataflow, evaluate};
 use super::{
-    Action, Alias, Arg, Assignment, Convolution, Gemm, KernelId, Launch, LaunchDims, Matrix, Plan, Provenance, Range,
-    Solver, Step, StepId, TensorMap, ValueId,
+    Action, Alias, Arg, Assignment, KernelId, Launch, LaunchDims, LibraryCall, Plan, Provenance, Range, Step, StepId,
+    TensorMap, ValueId,
 };
 use crate::error::{Error, Result};
 use crate::ir::{NodeId, Type};
 use crate::lower::Place;
-use crate::schedule::{Call, Kernel, Strided, Task, TensorMapAxis, Unit};
+use crate::schedule::{Call, Kernel, Task, TensorMapAxis, Unit};
 use crate::size::{Size, Sizes};
 
 /// The plan of `flow`. The kernels that it launches are added to `kernels`, which gives them their ids.
@@ -71,16 +71,6 @@ fn action(
     kernels: &mut IndexSet<Arc<Kernel>>,
     sizes: &Sizes,
 ) -> Result<Action> {
-    let dtype = task.writes[0].1.dtype;
-    let matrix = |whole: Range, strided: &Strided| -> Result<Matrix> {
-        let skipped = evaluate(&(&strided.start * dtype.bytes()), sizes)?;
-        Ok(Matrix {
-            range: Range { offset: whole.offset + skipped, bytes: whole.bytes.saturating_sub(skipped), ..whole },
-            transposed: strided.transposed,
-            leading: evaluate(&strided.leading, sizes)?,
-            batch_stride: evaluate(&strided.batch_stride, sizes)?,
-        })
-    };
     Ok(match &task.call {
         Call::Copy => Action::Copy { from: reads[0], to: writes[0] },
         Call::Loop { .. } => return Err(Error::internal("a loop is not one step")),
@@ -95,22 +85,11 @@ fn action(
             let id = KernelId::new(kernels.insert_full(kernel.clone()).0);
             Action::Launch(launch(id, kernel, blocks, args, in_place.collect(), sizes)?)
         }
-        Call::Solver { routine, extents, triangles } => {
-            let [batch, n, k] = evaluate_all(extents, sizes)?;
-            let triangles = triangles.as_ref().map(|strided| matrix(reads[0], strided)).transpose()?;
-            Action::Solver(Solver { routine: *routine, dtype, batch, n, k, triangles, writes: writes.to_vec() })
-        }
-        Call::Gemm { extents, operands: [a, b], epilogue, tf32 } => {
-            let [batch, m, n, k] = evaluate_all(extents, sizes)?;
-            let c = Matrix { range: writes[0], transposed: false, leading: n, batch_stride: m * n };
-            let a = matrix(reads[0], a)?;
-            let b = matrix(reads[1], b)?;
-            Action::Gemm(Gemm { dtype, batch, m, n, k, a, b, c, epilogue: epilogue.map(|&at| reads[at]), tf32: *tf32 })
-        }
-        Call::Convolution(geometry) => {
-            let geometry = geometry.evaluated(|size| evaluate(size, sizes))?;
-            Action::Convolution(Convolution { dtype, geometry, image: reads[0], filters: reads[1], result: writes[0] })
-        }
+        Call::Library(routine) => Action::Library(LibraryCall {
+            routine: routine.evaluated(&|size| evaluate(size, sizes))?,
+            reads: reads.to_vec(),
+            writes: writes.to_vec(),
+        }),
     })
 }
 

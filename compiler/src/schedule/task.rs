@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::{Builder, Epilogue, Geometry, Kernel, Tensor};
-use crate::ir::{Factor, Loop, NodeId, OriginId, Triangle, Type};
+use super::{Builder, Kernel, Routine, Tensor};
+use crate::ir::{Loop, NodeId, OriginId, Type};
 use crate::lower::Place;
 use crate::size::Size;
 
@@ -97,28 +97,8 @@ pub enum Call {
         /// The value of each of its symbols.
         symbols: Vec<Size>,
     },
-    /// cuBLASLt, on the first two read tensors and the one written.
-    Gemm {
-        /// `[batch, m, n, k]`.
-        extents: [Size; 4],
-        /// Where the operands lie in their tensors. The result fills its own.
-        operands: [Strided; 2],
-        /// What follows the product. It names tensors by their positions among those read.
-        epilogue: Epilogue<usize>,
-        /// Whether `f32` may be cut to TF32.
-        tf32: bool,
-    },
-    /// cuDNN, on an image and filters that are read and a result that is written.
-    Convolution(Geometry<Size>),
-    /// cuSOLVER or cuBLAS, in place on the first written tensor.
-    Solver {
-        /// What it does.
-        routine: Routine,
-        /// `[batch, n, k]`, the shape of that tensor.
-        extents: [Size; 3],
-        /// Where a system's triangles lie in the one read tensor.
-        triangles: Option<Strided>,
-    },
+    /// A routine of one of NVIDIA's libraries.
+    Library(Box<Routine<Size>>),
     /// A copy of the one read tensor to the one written, which is free if they share memory.
     Copy,
     /// A loop, which reads its arguments and writes its parts.
@@ -128,33 +108,4 @@ pub enum Call {
         /// The loop.
         of: Arc<Loop>,
     },
-}
-
-/// What a library does to each matrix of a batch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub enum Routine {
-    /// Factors it. It also writes LAPACK's `info` and, for LU, its `ipiv`, both in `I32`.
-    Factor(Factor),
-    /// Solves a triangular system for it.
-    Solve(Triangle),
-}
-
-/// Matrices as a library wants them. All is counted in elements.
-#[derive(Clone, Debug)]
-pub struct Strided {
-    /// The position of the first element.
-    pub start: Size,
-    /// Whether the elements of a column are adjacent, rather than those of a row.
-    pub transposed: bool,
-    /// The stride between rows, or between columns if transposed.
-    pub leading: Size,
-    /// The stride between matrices.
-    pub batch_stride: Size,
-}
-
-impl Strided {
-    /// Matrices that fill their tensor, in row-major order.
-    pub fn dense(rows: &Size, columns: &Size) -> Strided {
-        Strided { start: Size::ZERO, transposed: false, leading: columns.clone(), batch_stride: rows * columns }
-    }
 }

@@ -7,8 +7,9 @@ use symfuse_compiler::plan::{Action, Step};
 use symfuse_compiler::schedule::Choices;
 use symfuse_compiler::{Compiled, Executable};
 
-use super::prepared::{Prepared, essence};
+use super::prepared::Prepared;
 use crate::device::Context;
+use crate::device::driver::RoutineRequest;
 use crate::warning::warn_once;
 use crate::{Error, Refusal, Result, Sizes};
 
@@ -46,17 +47,11 @@ pub(super) fn prepare(
 }
 
 /// Whether `step` calls a library that cannot do it.
-fn is_declined(context: &Context, step: &Step) -> bool {
-    let answer = match &step.action {
-        Action::Gemm(gemm) => {
-            let (gemm, alignments) = essence(gemm);
-            context.driver.product(&gemm, alignments).map(drop)
-        }
-        Action::Convolution(_) | Action::Solver(_) => context.driver.workspace(&step.action).map(drop),
-        _ => Ok(()),
-    };
+fn is_declined(context: &'static Context, step: &Step) -> bool {
+    let Action::Library(call) = &step.action else { return false };
+    let answer = context.driver.prepare_routine(&RoutineRequest::of(call));
     match &answer {
-        Ok(()) => {}
+        Ok(_) => {}
         Err(error @ Error::Missing { .. }) => warn_once(format!("symfuse uses generated kernels, because {error}")),
         Err(error) => tracing::debug!(%error, "a library declined a call"),
     }

@@ -14,6 +14,7 @@ mod prepared;
 mod recent;
 mod reference;
 mod room;
+mod routines;
 mod runner;
 mod soundness;
 mod spent;

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use symfuse_compiler::ir::{Core, Interface, Kind, NodeId, OriginId};
-use symfuse_compiler::plan::{Action, Arg, Plan};
+use symfuse_compiler::plan::{Arg, Plan};
 
 use crate::device::{Context, ErrorKind};
 use crate::{Error, Result, Sizes, host};
@@ -47,13 +47,7 @@ pub(super) fn require_on_host(core: &Core, sizes: &Sizes) -> Result<()> {
 pub(super) fn shortage(context: &Context, interface: &Interface, plan: &Plan, needed: usize) -> Error {
     let values = plan.steps.iter().filter_map(|step| {
         let written = |arg: &Arg| if let Arg::Write(range) = arg { Some(range.bytes) } else { None };
-        let bytes = match &step.action {
-            Action::Launch(launch) => launch.args.iter().filter_map(written).max()?,
-            Action::Gemm(gemm) => gemm.c.range.bytes,
-            Action::Convolution(it) => it.result.bytes,
-            Action::Solver(solver) => solver.writes.first()?.bytes,
-            Action::Copy { to, .. } => to.bytes,
-        };
+        let bytes = step.action.args().iter().filter_map(written).max()?;
         Some((*step.origins.last()?, bytes))
     });
     let kind = ErrorKind::OutOfMemory { requested: Some(needed), free: context.driver.free_bytes().ok() };

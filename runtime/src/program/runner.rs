@@ -103,7 +103,7 @@ impl Runner {
 
         // Smaller values may pack less well, and may lead a library to another algorithm.
         let most = plans.iter().map(|plan| plan.arena_bytes).max().unwrap_or(0);
-        let workspace = if plans.iter().any(|plan| plan.calls_libraries()) { LIBRARY_WORKSPACE as u64 } else { 0 };
+        let workspace = if plans.iter().any(|plan| plan.calls_libraries) { LIBRARY_WORKSPACE as u64 } else { 0 };
         let bytes = most.saturating_add(most / 8).saturating_add(workspace).max(self.reserved());
         self.in_lane(|lane| lane.grow_arena(self.context, bytes))?;
         self.reserved.fetch_max(bytes, Relaxed);

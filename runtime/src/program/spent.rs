@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use symfuse_compiler::plan::{Action, Arg, Buffer, Plan, Range, Step};
+use symfuse_compiler::plan::{Arg, Buffer, Plan, Range, Step};
 
 /// For each step, the ranges of the arena that it is the last to read. Those of a value that several streams read are
 /// left out, since any of them may be the last.
@@ -28,16 +28,11 @@ pub(super) fn ranges(plan: &Plan) -> Vec<Vec<Range>> {
     plan.steps.iter().enumerate().map(spent).collect()
 }
 
-/// What `step` reads and what it writes of the arena. The emulator has no libraries.
+/// What `step` reads and what it writes of the arena.
 fn accesses(step: &Step) -> [Vec<Range>; 2] {
-    let args = match &step.action {
-        Action::Launch(launch) => &launch.args[..],
-        Action::Copy { from, to } => &[Arg::Read(*from), Arg::Write(*to)],
-        Action::Gemm(_) | Action::Convolution(_) | Action::Solver(_) => &[],
-    };
     let mut accesses = [Vec::new(), Vec::new()];
-    for arg in args {
-        match *arg {
+    for arg in step.action.args() {
+        match arg {
             Arg::Read(range) if range.buffer == Buffer::Arena => accesses[0].push(range),
             Arg::Write(range) if range.buffer == Buffer::Arena => accesses[1].push(range),
             _ => {}

@@ -11,7 +11,8 @@ use self::blocked::Blocked;
 use self::matrices::{Access, Matrices, MatrixAccess};
 use super::opaque::TaskSequence;
 use super::{
-    Builder, COLUMN, Call, Job, PART, ROW, Routine, Stored, Strided, Task, Template, Tensor, map, matmul, parameters,
+    Builder, COLUMN, Call, Factorisation, Job, PART, ROW, Routine, Stored, Strided, Task, Template, Tensor, Trsm, map,
+    matmul, parameters,
 };
 use crate::cost::Library;
 use crate::dtype::DType;
@@ -129,7 +130,9 @@ impl<'a> LinalgProblem<'a> {
             LinalgStrategy::Library => {
                 let info = sequence.scratch(DType::I32, [self.batch.clone()]);
                 let writes = [a.tensor.clone(), info.clone()].into_iter().chain(pivot_rows.clone()).collect();
-                self.call_library(sequence, Routine::Factor(factor), None, writes);
+                let factorisation =
+                    Factorisation { factor, dtype: self.ty.dtype, batch: self.batch.clone(), n: self.n.clone() };
+                self.call_library(sequence, Routine::Factorisation(factorisation), Vec::new(), writes);
                 Some(info)
             }
             LinalgStrategy::Blocked(blocked) => {
@@ -161,7 +164,15 @@ impl<'a> LinalgProblem<'a> {
         }
         match strategy {
             LinalgStrategy::Library => {
-                self.call_library(sequence, Routine::Solve(triangle), Some((a.tensor, layout)), vec![x.tensor]);
+                let trsm = Trsm {
+                    triangle,
+                    dtype: self.ty.dtype,
+                    batch: self.batch.clone(),
+                    n: self.n.clone(),
+                    k: self.k.clone(),
+                    a: layout,
+                };
+                self.call_library(sequence, Routine::Trsm(trsm), vec![a.tensor], vec![x.tensor]);
             }
             LinalgStrategy::Blocked(blocked) => blocked.solve(sequence, self, triangle, a, x),
         }
@@ -227,13 +238,12 @@ impl<'a> LinalgProblem<'a> {
     fn call_library(
         &self,
         sequence: &mut TaskSequence<'_>,
-        routine: Routine,
-        triangles: Option<(Stored, Strided)>,
+        routine: Routine<Size>,
+        reads: Vec<Stored>,
         writes: Vec<Stored>,
     ) {
-        let (reads, triangles) = triangles.unzip();
         sequence.tasks.push(Task {
-            call: Call::Solver { routine, extents: [&self.batch, &self.n, &self.k].map(Size::clone), triangles },
+            call: Call::Library(Box::new(routine)),
             reads: reads.into_iter().map(Into::into).collect(),
             writes: writes.into_iter().map(Into::into).collect(),
             in_place: Vec::new(),

@@ -10,7 +10,7 @@ use crate::lower::Place;
 use crate::scalar::{Expr, Load};
 use crate::schedule::Epilogue;
 use crate::schedule::matmul::simt::Problem;
-use crate::schedule::{Builder, COLUMN, Call, INNER, Job, PART, ROW, Strided, Task, map};
+use crate::schedule::{Builder, COLUMN, Call, INNER, Job, Matmul, PART, ROW, Routine, Strided, Task, map};
 use crate::size::{Size, Var};
 
 /// Below this many flops the generated product is as quick, and saves the launch of its epilogue.
@@ -93,8 +93,20 @@ pub fn build<'a>(builder: impl Fn() -> Builder<'a>) -> Vec<Task> {
         Some(_) => computed(builder()).into_iter().map(|node| core[node].origin).collect(),
         None => [core[problem.node].origin].into(),
     };
+    let [a, b] = operands;
+    let matmul = Matmul {
+        dtype: ty.dtype,
+        batch: batch.clone(),
+        m: m.clone(),
+        n: n.clone(),
+        k: k.clone(),
+        a,
+        b,
+        epilogue,
+        tf32,
+    };
     tasks.push(Task {
-        call: Call::Gemm { extents: problem.extents.clone(), operands, epilogue, tf32 },
+        call: Call::Library(Box::new(Routine::Matmul(matmul))),
         reads,
         writes: vec![(place, ty.clone())],
         in_place,

@@ -10,7 +10,7 @@ use crate::ir::Type;
 use crate::lower::Place;
 use crate::scalar::{Expr, Func, Load, ValueId};
 use crate::schedule::matmul::simt::Problem;
-use crate::schedule::{Axis, Builder, Call, Geometry, Job, NARROW_LIMIT, Task, map};
+use crate::schedule::{Axis, Builder, Call, Convolution, Job, NARROW_LIMIT, Routine, Task, map};
 use crate::size::{Shape, Size};
 
 /// From this many flops the library should repay its copies and its separate epilogue.
@@ -79,8 +79,9 @@ pub fn build<'a>(builder: impl Fn() -> Builder<'a>, Variant { channels_last }: V
 
     let [batch, groups, inputs, outputs] = [batch, groups, &windows.channels.extent, outputs].map(Size::clone);
     let tf32 = job.costs.allows_tf32() && dot.ty.dtype == DType::F32;
+    let convolution = Convolution { dtype: dot.ty.dtype, batch, groups, inputs, outputs, axes, channels_last, tf32 };
     tasks.push(Task {
-        call: Call::Convolution(Geometry { batch, groups, inputs, outputs, axes, channels_last, tf32 }),
+        call: Call::Library(Box::new(Routine::Convolution(convolution))),
         reads: vec![image, filters],
         writes: vec![(place, dot.ty.clone())],
         in_place: Vec::new(),

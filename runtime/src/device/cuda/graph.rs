@@ -89,7 +89,8 @@ unsafe fn issue<'g>(
             // Overlap is only defined between a kernel and the one kernel before it in its stream.
             gpu.enqueue(stream(on), operation, follows_kernel[*branch] && waits.is_empty())?;
             follows_kernel[*branch] = match operation {
-                Operation::Launch(_) | Operation::Sample { .. } | Operation::Multiply { .. } => true,
+                Operation::Launch(_) | Operation::Sample { .. } => true,
+                Operation::Library { routine, .. } => routine.ends_in_kernel(),
                 // Nothing was queued.
                 Operation::Copy { bytes: 0, .. } => follows_kernel[*branch] && waits.is_empty(),
                 _ => false,

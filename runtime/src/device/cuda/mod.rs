@@ -4,35 +4,33 @@
 //! for the length of each call. Its streams do not synchronise with the legacy default stream.
 
 mod calls;
-pub(crate) mod cublaslt;
-pub(crate) mod cudnn;
 mod current;
 mod events;
 mod fork;
 mod graph;
+pub(crate) mod libraries;
 mod module;
 mod properties;
-pub(crate) mod solver;
 mod storage;
 mod tensor_map;
 
 use std::ffi::c_int;
 use std::ptr;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use calls::{call, stream};
-use cublaslt::CublasLt;
 use cudarc::driver::sys;
-use cudnn::Cudnn;
 pub(crate) use current::ContextGuard;
 use events::Event;
+use libraries::Libraries;
 use properties::Properties;
 pub(crate) use properties::{count, driver_version, list};
-use solver::Solvers;
-use symfuse_compiler::plan::{Action, Gemm, TensorMap};
+use symfuse_compiler::plan::TensorMap;
 
 use super::Context;
-use super::driver::{Address, Command, Driver, Launch, Module, Operation, Product, RawStream, Recording};
+use super::driver::{
+    Address, Command, Driver, Launch, Module, Operation, PreparedRoutine, RawStream, Recording, RoutineRequest,
+};
 use crate::toolchain::Toolchain;
 use crate::toolchain::nvrtc::Nvrtc;
 use crate::{Error, Result, Target};
@@ -53,9 +51,7 @@ pub(super) fn open(ordinal: usize) -> Result<(String, Context)> {
         // Before 12.3 a capture cannot hold the overlap.
         overlaps_launches: target.arch >= 90 && driver_version() >= Some((12, 3)),
         nvrtc: OnceLock::new(),
-        cublaslt: CublasLt::new(target.arch),
-        cudnn: Cudnn::default(),
-        solvers: Solvers::default(),
+        libraries: Libraries::new(target.arch),
         capture: Mutex::new(()),
     };
     Ok((properties.name, Context::new(gpu, target)))
@@ -92,33 +88,13 @@ fn older_architecture(own: u32) -> Result<Option<Target>> {
 }
 
 /// A pointer that only NVIDIA's code follows.
+#[derive(Debug)]
 struct Handle<T>(*mut T);
 
 // SAFETY: contexts, modules, graphs and the libraries' handles belong to no thread.
 unsafe impl<T> Send for Handle<T> {}
 // SAFETY: all of those but graphs may be used by several threads at once, and a graph is only used through `&mut`.
 unsafe impl<T> Sync for Handle<T> {}
-
-/// One of a library's objects on the host, or null until it is made. `S` is the library's status.
-struct Owned<T, S> {
-    raw: *mut T,
-    destroy: unsafe extern "C" fn(*mut T) -> S,
-}
-
-impl<T, S> Owned<T, S> {
-    fn new(destroy: unsafe extern "C" fn(*mut T) -> S) -> Owned<T, S> {
-        Owned { raw: ptr::null_mut(), destroy }
-    }
-}
-
-impl<T, S> Drop for Owned<T, S> {
-    fn drop(&mut self) {
-        if !self.raw.is_null() {
-            // SAFETY: the library made the object, and a queued call keeps no pointer to it.
-            unsafe { (self.destroy)(self.raw) };
-        }
-    }
-}
 
 /// `address` as a library takes it.
 fn pointer<T>(address: Address) -> *mut T {
@@ -136,9 +112,7 @@ struct Gpu {
     /// Whether it has programmatic dependent launch.
     overlaps_launches: bool,
     nvrtc: OnceLock<Nvrtc>,
-    cublaslt: CublasLt,
-    cudnn: Cudnn,
-    solvers: Solvers,
+    libraries: Libraries,
     /// Held during a capture, and during the calls that may synchronise the whole context, which would spoil one.
     capture: Mutex<()>,
 }
@@ -159,14 +133,8 @@ impl Gpu {
         unsafe {
             match *operation {
                 Operation::Launch(ref what) => launch(on, what, overlap && what.awaits && self.overlaps_launches),
-                Operation::Multiply { ref product, matrices, ref epilogue, workspace } => {
-                    self.cublaslt.multiply(on, product, matrices, epilogue, workspace)
-                }
-                Operation::Convolve { ref convolution, tensors, workspace } => {
-                    self.cudnn.convolve(on, convolution, tensors, workspace)
-                }
-                Operation::Solve { ref solver, ref tensors, workspace } => {
-                    self.solvers.solve(on, solver, tensors, workspace)
+                Operation::Library { ref routine, ref operands, workspace } => {
+                    routine.enqueue(RawStream(on.expose_provenance()), operands, workspace)
                 }
                 Operation::Copy { bytes: 0, .. } | Operation::Fill { bytes: 0, .. } => Ok(()),
                 Operation::Copy { from, to, bytes } => call!(cuMemcpyDtoDAsync_v2(to, from, bytes, on)),
@@ -300,16 +268,8 @@ impl Driver for Gpu {
         tensor_map::encode(address, map)
     }
 
-    fn product(&self, gemm: &Gemm, alignments: [u32; 4]) -> Result<Product> {
-        cublaslt::load().and_then(|()| self.alone(|| self.cublaslt.choose(gemm, alignments)))
-    }
-
-    fn workspace(&self, call: &Action) -> Result<usize> {
-        match call {
-            Action::Convolution(it) => cudnn::load().and_then(|()| self.alone(|| self.cudnn.workspace(it))),
-            Action::Solver(it) => solver::load().and_then(|()| self.alone(|| self.solvers.workspace(it))),
-            _ => Ok(0),
-        }
+    fn prepare_routine(&'static self, request: &RoutineRequest) -> Result<Arc<dyn PreparedRoutine>> {
+        libraries::prepare(self, request)
     }
 
     unsafe fn record(&'static self, commands: Vec<Command>) -> Result<Box<dyn Recording>> {

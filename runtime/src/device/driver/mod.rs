@@ -2,14 +2,16 @@
 
 mod arguments;
 mod events;
+mod routine;
 mod storage;
 
 use std::sync::Arc;
 
 pub(crate) use arguments::Arguments;
 pub(crate) use events::{Events, RawEvent};
+pub(crate) use routine::{LIBRARY_WORKSPACE, Operands, PreparedRoutine, RoutineRequest};
 pub(crate) use storage::{End, Owner, Space, Storage, Texels, Transfer, on_drop};
-use symfuse_compiler::plan::{Action, Convolution, Epilogue, Gemm, Solver, TensorMap};
+use symfuse_compiler::plan::TensorMap;
 
 use super::{Properties, Texture};
 use crate::toolchain::Toolchain;
@@ -20,9 +22,6 @@ pub(crate) type Address = u64;
 
 /// Every allocation starts on a multiple of this.
 pub(crate) const ALIGNMENT: usize = 256;
-
-/// The most workspace that a library is offered on any GPU, where it has a choice.
-pub(crate) const LIBRARY_WORKSPACE: usize = 32 << 20;
 
 /// A driver's own name for a stream.
 #[derive(Clone, Copy, Debug)]
@@ -36,23 +35,9 @@ pub(crate) struct RawKernel(pub usize);
 #[derive(Clone, Debug)]
 pub(crate) enum Operation {
     Launch(Launch),
-    /// `product` on the matrices `a`, `b` and `c`.
-    Multiply {
-        product: Box<Product>,
-        matrices: [Address; 3],
-        epilogue: Epilogue<Address>,
-        workspace: Address,
-    },
-    /// `convolution`, whose ranges mean nothing, on the image, the filters and the result.
-    Convolve {
-        convolution: Box<Convolution>,
-        tensors: [Address; 3],
-        workspace: Address,
-    },
-    /// `solver`, whose ranges mean nothing, on the tensors that it reads and then those that it writes.
-    Solve {
-        solver: Box<Solver>,
-        tensors: Vec<Address>,
+    Library {
+        routine: Arc<dyn PreparedRoutine>,
+        operands: Operands<Address>,
         workspace: Address,
     },
     Copy {
@@ -89,15 +74,6 @@ pub(crate) struct Launch {
     pub args: Arguments,
     /// Whether the kernel starts with `await_predecessors()`, and so may be launched before they have finished.
     pub awaits: bool,
-}
-
-/// A matrix product, and how the device's library has chosen to do it.
-#[derive(Clone, Debug)]
-pub(crate) struct Product {
-    /// Its ranges mean nothing.
-    pub gemm: Gemm,
-    pub algorithm: [u64; 8],
-    pub workspace_bytes: usize,
 }
 
 /// An operation of a [`Recording`].
@@ -170,11 +146,8 @@ pub(crate) trait Driver: Events + Storage + Send + Sync {
         None
     }
 
-    /// Chooses how to do `gemm`, whose `a`, `b`, residual and `c` start on multiples of `alignments` bytes.
-    fn product(&self, gemm: &Gemm, alignments: [u32; 4]) -> Result<Product>;
-
-    /// Gets ready to do `call`, a convolution or a solver, and returns the bytes of workspace that it needs.
-    fn workspace(&self, call: &Action) -> Result<usize>;
+    /// Gets ready to call a library. It fails if the library is missing, or has no algorithm for `request`.
+    fn prepare_routine(&'static self, request: &RoutineRequest) -> Result<Arc<dyn PreparedRoutine>>;
 
     /// Gathers `commands` into one thing to queue, and runs none of them.
     unsafe fn record(&'static self, commands: Vec<Command>) -> Result<Box<dyn Recording>>;

@@ -10,13 +10,15 @@ use std::ffi::{CStr, c_char, c_void};
 use std::ptr;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
 use memmap2::MmapMut;
-use symfuse_compiler::plan::{Action, Gemm};
 
-use super::driver::{ALIGNMENT, Address, Command, Driver, Launch, Module, Operation, Product, RawStream, Recording};
+use super::driver::{
+    ALIGNMENT, Address, Command, Driver, Launch, Module, Operation, PreparedRoutine, RawStream, Recording,
+    RoutineRequest,
+};
 use super::{Context, ErrorKind, Properties};
 use crate::sync::lock;
 use crate::threads::{cores, side_by_side};
@@ -183,9 +185,7 @@ impl Emulator {
                     storage::transfer(upload);
                     self.launch(launch, seed)?;
                 }
-                Operation::Multiply { .. } | Operation::Convolve { .. } | Operation::Solve { .. } => {
-                    return Err(no_libraries());
-                }
+                Operation::Library { .. } => unreachable!("the emulator prepares no routine"),
             }
         }
         Ok(())
@@ -200,10 +200,6 @@ impl Emulator {
 
 fn out_of_memory(bytes: usize) -> Error {
     ErrorKind::OutOfMemory { requested: Some(bytes), free: Some(host::free_bytes()) }.of("malloc")
-}
-
-fn no_libraries() -> Error {
-    ErrorKind::Other("the emulated device has no libraries".into()).of("cublasLtMatmul")
 }
 
 impl Driver for Emulator {
@@ -298,12 +294,8 @@ impl Driver for Emulator {
         Some(Target::emulated_with_tensor_cores()).filter(|target| target.arch <= arch)
     }
 
-    fn workspace(&self, _: &Action) -> Result<usize> {
-        Err(no_libraries())
-    }
-
-    fn product(&self, _: &Gemm, _: [u32; 4]) -> Result<Product> {
-        Err(no_libraries())
+    fn prepare_routine(&'static self, request: &RoutineRequest) -> Result<Arc<dyn PreparedRoutine>> {
+        Err(ErrorKind::Other("the emulated device has no libraries".into()).of(request.routine.name()))
     }
 
     unsafe fn record(&'static self, commands: Vec<Command>) -> Result<Box<dyn Recording>> {

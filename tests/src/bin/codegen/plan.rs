@@ -7,8 +7,8 @@ use std::iter;
 use anyhow::Result;
 use serde::Serialize;
 use serde_json::Value;
-use symfuse::{KernelSource, Sizes};
-use symfuse_compiler::plan::{Action, Arg, Buffer, Matrix, Range};
+use symfuse::{DType, KernelSource, Sizes};
+use symfuse_compiler::plan::{Action, Arg, Buffer, LibraryCall, Range, Routine, Strided};
 use symfuse_compiler::{Compiled, Executable};
 
 use crate::BEFORE_HASH;
@@ -57,29 +57,7 @@ fn action(action: &Action, hashes: &[String]) -> String {
             values(&it.in_place),
             hashes[it.kernel.index()],
         ),
-        Action::Gemm(it) => format!(
-            "matmul {} {:?} ({}) scale {} residual [{}] bias [{}] gelu {} tf32 {}",
-            it.dtype,
-            [it.batch, it.m, it.n, it.k],
-            list([&it.a, &it.b, &it.c], matrix),
-            it.epilogue.scale(),
-            list(&it.epilogue.residual, range),
-            list(&it.epilogue.bias, range),
-            it.epilogue.gelu,
-            it.tf32,
-        ),
-        Action::Convolution(it) => {
-            let ranges = list([&it.image, &it.filters, &it.result], range);
-            format!("convolution {} [{}] ({ranges})", it.dtype, values(&it.geometry))
-        }
-        Action::Solver(it) => format!(
-            "solver [{}] {} {:?} ({}) ({})",
-            values(&it.routine),
-            it.dtype,
-            [it.batch, it.n, it.k],
-            list(&it.triangles, matrix),
-            list(&it.writes, range),
-        ),
+        Action::Library(call) => library_call(call),
         Action::Copy { from, to } => format!("copy {} to {}", range(from), range(to)),
     }
 }
@@ -93,9 +71,45 @@ fn argument(argument: &Arg) -> String {
     }
 }
 
-fn matrix(matrix: &Matrix) -> String {
-    let order = if matrix.transposed { "columns" } else { "rows" };
-    format!("{} {order} {} batch {}", range(&matrix.range), matrix.leading, matrix.batch_stride)
+fn library_call(LibraryCall { routine, reads, writes }: &LibraryCall) -> String {
+    match routine {
+        Routine::Matmul(it) => format!(
+            "matmul {} {:?} ({}, {}, {}) scale {} residual [{}] bias [{}] gelu {} tf32 {}",
+            it.dtype,
+            [it.batch, it.m, it.n, it.k],
+            matrix(reads[0], it.dtype, &it.a),
+            matrix(reads[1], it.dtype, &it.b),
+            matrix(writes[0], it.dtype, &it.c()),
+            it.epilogue.scale(),
+            list(it.epilogue.residual, |at| range(&reads[at])),
+            list(it.epilogue.bias, |at| range(&reads[at])),
+            it.epilogue.gelu,
+            it.tf32,
+        ),
+        Routine::Convolution(it) => {
+            let geometry = values(&(it.batch, it.groups, it.inputs, it.outputs, &it.axes, it.channels_last, it.tf32));
+            format!("convolution {} [{geometry}] ({})", it.dtype, list(reads.iter().chain(writes), range))
+        }
+        Routine::Factorisation(it) => {
+            let extents = [it.batch, it.n, it.n];
+            format!("solver [{}] {} {extents:?} () ({})", values(&it.factor), it.dtype, list(writes, range))
+        }
+        Routine::Trsm(it) => format!(
+            "solver [{}] {} {:?} ({}) ({})",
+            values(&it.triangle),
+            it.dtype,
+            [it.batch, it.n, it.k],
+            matrix(reads[0], it.dtype, &it.a),
+            list(writes, range),
+        ),
+    }
+}
+
+fn matrix(tensor: Range, dtype: DType, layout: &Strided<u64>) -> String {
+    let skipped = layout.start * dtype.bytes() as u64;
+    let rest = Range { offset: tensor.offset + skipped, bytes: tensor.bytes.saturating_sub(skipped), ..tensor };
+    let order = if layout.transposed { "columns" } else { "rows" };
+    format!("{} {order} {} batch {}", range(&rest), layout.leading, layout.batch_stride)
 }
 
 fn range(range: &Range) -> String {

@@ -1,4 +1,4 @@
-//! Matrix products by cuBLASLt, which is loaded when a plan first has one.
+//! Matmuls by cuBLASLt.
 //!
 //! cuBLASLt's matrices are column-major, so it sees each of ours as its transpose, and is asked for `cᵀ = bᵀ aᵀ`.
 
@@ -17,12 +17,12 @@ use cudarc::cublaslt::sys::{
     cublasLtMatmulPreference_t as Preference, cublasLtMatrixLayout_t as Layout, cublasStatus_t as Status,
     cudaDataType_t as DataType,
 };
-use cudarc::driver::sys::CUstream;
-use symfuse_compiler::plan::{Epilogue, Gemm, Matrix};
+use symfuse_compiler::plan::{Matmul, Strided};
 
-use super::{Handle, Owned, pointer};
+use super::{Owned, Scale};
 use crate::device::ErrorKind;
-use crate::device::driver::{Address, LIBRARY_WORKSPACE, Product};
+use crate::device::cuda::{Handle, calls, pointer};
+use crate::device::driver::{Address, LIBRARY_WORKSPACE, Operands, PreparedRoutine, RawStream};
 use crate::toolchain::library::{CUBLASLT, Missing, functions};
 use crate::{DType, Result};
 
@@ -80,18 +80,16 @@ fn api() -> Result<&'static Api> {
 }
 
 /// cuBLASLt on one GPU, whose context must be current in every call.
+#[derive(Debug)]
 pub(super) struct CublasLt {
     /// What NVIDIA advises for the architecture. A plan only takes what the chosen algorithms need.
-    most_workspace: u64,
+    max_workspace: u64,
     handle: OnceLock<Handle<sys::cublasLtContext>>,
 }
 
 impl CublasLt {
     pub fn new(arch: u32) -> CublasLt {
-        CublasLt {
-            most_workspace: if arch >= 90 { LIBRARY_WORKSPACE as u64 } else { 4 << 20 },
-            handle: OnceLock::new(),
-        }
+        CublasLt { max_workspace: if arch >= 90 { LIBRARY_WORKSPACE as u64 } else { 4 << 20 }, handle: OnceLock::new() }
     }
 
     fn handle(&self) -> Result<&Handle<sys::cublasLtContext>> {
@@ -106,103 +104,143 @@ impl CublasLt {
         }
     }
 
-    /// Asks the library's heuristic how to do `gemm`, whose `a`, `b`, residual and `c` start on multiples of `alignments` bytes.
-    pub fn choose(&self, gemm: &Gemm, [a, b, residual, c]: [u32; 4]) -> Result<Product> {
-        let (api, handle) = (api()?, self.handle()?);
+    /// Asks the library's heuristic how to do `matmul` on tensors that have `alignments`.
+    pub fn prepare(&'static self, matmul: &Matmul<u64>, alignments: &Operands<u64>) -> Result<PreparedMatmul> {
+        let api = api()?;
+        let handle = self.handle()?;
         // The heuristic only looks at the alignment of the bias, which is that of any tensor.
-        let problem = Problem::new(api, gemm, gemm.epilogue.bias.map(|_| 16))?;
-        let [first, second, result] = problem.layouts.each_ref().map(|layout| layout.raw);
+        let descriptors = Descriptors::new(api, matmul, matmul.epilogue.bias.map(|_| 16))?;
+        // This is what the first element of every matrix of the batch is aligned to.
+        let alignment = |tensor_alignment: u64, layout: &Strided<u64>| -> u32 {
+            let stride = if matmul.batch > 1 { layout.batch_stride } else { 0 };
+            let bytes = matmul.dtype.bytes() as u64;
+            1 << (tensor_alignment | (layout.start * bytes) | (stride * bytes)).trailing_zeros()
+        };
+        let result_alignment = alignments.writes[0];
+        let residual_alignment = matmul.epilogue.residual.map_or(result_alignment, |at| alignments.reads[at]);
+        // The other ways to sum the parts of a split-K matmul round each part to the output's type.
+        let reduction_schemes = match matmul.dtype.is_half() {
+            true => sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE,
+            false => sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_MASK,
+        };
         let mut preference = Owned::new(api.cublasLtMatmulPreferenceDestroy);
         // SAFETY: every object is alive, and each attribute is given a value of its documented type. Zeros are a valid
         // suggestion, and there is room for the one that is asked for.
         unsafe {
             call!(api.cublasLtMatmulPreferenceCreate(&mut preference.raw))?;
             let workspace = CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES;
-            set!(api.cublasLtMatmulPreferenceSetAttribute(preference, workspace, self.most_workspace))?;
-            // The other ways to sum the parts of a split product round each part to the output's type.
-            let sums = match gemm.dtype.is_half() {
-                true => sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE,
-                false => sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_MASK,
-            };
+            set!(api.cublasLtMatmulPreferenceSetAttribute(preference, workspace, self.max_workspace))?;
             for (attribute, value) in [
-                (CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, sums as u32),
-                (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, b),
-                (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, a),
-                (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, residual),
-                (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, c),
+                (CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, reduction_schemes as u32),
+                (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(alignments.reads[1], &matmul.b)),
+                (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(alignments.reads[0], &matmul.a)),
+                (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(residual_alignment, &matmul.c())),
+                (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(result_alignment, &matmul.c())),
             ] {
                 set!(api.cublasLtMatmulPreferenceSetAttribute(preference, attribute, value))?;
             }
-            let (mut best, mut found): (Suggestion, c_int) = (std::mem::zeroed(), 0);
-            let (what, wanted) = (problem.description.raw, preference.raw);
+            let mut best: Suggestion = std::mem::zeroed();
+            let mut found: c_int = 0;
             call!(api.cublasLtMatmulAlgoGetHeuristic(
-                handle.0, what, first, second, result, result, wanted, 1, &mut best, &mut found
+                handle.0,
+                descriptors.operation.raw,
+                descriptors.b.raw,
+                descriptors.a.raw,
+                descriptors.c.raw,
+                descriptors.c.raw,
+                preference.raw,
+                1,
+                &mut best,
+                &mut found
             ))?;
             if found == 0 || best.state != Status::CUBLAS_STATUS_SUCCESS {
-                let reason = format!("no algorithm does {gemm:?}");
+                let reason = format!("no algorithm does {matmul:?}");
                 return Err(ErrorKind::Other(reason).of("cublasLtMatmulAlgoGetHeuristic"));
             }
-            Ok(Product { gemm: gemm.clone(), algorithm: best.algo.data, workspace_bytes: best.workspaceSize })
+            Ok(PreparedMatmul {
+                handle,
+                matmul: matmul.clone(),
+                algorithm: best.algo,
+                workspace_bytes: best.workspaceSize,
+            })
         }
     }
+}
 
-    /// Queues `product`.
-    ///
-    /// # Safety
-    /// The stream must be alive, and the matrices and the workspace as large and as aligned as `product` was told.
-    pub unsafe fn multiply(
-        &self,
-        stream: CUstream,
-        product: &Product,
-        matrices: [Address; 3],
-        epilogue: &Epilogue<Address>,
-        workspace: Address,
-    ) -> Result<()> {
-        let (api, handle) = (api()?, self.handle()?);
-        let problem = Problem::new(api, &product.gemm, epilogue.bias)?;
-        let [first, second, result] = problem.layouts.each_ref().map(|layout| layout.raw);
-        let [a, b, c] = matrices.map(pointer::<c_void>);
-        let added = epilogue.residual.map_or(c, pointer);
-        let doubles = [epilogue.scale(), epilogue.residual.map_or(0.0, |_| 1.0)];
-        let singles = doubles.map(|scale| scale as f32);
-        let [alpha, beta]: [*const c_void; 2] = match product.gemm.dtype {
-            DType::F64 => doubles.each_ref().map(|scale| ptr::from_ref(scale).cast()),
-            _ => singles.each_ref().map(|scale| ptr::from_ref(scale).cast()),
-        };
-        let (what, how) = (problem.description.raw, Algorithm { data: product.algorithm });
-        let (workspace, bytes, stream) = (pointer(workspace), product.workspace_bytes, stream.cast());
+#[derive(Debug)]
+pub(super) struct PreparedMatmul {
+    handle: &'static Handle<sys::cublasLtContext>,
+    matmul: Matmul<u64>,
+    algorithm: Algorithm,
+    workspace_bytes: usize,
+}
+
+impl PreparedRoutine for PreparedMatmul {
+    fn workspace_bytes(&self) -> usize {
+        self.workspace_bytes
+    }
+
+    fn ends_in_kernel(&self) -> bool {
+        true
+    }
+
+    unsafe fn enqueue(&self, stream: RawStream, operands: &Operands<Address>, workspace: Address) -> Result<()> {
+        let api = api()?;
+        let matmul = &self.matmul;
+        let epilogue = matmul.epilogue.map(|&at| operands.reads[at]);
+        let descriptors = Descriptors::new(api, matmul, epilogue.bias)?;
+        let a = operands.reads[0] + matmul.a.start * matmul.dtype.bytes() as u64;
+        let b = operands.reads[1] + matmul.b.start * matmul.dtype.bytes() as u64;
+        let c = operands.writes[0];
+        let alpha = Scale::new(matmul.dtype, epilogue.scale());
+        let beta = Scale::new(matmul.dtype, if epilogue.residual.is_some() { 1.0 } else { 0.0 });
         // SAFETY: the objects are alive, the scales are of the scale type, and the caller vouches for the rest.
         unsafe {
             call!(api.cublasLtMatmul(
-                handle.0, what, alpha, b, first, a, second, beta, added, result, c, result, &how, workspace, bytes,
-                stream
+                self.handle.0,
+                descriptors.operation.raw,
+                alpha.as_ptr(),
+                pointer(b),
+                descriptors.b.raw,
+                pointer(a),
+                descriptors.a.raw,
+                beta.as_ptr(),
+                pointer(epilogue.residual.unwrap_or(c)),
+                descriptors.c.raw,
+                pointer(c),
+                descriptors.c.raw,
+                &self.algorithm,
+                pointer(workspace),
+                self.workspace_bytes,
+                calls::stream(stream).cast()
             ))
         }
     }
 }
 
-/// A product in the library's terms.
-struct Problem {
-    description: Owned<sys::cublasLtMatmulDescOpaque_t, Status>,
-    /// Of `b`, `a` and `c`.
-    layouts: [Owned<sys::cublasLtMatrixLayoutOpaque_t, Status>; 3],
+/// A matmul in the library's terms.
+struct Descriptors {
+    operation: Owned<sys::cublasLtMatmulDescOpaque_t, Status>,
+    a: Owned<sys::cublasLtMatrixLayoutOpaque_t, Status>,
+    b: Owned<sys::cublasLtMatrixLayoutOpaque_t, Status>,
+    c: Owned<sys::cublasLtMatrixLayoutOpaque_t, Status>,
 }
 
-impl Problem {
-    fn new(api: &Api, gemm: &Gemm, bias: Option<Address>) -> Result<Problem> {
+impl Descriptors {
+    fn new(api: &Api, matmul: &Matmul<u64>, bias: Option<Address>) -> Result<Descriptors> {
         let invalid = || ErrorKind::InvalidValue.of("cublasLtMatrixLayoutCreate");
-        let (element, compute, scale) = match gemm.dtype {
+        let (element, compute, scale) = match matmul.dtype {
             DType::F16 => (DataType::CUDA_R_16F, Compute::CUBLAS_COMPUTE_32F, DataType::CUDA_R_32F),
             DType::BF16 => (DataType::CUDA_R_16BF, Compute::CUBLAS_COMPUTE_32F, DataType::CUDA_R_32F),
-            DType::F32 if gemm.tf32 => {
+            DType::F32 if matmul.tf32 => {
                 (DataType::CUDA_R_32F, Compute::CUBLAS_COMPUTE_32F_FAST_TF32, DataType::CUDA_R_32F)
             }
             DType::F32 => (DataType::CUDA_R_32F, Compute::CUBLAS_COMPUTE_32F, DataType::CUDA_R_32F),
             DType::F64 => (DataType::CUDA_R_64F, Compute::CUBLAS_COMPUTE_64F, DataType::CUDA_R_64F),
             _ => return Err(invalid()),
         };
-        let batch = i32::try_from(gemm.batch).map_err(|_| invalid())?;
-        let layout = |matrix: &Matrix, rows: u64, columns: u64| -> Result<_> {
+        let batch = i32::try_from(matmul.batch).map_err(|_| invalid())?;
+        let layout = |matrix: &Strided<u64>, rows: u64, columns: u64| -> Result<_> {
             let (length, lines) = if matrix.transposed { (rows, columns) } else { (columns, rows) };
             // The stride of a single line means nothing, but the library checks it.
             let leading = if lines == 1 { matrix.leading.max(length) } else { matrix.leading };
@@ -218,27 +256,33 @@ impl Problem {
             }
             Ok(layout)
         };
-        let mut description = Owned::new(api.cublasLtMatmulDescDestroy);
+        let mut operation = Owned::new(api.cublasLtMatmulDescDestroy);
         // SAFETY: as for a layout.
         unsafe {
-            call!(api.cublasLtMatmulDescCreate(&mut description.raw, compute, scale))?;
-            for (attribute, matrix) in [(CUBLASLT_MATMUL_DESC_TRANSA, &gemm.b), (CUBLASLT_MATMUL_DESC_TRANSB, &gemm.a)]
+            call!(api.cublasLtMatmulDescCreate(&mut operation.raw, compute, scale))?;
+            for (attribute, matrix) in
+                [(CUBLASLT_MATMUL_DESC_TRANSA, &matmul.b), (CUBLASLT_MATMUL_DESC_TRANSB, &matmul.a)]
             {
-                let operation = if matrix.transposed { CUBLAS_OP_T } else { CUBLAS_OP_N };
-                set!(api.cublasLtMatmulDescSetAttribute(description, attribute, operation as i32))?;
+                let transpose = if matrix.transposed { CUBLAS_OP_T } else { CUBLAS_OP_N };
+                set!(api.cublasLtMatmulDescSetAttribute(operation, attribute, transpose as i32))?;
             }
-            let epilogue = match (gemm.epilogue.gelu, bias) {
+            let epilogue = match (matmul.epilogue.gelu, bias) {
                 (false, None) => CUBLASLT_EPILOGUE_DEFAULT,
                 (false, Some(_)) => CUBLASLT_EPILOGUE_BIAS,
                 (true, None) => CUBLASLT_EPILOGUE_GELU,
                 (true, Some(_)) => CUBLASLT_EPILOGUE_GELU_BIAS,
             };
-            set!(api.cublasLtMatmulDescSetAttribute(description, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue as u32))?;
+            set!(api.cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue as u32))?;
             if let Some(bias) = bias {
-                set!(api.cublasLtMatmulDescSetAttribute(description, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias))?;
+                set!(api.cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias))?;
             }
         }
-        let Gemm { m, n, k, .. } = *gemm;
-        Ok(Problem { description, layouts: [layout(&gemm.b, k, n)?, layout(&gemm.a, m, k)?, layout(&gemm.c, m, n)?] })
+        let Matmul { m, n, k, .. } = *matmul;
+        Ok(Descriptors {
+            operation,
+            a: layout(&matmul.a, m, k)?,
+            b: layout(&matmul.b, k, n)?,
+            c: layout(&matmul.c(), m, n)?,
+        })
     }
 }

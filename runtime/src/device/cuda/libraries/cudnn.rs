@@ -1,15 +1,16 @@
-//! Convolutions by cuDNN 9, which is loaded when a plan first has one.
+//! Convolutions by cuDNN 9.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr;
 use std::sync::{LazyLock, Mutex};
 
 use cudarc::driver::sys::CUstream;
-use symfuse_compiler::plan::{Axis, Convolution, Geometry};
+use symfuse_compiler::plan::{Axis, Convolution};
 
-use super::{Handle, Owned, pointer};
+use super::{Owned, Scale};
 use crate::device::ErrorKind;
-use crate::device::driver::{Address, LIBRARY_WORKSPACE};
+use crate::device::cuda::{Handle, calls, pointer};
+use crate::device::driver::{Address, LIBRARY_WORKSPACE, Operands, PreparedRoutine, RawStream};
 use crate::sync::lock;
 use crate::toolchain::library::{CUBLASLT, CUDNN, Missing, functions};
 use crate::{DType, Result};
@@ -87,60 +88,67 @@ fn api() -> Result<&'static Api> {
 }
 
 /// cuDNN on one GPU, whose context must be current in every call.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub(super) struct Cudnn {
     /// It remembers its stream, so only one call may use it at a time.
     handle: Mutex<Option<Handle<c_void>>>,
 }
 
 impl Cudnn {
-    /// The bytes of workspace that `convolution` needs. It must be asked before a capture, as it may make the handle.
-    pub fn workspace(&self, convolution: &Convolution) -> Result<usize> {
-        let (api, mut handle) = (api()?, lock(&self.handle));
+    pub fn prepare(&'static self, convolution: &Convolution<u64>) -> Result<PreparedConvolution> {
+        let api = api()?;
+        let mut handle = lock(&self.handle);
         let handle = match &mut *handle {
             Some(handle) => handle,
             none => none.insert(api.start()?),
         };
-        Problem::new(api, convolution)?.algorithm(api, handle).map(|(_, bytes)| bytes)
+        let algorithm = Descriptors::new(api, convolution)?.choose_algorithm(api, handle)?;
+        Ok(PreparedConvolution { cudnn: self, convolution: convolution.clone(), algorithm })
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct PreparedConvolution {
+    cudnn: &'static Cudnn,
+    convolution: Convolution<u64>,
+    algorithm: Algorithm,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Algorithm {
+    id: c_int,
+    workspace_bytes: usize,
+}
+
+impl PreparedRoutine for PreparedConvolution {
+    fn workspace_bytes(&self) -> usize {
+        self.algorithm.workspace_bytes
     }
 
-    /// Queues `convolution`.
-    ///
-    /// # Safety
-    /// The stream must be alive, the tensors as `convolution` describes them, and the workspace as large as it needs.
-    pub unsafe fn convolve(
-        &self,
-        stream: CUstream,
-        convolution: &Convolution,
-        tensors: [Address; 3],
-        workspace: Address,
-    ) -> Result<()> {
-        let (api, handle) = (api()?, lock(&self.handle));
-        let handle = handle.as_ref().ok_or_else(|| ErrorKind::InvalidValue.of("cudnnConvolutionForward"))?;
-        let problem = Problem::new(api, convolution)?;
-        let (algorithm, bytes) = problem.algorithm(api, handle)?;
-        let ([x, w, y], [image, filters, how, result]) = (tensors.map(pointer::<c_void>), problem.raw());
-        let (one, zero): (*const c_void, *const c_void) = match convolution.dtype {
-            DType::F64 => (ptr::from_ref(&1f64).cast(), ptr::from_ref(&0f64).cast()),
-            _ => (ptr::from_ref(&1f32).cast(), ptr::from_ref(&0f32).cast()),
-        };
+    unsafe fn enqueue(&self, stream: RawStream, operands: &Operands<Address>, workspace: Address) -> Result<()> {
+        let api = api()?;
+        let handle = lock(&self.cudnn.handle);
+        let handle = handle.as_ref().expect("preparing made the handle");
+        let descriptors = Descriptors::new(api, &self.convolution)?;
+        let alpha = Scale::new(self.convolution.dtype, 1.0);
+        let beta = Scale::new(self.convolution.dtype, 0.0);
         // SAFETY: the objects are alive, the scales are of the type that is summed in, and the caller vouches for the rest.
         unsafe {
-            call!(api.cudnnSetStream(handle.0, stream))?;
+            call!(api.cudnnSetStream(handle.0, calls::stream(stream)))?;
             let queued = call!(api.cudnnConvolutionForward(
                 handle.0,
-                one,
-                image,
-                x,
-                filters,
-                w,
-                how,
-                algorithm,
+                alpha.as_ptr(),
+                descriptors.image.raw,
+                pointer(operands.reads[0]),
+                descriptors.filters.raw,
+                pointer(operands.reads[1]),
+                descriptors.operation.raw,
+                self.algorithm.id,
                 pointer(workspace),
-                bytes,
-                zero,
-                result,
-                y
+                self.algorithm.workspace_bytes,
+                beta.as_ptr(),
+                descriptors.result.raw,
+                pointer(operands.writes[0])
             ));
             // The stream may be destroyed before the handle is next used.
             queued.and(call!(api.cudnnSetStream(handle.0, ptr::null_mut())))
@@ -165,50 +173,64 @@ impl Api {
     }
 }
 
-/// The descriptors of the image, the filters, the convolution and the result.
-struct Problem([Owned<c_void, Status>; 4]);
+/// A convolution in the library's terms.
+struct Descriptors {
+    image: Owned<c_void, Status>,
+    filters: Owned<c_void, Status>,
+    operation: Owned<c_void, Status>,
+    result: Owned<c_void, Status>,
+}
 
-impl Problem {
-    fn new(api: &Api, Convolution { dtype, geometry, .. }: &Convolution) -> Result<Problem> {
+impl Descriptors {
+    fn new(api: &Api, convolution: &Convolution<u64>) -> Result<Descriptors> {
         let invalid = || ErrorKind::InvalidValue.of("a call to cuDNN");
-        let (element, sum, math) = match dtype {
+        let (element, sum, math) = match convolution.dtype {
             DType::F16 => (DATA_HALF, DATA_FLOAT, TENSOR_OP_MATH),
             DType::BF16 => (DATA_BFLOAT16, DATA_FLOAT, TENSOR_OP_MATH),
-            DType::F32 => (DATA_FLOAT, DATA_FLOAT, if geometry.tf32 { DEFAULT_MATH } else { FMA_MATH }),
+            DType::F32 => (DATA_FLOAT, DATA_FLOAT, if convolution.tf32 { DEFAULT_MATH } else { FMA_MATH }),
             DType::F64 => (DATA_DOUBLE, DATA_DOUBLE, DEFAULT_MATH),
             _ => return Err(invalid()),
         };
         // The library has no convolution along one axis.
-        let mut geometry: Geometry<u64> = geometry.clone();
-        if geometry.axes.len() == 1 {
-            geometry.axes.insert(0, Axis { length: 1, padding: 0, windows: 1, taps: 1, stride: 1, dilation: 1 });
+        let mut convolution = convolution.clone();
+        if convolution.axes.len() == 1 {
+            convolution.axes.insert(0, Axis { length: 1, padding: 0, windows: 1, taps: 1, stride: 1, dilation: 1 });
         }
-        let narrow = |all: &[u64]| -> Result<Vec<c_int>> {
-            all.iter().map(|&count| count.try_into().map_err(|_| invalid())).collect()
+        let narrow = |counts: &[u64]| -> Result<Vec<c_int>> {
+            counts.iter().map(|&count| count.try_into().map_err(|_| invalid())).collect()
         };
-        let along = |of: fn(&Axis<u64>) -> u64| narrow(&Vec::from_iter(geometry.axes.iter().map(of)));
-        let (padding, stride, dilation) = (along(|it| it.padding)?, along(|it| it.stride)?, along(|it| it.dilation)?);
-        let ([x, w, y], axes) = (geometry.shapes(), geometry.axes.len() as c_int);
+        let axes = convolution.axes.len() as c_int;
         let tensor = |shape: &[u64]| -> Result<_> {
-            let (extents, strides) = (narrow(shape)?, narrow(&strides(shape, geometry.channels_last))?);
-            let mut it = Owned::new(api.cudnnDestroyTensorDescriptor);
+            let extents = narrow(shape)?;
+            let strides = narrow(&strides(shape, convolution.channels_last))?;
+            let mut tensor = Owned::new(api.cudnnDestroyTensorDescriptor);
             // SAFETY: the descriptor is alive once made, and each list has an entry for each axis.
             unsafe {
-                call!(api.cudnnCreateTensorDescriptor(&mut it.raw))?;
-                call!(api.cudnnSetTensorNdDescriptor(it.raw, element, axes + 2, extents.as_ptr(), strides.as_ptr()))?;
+                call!(api.cudnnCreateTensorDescriptor(&mut tensor.raw))?;
+                call!(api.cudnnSetTensorNdDescriptor(
+                    tensor.raw,
+                    element,
+                    axes + 2,
+                    extents.as_ptr(),
+                    strides.as_ptr()
+                ))?;
             }
-            Ok(it)
+            Ok(tensor)
         };
-        let (format, w) = (if geometry.channels_last { TENSOR_NHWC } else { TENSOR_NCHW }, narrow(&w)?);
+        let padding = narrow(&convolution.along_axes(|axis| axis.padding))?;
+        let stride = narrow(&convolution.along_axes(|axis| axis.stride))?;
+        let dilation = narrow(&convolution.along_axes(|axis| axis.dilation))?;
+        let filter_shape = narrow(&convolution.filter_shape())?;
+        let format = if convolution.channels_last { TENSOR_NHWC } else { TENSOR_NCHW };
         let mut filters = Owned::new(api.cudnnDestroyFilterDescriptor);
-        let mut how = Owned::new(api.cudnnDestroyConvolutionDescriptor);
+        let mut operation = Owned::new(api.cudnnDestroyConvolutionDescriptor);
         // SAFETY: as for a tensor.
         unsafe {
             call!(api.cudnnCreateFilterDescriptor(&mut filters.raw))?;
-            call!(api.cudnnSetFilterNdDescriptor(filters.raw, element, format, axes + 2, w.as_ptr()))?;
-            call!(api.cudnnCreateConvolutionDescriptor(&mut how.raw))?;
+            call!(api.cudnnSetFilterNdDescriptor(filters.raw, element, format, axes + 2, filter_shape.as_ptr()))?;
+            call!(api.cudnnCreateConvolutionDescriptor(&mut operation.raw))?;
             call!(api.cudnnSetConvolutionNdDescriptor(
-                how.raw,
+                operation.raw,
                 axes,
                 padding.as_ptr(),
                 stride.as_ptr(),
@@ -216,33 +238,38 @@ impl Problem {
                 CROSS_CORRELATION,
                 sum
             ))?;
-            call!(api.cudnnSetConvolutionGroupCount(how.raw, narrow(&[geometry.groups])?[0]))?;
-            call!(api.cudnnSetConvolutionMathType(how.raw, math))?;
+            call!(api.cudnnSetConvolutionGroupCount(operation.raw, narrow(&[convolution.groups])?[0]))?;
+            call!(api.cudnnSetConvolutionMathType(operation.raw, math))?;
         }
-        Ok(Problem([tensor(&x)?, filters, how, tensor(&y)?]))
+        let image = tensor(&convolution.image_shape())?;
+        Ok(Descriptors { image, filters, operation, result: tensor(&convolution.result_shape())? })
     }
 
-    fn raw(&self) -> [Object; 4] {
-        self.0.each_ref().map(|it| it.raw)
-    }
-
-    /// The quicker of the two implicit products whose workspace is modest, or else the one that needs less, and the bytes
-    /// that it needs. Both add the very products of the definition, in a fixed order, which FFT and Winograd do not.
-    fn algorithm(&self, api: &Api, handle: &Handle<c_void>) -> Result<(c_int, usize)> {
-        let [image, filters, how, result] = self.raw();
-        let ask = |algorithm| {
-            let mut bytes = 0;
+    /// The quicker of the two implicit GEMMs if its workspace is modest, or else the one that needs less. Both add the
+    /// very products of the definition, in a fixed order, which FFT and Winograd do not.
+    fn choose_algorithm(&self, api: &Api, handle: &Handle<c_void>) -> Result<Algorithm> {
+        let ask = |id| -> Result<Algorithm> {
+            let mut workspace_bytes = 0;
             // SAFETY: the objects are alive, and the count is a local.
-            let asked = unsafe {
+            unsafe {
                 call!(api.cudnnGetConvolutionForwardWorkspaceSize(
-                    handle.0, image, filters, how, result, algorithm, &mut bytes
-                ))
-            };
-            asked.map(|()| (algorithm, bytes))
+                    handle.0,
+                    self.image.raw,
+                    self.filters.raw,
+                    self.operation.raw,
+                    self.result.raw,
+                    id,
+                    &mut workspace_bytes
+                ))?;
+            }
+            Ok(Algorithm { id, workspace_bytes })
         };
         match ask(IMPLICIT_PRECOMP_GEMM) {
-            Ok(quick @ (_, ..=LIBRARY_WORKSPACE)) => Ok(quick),
-            Ok(quick) => Ok(ask(IMPLICIT_GEMM).ok().filter(|plain| plain.1 < quick.1).unwrap_or(quick)),
+            Ok(quick) if quick.workspace_bytes <= LIBRARY_WORKSPACE => Ok(quick),
+            Ok(quick) => {
+                let smaller = ask(IMPLICIT_GEMM).ok().filter(|plain| plain.workspace_bytes < quick.workspace_bytes);
+                Ok(smaller.unwrap_or(quick))
+            }
             Err(_) => ask(IMPLICIT_GEMM),
         }
     }

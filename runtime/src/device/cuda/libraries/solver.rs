@@ -1,4 +1,4 @@
-//! Factorisations by cuSOLVER and triangular systems by cuBLAS, which are loaded when a plan first has either.
+//! Factorisations by cuSOLVER and triangular systems by cuBLAS.
 //!
 //! Their matrices are column-major. So are a plan's factors, but its solutions are row-major, so cuBLAS is asked for
 //! the `xᵀ` with `xᵀ aᵀ = bᵀ`.
@@ -13,12 +13,12 @@ use cudarc::cublas::sys::cublasOperation_t::{self as Transpose, CUBLAS_OP_N, CUB
 use cudarc::cublas::sys::cublasSideMode_t::{self as Side, CUBLAS_SIDE_RIGHT};
 use cudarc::cublas::sys::{self, cublasHandle_t as Blas, cublasStatus_t as Status};
 use cudarc::driver::sys::CUstream;
-use symfuse_compiler::ir::{Factor, Triangle};
-use symfuse_compiler::plan::{Matrix, Routine, Solver};
+use symfuse_compiler::ir::Factor;
+use symfuse_compiler::plan::{Factorisation, Trsm};
 
-use super::{Handle, pointer};
 use crate::device::ErrorKind;
-use crate::device::driver::Address;
+use crate::device::cuda::{Handle, calls, pointer};
+use crate::device::driver::{Address, Operands, PreparedRoutine, RawStream};
 use crate::sync::lock;
 use crate::toolchain::library::{CUBLAS, CUBLASLT, CUSOLVER, Missing, functions};
 use crate::{DType, Result};
@@ -89,12 +89,13 @@ fn apis() -> Result<&'static (Cublas, Cusolver)> {
 }
 
 /// The two libraries on one GPU, whose context must be current in every call.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub(super) struct Solvers {
     /// A handle remembers its stream, so only one call may use it at a time.
     handles: Mutex<Option<Handles>>,
 }
 
+#[derive(Debug)]
 struct Handles {
     blas: Handle<sys::cublasContext>,
     dense: Handle<c_void>,
@@ -103,7 +104,8 @@ struct Handles {
 impl Handles {
     /// They are never destroyed.
     fn new(cublas: &Cublas, cusolver: &Cusolver) -> Result<Handles, Missing> {
-        let (mut blas, mut dense) = (ptr::null_mut(), ptr::null_mut());
+        let mut blas = ptr::null_mut();
+        let mut dense = ptr::null_mut();
         // SAFETY: the pointers are to locals, and a handle that is destroyed has not been shared.
         unsafe {
             call!(cublas.cublasCreate_v2(&mut blas)).map_err(|error| CUBLAS.broken(error))?;
@@ -117,130 +119,123 @@ impl Handles {
 }
 
 impl Solvers {
-    /// The bytes of workspace that `solver` needs. It must be asked before a capture, as it may make the handles.
-    pub fn workspace(&self, solver: &Solver) -> Result<usize> {
-        let ((cublas, cusolver), mut handles) = (apis()?, lock(&self.handles));
-        if handles.is_none() {
-            *handles = Some(Handles::new(cublas, cusolver)?);
-        }
-        match (solver.routine, &*handles) {
-            (Routine::Factor(kind), Some(handles)) => {
-                Ok(cusolver.elements(handles.dense.0, kind, solver)? as usize * solver.dtype.bytes())
-            }
-            _ => Ok(BLAS_WORKSPACE),
+    /// Calls `work` with the handles locked, after making them if this is their first use.
+    fn with_handles<T>(&self, work: impl FnOnce(&Handles) -> Result<T>) -> Result<T> {
+        let (cublas, cusolver) = apis()?;
+        match &mut *lock(&self.handles) {
+            Some(handles) => work(handles),
+            none => work(none.insert(Handles::new(cublas, cusolver)?)),
         }
     }
 
-    /// Queues `solver`, whose ranges start at `tensors`.
-    ///
-    /// # Safety
-    /// The stream must be alive, the tensors as `solver` describes them, and the workspace as large as it needs.
-    pub unsafe fn solve(
-        &self,
-        stream: CUstream,
-        solver: &Solver,
-        tensors: &[Address],
-        workspace: Address,
-    ) -> Result<()> {
-        let ((cublas, cusolver), handles) = (apis()?, lock(&self.handles));
-        let bytes = solver.dtype.bytes() as u64;
-        let (batch, n, result) = (0..solver.batch, solver.n, solver.n * solver.k * bytes);
-        // SAFETY: the handles are alive and locked, and the caller vouches for the rest.
-        unsafe {
-            match (solver.routine, &solver.triangles, tensors, &*handles) {
-                (Routine::Factor(kind), _, &[a, verdicts, ref swaps @ ..], Some(Handles { dense, .. })) => {
-                    call!(cusolver.cusolverDnSetStream(dense.0, stream))?;
-                    batch.into_iter().try_for_each(|at| {
-                        let swaps = swaps.first().map_or(0, |swaps| swaps + at * n * 4);
-                        cusolver.factor(dense.0, kind, solver, [a + at * result, verdicts + at * 4, swaps, workspace])
-                    })
-                }
-                (Routine::Solve(triangle), Some(layout), &[a, x], Some(Handles { blas, .. })) => {
-                    // Setting the stream forgets the workspace, so it comes first.
-                    call!(cublas.cublasSetStream_v2(blas.0, stream.cast()))?;
-                    call!(cublas.cublasSetWorkspace_v2(blas.0, pointer(workspace), BLAS_WORKSPACE))?;
-                    batch.into_iter().try_for_each(|at| {
-                        let matrices = [a + at * layout.batch_stride * bytes, x + at * result];
-                        cublas.substitute(blas.0, triangle, solver, layout, matrices)
-                    })
-                }
-                _ => Err(ErrorKind::InvalidValue.of("a call to cuSOLVER or cuBLAS")),
-            }
-        }
-    }
-}
-
-impl Cusolver {
-    /// The elements of workspace that one factorisation needs.
-    fn elements(&self, dense: Dense, kind: Factor, solver: &Solver) -> Result<c_int> {
-        let (api, dtype, n, mut elements) = (self, solver.dtype, narrow(solver.n)?, 0);
+    pub fn prepare_factorisation(&'static self, factorisation: &Factorisation<u64>) -> Result<PreparedFactorisation> {
+        let (_, api) = apis()?;
+        let dtype = factorisation.dtype;
+        let n = narrow(factorisation.n)?;
+        let mut workspace_elements = 0;
         // SAFETY: the handle is alive, the count is a local, and the matrix is not looked at.
-        unsafe {
-            match kind {
+        self.with_handles(|Handles { dense, .. }| unsafe {
+            match factorisation.factor {
                 Factor::Cholesky => call!(api.[cusolverDnSpotrf_bufferSize, cusolverDnDpotrf_bufferSize][dtype](
-                    dense, CUBLAS_FILL_MODE_LOWER, n, ptr::null_mut(), n, &mut elements
-                ))?,
+                    dense.0, CUBLAS_FILL_MODE_LOWER, n, ptr::null_mut(), n, &mut workspace_elements
+                )),
                 Factor::Lu => call!(api.[cusolverDnSgetrf_bufferSize, cusolverDnDgetrf_bufferSize][dtype](
-                    dense, n, n, ptr::null_mut(), n, &mut elements
-                ))?,
+                    dense.0, n, n, ptr::null_mut(), n, &mut workspace_elements
+                )),
             }
-        }
-        Ok(elements)
+        })?;
+        Ok(PreparedFactorisation { solvers: self, factorisation: factorisation.clone(), workspace_elements })
     }
 
-    /// # Safety
-    /// As for [`Solvers::solve`].
-    unsafe fn factor(
-        &self,
-        dense: Dense,
-        kind: Factor,
-        solver: &Solver,
-        [a, verdict, swaps, work]: [Address; 4],
-    ) -> Result<()> {
-        let (api, dtype, n, elements) = (self, solver.dtype, narrow(solver.n)?, self.elements(dense, kind, solver)?);
-        // SAFETY: the caller vouches for the handle and the memory.
-        unsafe {
-            match kind {
-                Factor::Cholesky => call!(api.[cusolverDnSpotrf, cusolverDnDpotrf][dtype](
-                    dense, CUBLAS_FILL_MODE_LOWER, n, pointer(a), n, pointer(work), elements, pointer(verdict)
-                )),
-                Factor::Lu => call!(api.[cusolverDnSgetrf, cusolverDnDgetrf][dtype](
-                    dense, n, n, pointer(a), n, pointer(work), pointer(swaps), pointer(verdict)
-                )),
-            }
-        }
+    pub fn prepare_trsm(&'static self, trsm: &Trsm<u64>) -> Result<PreparedTrsm> {
+        // The handles cannot be made during a capture, so they are made now.
+        self.with_handles(|_| Ok(PreparedTrsm { solvers: self, trsm: trsm.clone() }))
     }
 }
 
-impl Cublas {
-    /// # Safety
-    /// As for [`Solvers::solve`].
-    unsafe fn substitute(
-        &self,
-        blas: Blas,
-        triangle: Triangle,
-        solver: &Solver,
-        layout: &Matrix,
-        [a, x]: [Address; 2],
-    ) -> Result<()> {
-        let (api, dtype, n, k, leading) =
-            (self, solver.dtype, narrow(solver.n)?, narrow(solver.k)?, narrow(layout.leading)?);
+#[derive(Debug)]
+pub(super) struct PreparedFactorisation {
+    solvers: &'static Solvers,
+    factorisation: Factorisation<u64>,
+    workspace_elements: c_int,
+}
+
+impl PreparedRoutine for PreparedFactorisation {
+    fn workspace_bytes(&self) -> usize {
+        self.workspace_elements as usize * self.factorisation.dtype.bytes()
+    }
+
+    unsafe fn enqueue(&self, stream: RawStream, operands: &Operands<Address>, workspace: Address) -> Result<()> {
+        const INT_BYTES: u64 = size_of::<c_int>() as u64;
+        let (_, api) = apis()?;
+        let Factorisation { factor, dtype, batch, n: rows } = self.factorisation;
+        let n = narrow(rows)?;
+        // SAFETY: the handle is alive and locked, and the caller vouches for the rest.
+        self.solvers.with_handles(|Handles { dense, .. }| unsafe {
+            call!(api.cusolverDnSetStream(dense.0, calls::stream(stream)))?;
+            (0..batch).try_for_each(|matrix| {
+                let a = operands.writes[0] + matrix * rows * rows * dtype.bytes() as u64;
+                let info = operands.writes[1] + matrix * INT_BYTES;
+                match factor {
+                    Factor::Cholesky => call!(api.[cusolverDnSpotrf, cusolverDnDpotrf][dtype](
+                        dense.0, CUBLAS_FILL_MODE_LOWER, n, pointer(a), n, pointer(workspace), self.workspace_elements,
+                        pointer(info)
+                    )),
+                    Factor::Lu => {
+                        let ipiv = operands.writes[2] + matrix * rows * INT_BYTES;
+                        call!(api.[cusolverDnSgetrf, cusolverDnDgetrf][dtype](
+                            dense.0, n, n, pointer(a), n, pointer(workspace), pointer(ipiv), pointer(info)
+                        ))
+                    }
+                }
+            })
+        })
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct PreparedTrsm {
+    solvers: &'static Solvers,
+    trsm: Trsm<u64>,
+}
+
+impl PreparedRoutine for PreparedTrsm {
+    fn workspace_bytes(&self) -> usize {
+        BLAS_WORKSPACE
+    }
+
+    unsafe fn enqueue(&self, stream: RawStream, operands: &Operands<Address>, workspace: Address) -> Result<()> {
+        let (api, _) = apis()?;
+        let Trsm { triangle, dtype, a: ref layout, .. } = self.trsm;
+        let n = narrow(self.trsm.n)?;
+        let k = narrow(self.trsm.k)?;
+        let leading = narrow(layout.leading)?;
+        let bytes = dtype.bytes() as u64;
         // The library sees `a` itself if it is stored transposed, and otherwise `aᵀ`.
         let half = if triangle.lower == layout.transposed { CUBLAS_FILL_MODE_LOWER } else { CUBLAS_FILL_MODE_UPPER };
-        let (for_a, for_transpose) =
-            if layout.transposed { (CUBLAS_OP_N, CUBLAS_OP_T) } else { (CUBLAS_OP_T, CUBLAS_OP_N) };
+        let for_a = if layout.transposed { CUBLAS_OP_N } else { CUBLAS_OP_T };
+        let for_transpose = if layout.transposed { CUBLAS_OP_T } else { CUBLAS_OP_N };
         let diagonal = if triangle.unit { CUBLAS_DIAG_UNIT } else { CUBLAS_DIAG_NON_UNIT };
-        // SAFETY: the caller vouches for the handle and the memory.
-        unsafe {
-            if k == 1 {
-                return call!(api.[cublasStrsv_v2, cublasDtrsv_v2][dtype](
-                    blas, half, for_a, diagonal, n, pointer(a), leading, pointer(x), 1
-                ));
-            }
-            call!(api.[cublasStrsm_v2, cublasDtrsm_v2][dtype](
-                blas, CUBLAS_SIDE_RIGHT, half, for_transpose, diagonal, k, n, &1.0, pointer(a), leading, pointer(x), k
-            ))
-        }
+        // SAFETY: the handle is alive and locked, and the caller vouches for the rest.
+        self.solvers.with_handles(|Handles { blas, .. }| unsafe {
+            // Setting the stream forgets the workspace, so it comes first.
+            call!(api.cublasSetStream_v2(blas.0, calls::stream(stream).cast()))?;
+            call!(api.cublasSetWorkspace_v2(blas.0, pointer(workspace), BLAS_WORKSPACE))?;
+            (0..self.trsm.batch).try_for_each(|system| {
+                let a = operands.reads[0] + (layout.start + system * layout.batch_stride) * bytes;
+                let x = operands.writes[0] + system * self.trsm.n * self.trsm.k * bytes;
+                if k == 1 {
+                    call!(api.[cublasStrsv_v2, cublasDtrsv_v2][dtype](
+                        blas.0, half, for_a, diagonal, n, pointer(a), leading, pointer(x), 1
+                    ))
+                } else {
+                    call!(api.[cublasStrsm_v2, cublasDtrsm_v2][dtype](
+                        blas.0, CUBLAS_SIDE_RIGHT, half, for_transpose, diagonal, k, n, &1.0, pointer(a), leading,
+                        pointer(x), k
+                    ))
+                }
+            })
+        })
     }
 }
 

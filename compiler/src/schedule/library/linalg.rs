@@ -1,0 +1,68 @@
+//! Calls to cuSOLVER and cuBLAS. Both work in place, on the matrices of a batch one after another.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Evaluate, Strided};
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::ir::{Factor, Triangle};
+use crate::size::Size;
+
+/// `batch` factorisations of column-major `[n, n]` matrices.
+///
+/// It has no tensor that it only reads. It writes the factors over the matrices, then LAPACK's `info`, and for an LU
+/// then `ipiv`. The last two are `I32`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Factorisation<N> {
+    /// Which factorisation.
+    pub factor: Factor,
+    /// The dtype of the matrices, `F32` or `F64`.
+    pub dtype: DType,
+    /// The number of matrices.
+    pub batch: N,
+    /// Their rows and columns.
+    pub n: N,
+}
+
+/// `batch` triangular systems `a @ x = b`, where `a` is `[n, n]` and `b` is `[n, k]`.
+///
+/// It reads `a`. It writes `x` over `b`, which fills its tensor in row-major order.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Trsm<N> {
+    /// The part of `a` that counts.
+    pub triangle: Triangle,
+    /// The dtype of the matrices, `F32` or `F64`.
+    pub dtype: DType,
+    /// The number of systems.
+    pub batch: N,
+    /// The equations of each.
+    pub n: N,
+    /// The right-hand sides of each.
+    pub k: N,
+    /// Where `a` lies in its tensor.
+    pub a: Strided<N>,
+}
+
+impl Factorisation<Size> {
+    pub(super) fn evaluated(&self, evaluate: Evaluate<'_>) -> Result<Factorisation<u64>> {
+        Ok(Factorisation {
+            factor: self.factor,
+            dtype: self.dtype,
+            batch: evaluate(&self.batch)?,
+            n: evaluate(&self.n)?,
+        })
+    }
+}
+
+impl Trsm<Size> {
+    pub(super) fn evaluated(&self, evaluate: Evaluate<'_>) -> Result<Trsm<u64>> {
+        Ok(Trsm {
+            triangle: self.triangle,
+            dtype: self.dtype,
+            batch: evaluate(&self.batch)?,
+            n: evaluate(&self.n)?,
+            k: evaluate(&self.k)?,
+            a: self.a.evaluated(evaluate)?,
+        })
+    }
+}
