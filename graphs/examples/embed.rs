@@ -12,8 +12,8 @@ use anyhow::{Context, Error, Result, ensure};
 use clap::Parser;
 use symfuse::files;
 use symfuse::prelude::*;
-use symfuse_models::{bert, checkpoint, hub};
-use tokenizers::{Encoding, PaddingParams, Tokenizer, TruncationParams};
+use symfuse_models::{checkpoint, hub, sentences};
+use tokenizers::{Encoding, PaddingParams, PostProcessor, Tokenizer, TruncationParams};
 
 /// Embeds sentences with a BERT model, and prints the cosine of each pair, one row a line.
 #[derive(Parser)]
@@ -48,11 +48,12 @@ fn main() -> ExitCode {
 fn embed(Arguments { sentences, model, device, dtype, save }: Arguments) -> Result<()> {
     ensure!(dtype.is_float(), "a model cannot compute in {dtype}: use f16, bf16, f32 or f64");
     let device = device.map_or_else(Device::best, |name| name.parse())?;
-    let config: bert::Config = checkpoint::config(&hub::file(&model, "config.json")?)?;
-    let [ids, mask] = tokenise(&model, &sentences, config.max_position_embeddings)?;
+    let embedder = sentences::Model::read(&model)?;
+    let texts = sentences.iter().map(|sentence| embedder.prepare(sentence)).collect();
+    let [ids, mask] = tokenise(&model, texts, embedder.max_length)?;
     let inputs = [("input_ids", &ids), ("attention_mask", &mask)];
 
-    let graph = bert::sentence_embeddings(&config, dtype);
+    let graph = embedder.graph(dtype);
     let mut program = device.compile(&graph)?;
     checkpoint::load(&mut program, &graph, &checkpoint::read(hub::shards(&model)?)?, "bert.")?;
     if let Some(path) = save {
@@ -71,18 +72,20 @@ fn embed(Arguments { sentences, model, device, dtype, save }: Arguments) -> Resu
     Ok(())
 }
 
-/// The tokens of the sentences, padded to the longest, and the mask that is 0 at the padding.
-fn tokenise(model: &str, sentences: &[String], max_length: usize) -> Result<[Array; 2]> {
+/// The tokens of the texts, padded to the longest, and the mask that is 0 at the padding.
+fn tokenise(model: &str, texts: Vec<String>, max_length: usize) -> Result<[Array; 2]> {
     let path = hub::file(model, "tokenizer.json")?;
     let mut tokenizer = Tokenizer::from_file(&path)
         .map_err(Error::from_boxed)
         .with_context(|| format!("cannot use {}", path.display()))?;
+    let special = tokenizer.get_post_processor().map_or(0, |processor| processor.added_tokens(false));
+    ensure!(max_length > special, "the model cuts texts to {max_length} tokens, which leaves no room for a word");
     let truncation = TruncationParams { max_length, ..Default::default() };
     tokenizer
         .with_padding(Some(PaddingParams::default()))
         .with_truncation(Some(truncation))
         .map_err(Error::from_boxed)?;
-    let encodings = tokenizer.encode_batch(sentences.to_vec(), true).map_err(Error::from_boxed)?;
+    let encodings = tokenizer.encode_batch(texts, true).map_err(Error::from_boxed)?;
     for (at, _) in encodings.iter().enumerate().filter(|(_, encoding)| !encoding.get_overflowing().is_empty()) {
         eprintln!("note: sentence {} is cut to the model's {max_length} tokens", at + 1);
     }

@@ -1,12 +1,16 @@
 //! BERT, and sentence embeddings from it. Weights have the names that Hugging Face checkpoints give them.
 
 use serde::Deserialize;
+use serde_json::Value;
 use symfuse::prelude::*;
 
 use crate::Activation;
+use crate::fields::{self, vetted};
+use crate::pooling::{Pooling, unit};
 
-/// The parts of a checkpoint's `config.json` that decide the graph.
+/// The parts of a checkpoint's `config.json` that decide the graph. Reading refuses any other that would change it.
 #[derive(Clone, Debug, Deserialize)]
+#[serde(remote = "Self")]
 #[non_exhaustive]
 pub struct Config {
     /// Other encoders have the same fields but compute something else, so reading this refuses them.
@@ -32,6 +36,16 @@ pub struct Config {
     /// How positions are told apart.
     #[serde(default)]
     pub position_embedding_type: Positions,
+    /// Whether a token attends only to itself and those before it.
+    #[serde(default)]
+    pub is_decoder: bool,
+}
+
+vetted!(Config by vet);
+
+fn vet(config: &mut Value) -> anyhow::Result<()> {
+    fields::plain(config, "bert")?;
+    fields::unset(config, &["is_causal"])
 }
 
 /// The values of [`Config::model_type`] that this module builds.
@@ -53,11 +67,18 @@ pub enum Positions {
     Absolute,
 }
 
+/// The [`pooled_embeddings`] that are the mean of the tokens' vectors, at unit length.
+///
+/// A model's own files may ask for another pooling, which `sentences::Model` reads.
+pub fn sentence_embeddings(config: &Config, dtype: DType) -> Graph {
+    pooled_embeddings(config, &Pooling::default(), dtype)
+}
+
 /// A graph that embeds a batch of texts, of any size and length.
 ///
-/// It takes `input_ids` and `attention_mask`, both `I64` and `[batch, length]`. It gives the unit vectors `embeddings`
-/// and their `cosine` matrix, in `F32` whatever the model's `dtype`.
-pub fn sentence_embeddings(config: &Config, dtype: DType) -> Graph {
+/// It takes `input_ids` and `attention_mask`, both `I64` and `[batch, length]`. It gives the vectors `embeddings` and
+/// their `cosine` matrix, in `F32` whatever the model's `dtype`.
+pub fn pooled_embeddings(config: &Config, pooling: &Pooling, dtype: DType) -> Graph {
     let g = Graph::new();
     let blame = g.blame_model("the BERT model");
     let shape = [g.size("batch").hint(8), g.size("length").hint(32)];
@@ -65,12 +86,12 @@ pub fn sentence_embeddings(config: &Config, dtype: DType) -> Graph {
     let real = g.input("attention_mask", I64, shape).range(1, 2).cast(Bool);
 
     let tokens = Bert { g: &g, config, dtype }.encode(ids, real).cast(F32);
-    // Scaling to unit length makes the sum over the real tokens as good as their mean.
-    let pooled = real.unsqueeze(-1).select(tokens, 0).sum(1);
-    let embeddings = pooled / pooled.norm_keepdims(-1);
+    let embeddings = pooling.apply(tokens, real);
+    let is_unit = pooling.normalize && pooling.truncate_dim.is_none();
+    let directions = if is_unit { embeddings } else { unit(embeddings) };
 
     g.output("embeddings", embeddings);
-    g.output("cosine", embeddings.matmul(embeddings.t()));
+    g.output("cosine", directions.matmul(directions.t()));
     drop(blame);
     g
 }
@@ -118,6 +139,7 @@ impl<'g> Bert<'g> {
             projected.reshape((batch, length, heads, width / heads)).transpose(1, 2)
         });
         let options = Attention::new().mask(real.reshape((batch, 1, 1, length)));
+        let options = if self.config.is_decoder { options.causal() } else { options };
         q.attention_with(k, v, options).transpose(1, 2).reshape([batch, length, width])
     }
 

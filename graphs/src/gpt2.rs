@@ -1,13 +1,16 @@
 //! GPT-2. Weights have the names that Hugging Face checkpoints give them.
 
 use serde::Deserialize;
+use serde_json::{Value, json};
 use symfuse::prelude::*;
 
 use crate::Activation;
+use crate::fields::{self, vetted};
 use crate::language::{LanguageModel, Pass};
 
-/// The parts of a checkpoint's `config.json` that decide the graph.
+/// The parts of a checkpoint's `config.json` that decide the graph. Reading refuses any other that would change it.
 #[derive(Clone, Debug, Deserialize)]
+#[serde(remote = "Self")]
 #[non_exhaustive]
 pub struct Config {
     /// The number of distinct tokens.
@@ -37,6 +40,21 @@ pub struct Config {
     pub tie_word_embeddings: bool,
 }
 
+vetted!(Config by vet);
+
+fn vet(config: &mut Value) -> anyhow::Result<()> {
+    fields::plain(config, "gpt2")?;
+    fields::only(config, "is_causal", json!(true))?;
+    // Transformers lets its general names override GPT-2's own.
+    let synonyms = [
+        ("hidden_size", "n_embd"),
+        ("max_position_embeddings", "n_positions"),
+        ("num_attention_heads", "n_head"),
+        ("num_hidden_layers", "n_layer"),
+    ];
+    synonyms.into_iter().try_for_each(|(general, own)| fields::only(config, general, config[own].clone()))
+}
+
 fn yes() -> bool {
     true
 }
@@ -50,6 +68,10 @@ impl LanguageModel for Config {
         self.n_positions
     }
 
+    fn tied_table(&self) -> Option<&str> {
+        self.tie_word_embeddings.then_some("wte.weight")
+    }
+
     fn logits<'g>(&self, p: Pass<'g>) -> Tensor<'g> {
         let _blame = p.g.blame_model("the GPT-2 model");
         let table = |name: &str, rows: usize| p.weight(format!("{name}.weight"), [rows, self.n_embd]);
@@ -60,7 +82,7 @@ impl LanguageModel for Config {
             x += self.attention(p, layer, self.norm(p, &format!("h.{layer}.ln_1"), x)).cast(p.wide);
             x += self.feed_forward(p, layer, self.norm(p, &format!("h.{layer}.ln_2"), x)).cast(p.wide);
         }
-        let head = if self.tie_word_embeddings { tokens } else { table("lm_head", self.vocab_size) };
+        let head = if self.tie_word_embeddings && !p.has_own_head { tokens } else { table("lm_head", self.vocab_size) };
         p.scores(self.norm(p, "ln_f", x.at(0, -1)), head)
     }
 }

@@ -21,6 +21,11 @@ pub trait LanguageModel {
     /// The most tokens in a text.
     fn context(&self) -> usize;
 
+    /// The name of the table of tokens, if the model's config says that it gives the logits too.
+    fn tied_table(&self) -> Option<&str> {
+        None
+    }
+
     /// The logits of the token that follows those of `pass`.
     fn logits<'g>(&self, pass: Pass<'g>) -> Tensor<'g>;
 }
@@ -52,6 +57,9 @@ pub struct Pass<'g> {
     pub ids: Tensor<'g>,
     /// The place of each in the text, `[length]`.
     pub positions: Tensor<'g>,
+    /// Whether the checkpoint stores an `lm_head.weight` that differs from the [tied table](LanguageModel::tied_table).
+    /// As in Transformers, that then gives the logits.
+    pub has_own_head: bool,
     start: Tensor<'g>,
     capacity: Dim<'g>,
 }
@@ -111,8 +119,14 @@ impl Settings {
 /// The graphs that take any number of tokens, and exactly one.
 ///
 /// Each takes `ids`, and the number of tokens before them as `start`. It gives the `logits` of the next token, and its
-/// choice of `token`. The size `capacity` is that of the cache.
-pub fn graphs(model: &dyn LanguageModel, Settings { dtype, temperature, seed, .. }: Settings) -> [Graph; 2] {
+/// choice of `token`. The size `capacity` is that of the cache. The head is as the config says, whereas a
+/// [`Generator`] looks at the checkpoint too.
+pub fn graphs(model: &dyn LanguageModel, settings: Settings) -> [Graph; 2] {
+    graphs_with(model, settings, false)
+}
+
+fn graphs_with(model: &dyn LanguageModel, settings: Settings, has_own_head: bool) -> [Graph; 2] {
+    let Settings { dtype, temperature, seed, .. } = settings;
     [false, true].map(|single| {
         let g = Graph::new();
         let blame = g.blame_model("the language model's inputs");
@@ -121,7 +135,7 @@ pub fn graphs(model: &dyn LanguageModel, Settings { dtype, temperature, seed, ..
         let (positions, capacity) = (g.arange(length) + start, g.size("capacity").hint(256));
         let wide = if dtype == F64 { F64 } else { F32 };
         drop(blame);
-        let mut logits = model.logits(Pass { g: &g, dtype, wide, ids, positions, start, capacity });
+        let mut logits = model.logits(Pass { g: &g, dtype, wide, ids, positions, has_own_head, start, capacity });
         let blame = g.blame_model("the choice of a token");
         g.output("logits", logits);
         if temperature > 0.0 {
@@ -133,6 +147,20 @@ pub fn graphs(model: &dyn LanguageModel, Settings { dtype, temperature, seed, ..
         drop(blame);
         g
     })
+}
+
+/// Whether `stored` has a head that differs from the table that `model` ties it to. A head that is stored instead of the
+/// table becomes the table.
+fn settle_head(model: &dyn LanguageModel, stored: &mut Tensors) -> bool {
+    let find = |name: &str| stored.get(name).or_else(|| stored.get(&format!("{}{name}", model.prefix())));
+    let Some((name, head)) = model.tied_table().zip(find("lm_head.weight").cloned()) else { return false };
+    match find(name) {
+        Some(table) => (table.dtype(), table.as_bytes()) != (head.dtype(), head.as_bytes()),
+        None => {
+            stored.insert(name.into(), head);
+            false
+        }
+    }
 }
 
 /// A model on a device, with the text that it has read so far.
@@ -163,9 +191,11 @@ impl Generator {
         ensure!((0.0..f64::INFINITY).contains(&temperature), "the temperature must be 0 or more, not {temperature}");
         ensure!(capacity <= model.context(), "the model reads at most {} tokens, not {capacity}", model.context());
 
-        let [many, one] = graphs(model, settings);
+        let mut stored = stored.clone();
+        let has_own_head = settle_head(model, &mut stored);
+        let [many, one] = graphs_with(model, settings, has_own_head);
         let (mut prefill, mut decode) = (device.compile(&many)?, device.compile(&one)?);
-        checkpoint::load(&mut prefill, &many, stored, model.prefix())?;
+        checkpoint::load(&mut prefill, &many, &stored, model.prefix())?;
         decode.share(&prefill)?;
         let sizes = Sizes::from([("capacity".into(), capacity as u64)]);
         decode.prepare(&sizes)?;

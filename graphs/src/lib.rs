@@ -3,12 +3,16 @@
 mod activation;
 pub mod bert;
 pub mod checkpoint;
+mod fields;
 pub mod gpt2;
 #[cfg(feature = "hub")]
 pub mod hub;
 pub mod language;
 pub mod llama;
+pub mod pooling;
 pub mod resnet;
+#[cfg(feature = "hub")]
+pub mod sentences;
 pub mod workloads;
 
 pub use activation::Activation;

@@ -2,14 +2,18 @@
 
 use std::num::NonZeroUsize;
 
+use anyhow::{Context, Result};
 use serde::Deserialize;
+use serde_json::{Value, json};
 use symfuse::prelude::*;
 
 use crate::Activation;
+use crate::fields::{self, vetted};
 use crate::language::{LanguageModel, Pass};
 
-/// The parts of a checkpoint's `config.json` that decide the graph.
+/// The parts of a checkpoint's `config.json` that decide the graph. Reading refuses any other that would change it.
 #[derive(Clone, Debug, Deserialize)]
+#[serde(remote = "Self")]
 #[non_exhaustive]
 pub struct Config {
     /// The number of distinct tokens.
@@ -35,7 +39,6 @@ pub struct Config {
     /// The base of the rotations' wavelengths, in older files.
     pub rope_theta: Option<f64>,
     /// How positions become rotations.
-    #[serde(alias = "rope_scaling")]
     pub rope_parameters: Option<Rope>,
     /// Whether attention's projections have biases.
     #[serde(default)]
@@ -48,23 +51,57 @@ pub struct Config {
     pub tie_word_embeddings: bool,
 }
 
+vetted!(Config by vet);
+
+fn vet(config: &mut Value) -> Result<()> {
+    fields::plain(config, "llama")?;
+    fields::only(config, "is_causal", json!(true))?;
+    fields::only(config, "partial_rotary_factor", json!(1))?;
+    // Transformers' cache forgets the tokens that lie outside a window.
+    for window in ["sliding_window", "attention_chunk_size"] {
+        if config[window].as_u64() < config["max_position_embeddings"].as_u64() {
+            fields::unset(config, &[window])?;
+        }
+    }
+    if config["layer_types"].as_array().is_some_and(|types| types.iter().any(|it| it != "full_attention")) {
+        fields::unset(config, &["layer_types"])?;
+    }
+
+    // The older name wins where a file has both.
+    let is_older = config["rope_scaling"].as_object().is_some_and(|fields| !fields.is_empty());
+    let name = if is_older { "rope_scaling" } else { "rope_parameters" };
+    vet_rope(&config[name]).with_context(|| format!("{name:?}"))?;
+    config["rope_parameters"] = config[name].take();
+    Ok(())
+}
+
+fn vet_rope(rope: &Value) -> Result<()> {
+    fields::only(rope, "rope_type", json!("default"))?;
+    fields::only(rope, "type", json!("default"))?;
+    fields::only(rope, "partial_rotary_factor", json!(1))?;
+    // These are the parameters of one type of layer.
+    let mut nested = rope.as_object().into_iter().flatten().filter(|(_, value)| value.is_object());
+    nested.try_for_each(|(name, _)| fields::unset(rope, &[name]))
+}
+
 /// The rotary position embedding.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[non_exhaustive]
 pub struct Rope {
     /// Stretched rotations compute something else, so reading this refuses them.
-    #[serde(alias = "type")]
+    #[serde(default)]
     pub rope_type: RopeType,
     /// The base of the wavelengths.
     pub rope_theta: Option<f64>,
 }
 
 /// The values of [`Rope::rope_type`] that this module builds.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum RopeType {
     /// Wavelengths in a geometric series.
+    #[default]
     Default,
 }
 
@@ -75,6 +112,10 @@ impl LanguageModel for Config {
 
     fn context(&self) -> usize {
         self.max_position_embeddings
+    }
+
+    fn tied_table(&self) -> Option<&str> {
+        self.tie_word_embeddings.then_some("embed_tokens.weight")
     }
 
     fn logits<'g>(&self, p: Pass<'g>) -> Tensor<'g> {
@@ -88,7 +129,7 @@ impl LanguageModel for Config {
             x += self.attention(p, &name("self_attn"), self.norm(p, &name("input_layernorm"), x), turns).cast(p.wide);
             x += self.feed_forward(p, &name("mlp"), self.norm(p, &name("post_attention_layernorm"), x)).cast(p.wide);
         }
-        let head = if self.tie_word_embeddings { tokens } else { table("lm_head") };
+        let head = if self.tie_word_embeddings && !p.has_own_head { tokens } else { table("lm_head") };
         p.scores(self.norm(p, "norm", x.at(0, -1)), head)
     }
 }

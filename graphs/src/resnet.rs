@@ -1,16 +1,39 @@
 //! ResNet. Weights have the names that timm and torchvision give them.
 
+use anyhow::{Context, Result};
 use serde::Deserialize;
+use serde_json::{Value, json};
 use symfuse::prelude::*;
 
+use crate::fields::{self, vetted};
+
 /// The parts of a timm checkpoint's `config.json` that decide the graph.
+/// Reading refuses any other that would change it.
 #[derive(Clone, Debug, Deserialize)]
+#[serde(remote = "Self")]
 #[non_exhaustive]
 pub struct Config {
     /// The depth.
     pub architecture: Architecture,
     /// The number of classes.
     pub num_classes: usize,
+}
+
+vetted!(Config by vet);
+
+fn vet(config: &mut Value) -> Result<()> {
+    fields::only(config, "global_pool", json!("avg"))?;
+    fields::only(&config["pretrained_cfg"], "label_offset", json!(0)).context("\"pretrained_cfg\"")?;
+    // timm passes these to the model's constructor.
+    let arguments = &config["model_args"];
+    let vet_argument = |name: &String| match name.as_str() {
+        "drop_rate" | "drop_path_rate" | "drop_block_rate" | "zero_init_last" => Ok(()),
+        "num_classes" => fields::only(arguments, name, config["num_classes"].clone()),
+        "global_pool" => fields::only(arguments, name, json!("avg")),
+        "in_chans" => fields::only(arguments, name, json!(3)),
+        _ => fields::unset(arguments, &[name]),
+    };
+    arguments.as_object().iter().flat_map(|all| all.keys()).try_for_each(vet_argument).context("\"model_args\"")
 }
 
 /// The values of [`Config::architecture`] that this module builds.

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use symfuse::files::{self, Tensors};
 use symfuse::prelude::*;
 use symfuse::{Target, onnx};
-use symfuse_models::{bert, checkpoint, hub};
+use symfuse_models::{checkpoint, hub, sentences};
 
 #[derive(Deserialize)]
 struct Known {
@@ -21,11 +21,11 @@ struct Known {
 static KNOWN: LazyLock<Known> = LazyLock::new(|| serde_json::from_str(include_str!("minilm.json")).unwrap());
 
 fn minilm(device: Device) -> (Graph, Program) {
-    static FILES: LazyLock<[std::path::PathBuf; 2]> =
-        LazyLock::new(|| ["config.json", "model.safetensors"].map(|name| hub::file(&KNOWN.model, name).unwrap()));
-    let graph = bert::sentence_embeddings(&checkpoint::config(&FILES[0]).unwrap(), F32);
+    let model = sentences::Model::read(&KNOWN.model).unwrap();
+    assert_eq!(model.max_length, 256);
+    let (graph, weights) = (model.graph(F32), hub::file(&KNOWN.model, "model.safetensors").unwrap());
     let mut program = device.compile(&graph).unwrap();
-    checkpoint::load(&mut program, &graph, &files::read(&FILES[1]).unwrap(), "bert.").unwrap();
+    checkpoint::load(&mut program, &graph, &files::read(weights).unwrap(), "bert.").unwrap();
     (graph, program)
 }
 
