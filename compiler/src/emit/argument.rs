@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::syntax;
 use super::writer::Writer;
-use crate::schedule::{Argument, Atomic, Known, Slot, Tensor};
+use crate::schedule::{Argument, Atomic, Known, Position, Slot, Tensor};
 
 /// `argument` as its template sees it.
 pub fn spell(writer: &Writer<'_>, argument: &Argument) -> tera::Value {
@@ -14,7 +14,7 @@ pub fn spell(writer: &Writer<'_>, argument: &Argument) -> tera::Value {
         Argument::Flag(flag) => (*flag).into(),
         Argument::Literal(value) => syntax::literal(*value).into(),
         Argument::DType(dtype) => dtype.name().into(),
-        Argument::Size(size) => writer.extent(size).into(),
+        Argument::Size(size) | Argument::Position(Position(size)) => writer.extent(size).into(),
         Argument::Tensor(Tensor::Read(at)) => format!("in{at}").into(),
         Argument::Tensor(Tensor::Written(at)) => format!("out{at}").into(),
         Argument::Tensor(Tensor::Map(at)) => format!("map{at}").into(),

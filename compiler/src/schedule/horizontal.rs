@@ -35,9 +35,18 @@ struct Part {
 
 /// The tasks of those `jobs` that share a launch, by position. The last job of each set has the launch.
 pub fn tasks(jobs: &[Job<'_>]) -> BTreeMap<usize, Vec<Task>> {
+    let build = |at: usize| {
+        let mut before = jobs[at].build(jobs[at].candidates().ok()?.first()?);
+        before.pop().map(|last| ((at, before), last))
+    };
+    let sets: Vec<_> = siblings(jobs).filter(|siblings| siblings.len() > 1).collect();
+    let (others, last): (Vec<_>, Vec<_>) = sets.iter().flatten().copied().filter_map(build).unzip();
+    let built = others.into_iter().zip(super::offsets::share_kernels(last));
+    let mut parts: BTreeMap<_, _> =
+        built.filter_map(|((at, before), last)| Some((at, Part::of(at, jobs[at], before, last)?))).collect();
     let mut all = BTreeMap::<_, Vec<_>>::new();
-    for siblings in siblings(jobs).filter(|siblings| siblings.len() > 1) {
-        let parts: Vec<_> = siblings.into_iter().filter_map(|at| Part::of(at, jobs[at])).collect();
+    for siblings in sets {
+        let parts: Vec<_> = siblings.iter().filter_map(|at| parts.remove(at)).collect();
         for parts in parts.chunks(MAX_PARTS).filter(|parts| parts.len() > 1) {
             all.extend(parts.iter().map(|part| (part.at, part.before.clone())));
             all.entry(parts[parts.len() - 1].at).or_default().push(launch(parts));
@@ -78,9 +87,7 @@ fn is_small(elements: &Size) -> bool {
 }
 
 impl Part {
-    fn of(at: usize, job: Job<'_>) -> Option<Part> {
-        let mut before = job.build(job.candidates().ok()?.first()?);
-        let task = before.pop()?;
+    fn of(at: usize, job: Job<'_>, before: Vec<Task>, task: Task) -> Option<Part> {
         let Task { call: Call::Kernel { kernel, blocks, symbols }, reads, writes, .. } = &task else {
             return None;
         };

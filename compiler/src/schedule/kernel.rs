@@ -174,6 +174,19 @@ impl Skeleton {
         }
     }
 
+    /// Every position in a tensor that the kernel's own body does not hold.
+    pub(super) fn positions_mut(&mut self) -> Vec<&mut Size> {
+        let stores: Vec<_> = match self {
+            Skeleton::Map(spans) => spans.iter_mut().flat_map(|span| &mut span.stores).collect(),
+            Skeleton::Reduce(reduction) => {
+                reduction.element_stores.iter_mut().chain(&mut reduction.row_stores).collect()
+            }
+            Skeleton::Horizontal(_) => Vec::new(),
+            Skeleton::Instance(instance) => return instance.positions_mut(),
+        };
+        stores.into_iter().map(|store| &mut store.offset).collect()
+    }
+
     /// Whether its products are computed on the tensor cores.
     pub fn uses_tensor_cores(&self) -> bool {
         matches!(self, Skeleton::Instance(it) if it.template.uses_tensor_cores)

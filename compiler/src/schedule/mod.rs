@@ -29,6 +29,7 @@ mod template;
 // What drives them.
 mod cover;
 mod horizontal;
+mod offsets;
 mod scheduler;
 mod strategy;
 

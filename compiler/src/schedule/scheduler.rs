@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Mutex, PoisonError};
 
-use super::{FusionAnalysis, Job, Task, Variant, elementwise, horizontal};
+use super::{FusionAnalysis, Job, Task, Variant, elementwise, horizontal, offsets};
 use crate::cost::Costs;
 use crate::error::Result;
 use crate::fuse::FusedGraph;
@@ -66,7 +66,7 @@ impl Scheduler {
             tasks.extend_from_slice(built[at].entry(variant).or_insert_with_key(|variant| job.build(variant)));
         }
         tasks.extend_from_slice(&self.batches);
-        Ok(tasks)
+        Ok(offsets::share_kernels(tasks))
     }
 
     /// The signature of the first fusion that computes `node`.

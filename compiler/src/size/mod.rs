@@ -264,7 +264,7 @@ impl Atom {
     }
 
     /// Whether the atom depends on any variable.
-    fn varies(&self) -> bool {
+    pub fn varies(&self) -> bool {
         self.any_leaf(&mut |leaf| matches!(leaf, Atom::Index(..)))
     }
 }

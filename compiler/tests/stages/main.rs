@@ -7,6 +7,7 @@ mod emit;
 mod fuse;
 mod layers;
 mod libraries;
+mod offsets;
 mod plan;
 mod rewrite;
 

@@ -113,6 +113,24 @@ pub fn cases(s: &mut Suite) {
         t.is_right(written.matmul(t.random(F32, [40, 90]).tanh()));
         t.launches(2);
     });
+    s.case("slices_at_constant_offsets_share_kernels", |t| {
+        let x = t.random(I32, (20, t.size("n"), 6));
+        t.as_on_cpu(t.stack(Vec::from_iter((0..20).map(|at| x.at(0, 19 - at) * x.at(0, at / 2))), 0), Exact);
+        for at in 0..10 {
+            t.as_on_cpu(x.at(0, at).cumsum(0), Exact);
+            t.as_on_cpu(x.roll(0, at + 1).pad(0, at, 10 - at).max(1), Exact);
+            t.as_on_cpu(x.take(t.full(I64, (), at - 5), 0).sort(1), Exact);
+        }
+        [1, 8, 37].into_iter().for_each(|n| t.at([("n", n)]));
+    });
+    s.case("unrolled_steps_share_kernels", |t| {
+        let x = t.random(F16, [12, 40, 64]);
+        for at in 0..11 {
+            t.is_right(x.at(0, at).matmul(x.at(0, at + 1).t()));
+            t.is_right(x.at(0, at).narrow(0, 0, 1).matmul(x.at(0, 11 - at).t()));
+            t.is_right(x.at(0, at).cast(F32).sin().matmul(x.at(0, at + 1).cast(F32).cos().t()));
+        }
+    });
     s.case("a_fault_is_reported_from_a_shared_launch", |t| {
         let picked = t.random(F32, [5, 40]).take(t.list(I64, [1, 7, 0]), 0);
         t.faults(t.random(F32, [90, 40]).tanh().matmul(picked.t()), 7, 5);

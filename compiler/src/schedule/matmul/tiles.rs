@@ -4,7 +4,7 @@ use crate::dtype::DType;
 use crate::ir::{Core, NodeId, Type};
 use crate::lower::{Lowering, Place};
 use crate::scalar::{Expr, Func, Load, ValueId};
-use crate::schedule::{Arguments, Builder, COLUMN, PART, ROW, Task, TensorMap, fills, map};
+use crate::schedule::{Arguments, Builder, COLUMN, PART, Position, ROW, Task, TensorMap, fills, map};
 use crate::size::{Shape, Size};
 
 /// The halves in a row of a tile, which is 128 bytes long. A wider tile is several such, one after another.
@@ -126,7 +126,7 @@ impl Stack {
         fills! {
             tensor, rows, height, width,
             map: map.unwrap_or_default(),
-            start: self.start.floor_div(&vector_width.into()),
+            start: Position(self.start.floor_div(&vector_width.into())),
             row_stride: &self.row_stride,
         }
     }

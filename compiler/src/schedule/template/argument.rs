@@ -23,6 +23,8 @@ pub enum Argument {
     DType(DType),
     /// A polynomial, as an expression of the `index` type in the kernel's symbols and the skeleton's variables.
     Size(Size),
+    /// A position in a tensor, which is spelled as a size is.
+    Position(Position),
     /// One of the kernel's parameters.
     Tensor(Tensor),
     /// A variable that the template declares, by its name.
@@ -40,6 +42,11 @@ pub enum Argument {
     /// Several arguments, by name.
     Record(Arguments),
 }
+
+/// A position in a tensor. Unlike a size, it may be turned from a constant into a kernel parameter, so a template must
+/// not need its value at compile time.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Position(pub Size);
 
 /// A kernel parameter through which a template reaches memory by itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -83,6 +90,7 @@ conversions! {
     Scalar => Argument::Literal,
     DType => Argument::DType,
     Size => Argument::Size,
+    Position => Argument::Position,
     Tensor => Argument::Tensor,
     Variable => Argument::Variable,
     Condition => Argument::Condition,

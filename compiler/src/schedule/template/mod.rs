@@ -19,7 +19,7 @@ mod argument;
 mod shared_memory;
 mod slot;
 
-pub use argument::{Argument, Arguments, Atomic, Tensor, UserSource};
+pub use argument::{Argument, Arguments, Atomic, Position, Tensor, UserSource};
 pub(super) use argument::{fills, parameters};
 pub use shared_memory::SharedMemory;
 pub use slot::{Condition, Known, Slot};
@@ -159,9 +159,27 @@ impl Instance {
         stores.collect()
     }
 
+    pub(super) fn positions_mut(&mut self) -> Vec<&mut Size> {
+        let mut pending: Vec<_> = self.arguments.iter_mut().map(|(_, argument)| argument).collect();
+        let mut positions = Vec::new();
+        while let Some(argument) = pending.pop() {
+            match argument {
+                Argument::List(items) => pending.extend(items),
+                Argument::Record(fields) => pending.extend(fields.iter_mut().map(|(_, field)| field)),
+                Argument::Position(Position(position)) => positions.push(position),
+                Argument::Slot(slot) => {
+                    positions.extend(slot.indices.iter_mut().map(|(_, index)| index));
+                    positions.extend(slot.stores.iter_mut().map(|store| &mut store.offset));
+                }
+                _ => {}
+            }
+        }
+        positions
+    }
+
     pub(super) fn sizes(&self) -> Vec<&Size> {
         let sizes = self.leaves().into_iter().flat_map(|argument| match argument {
-            Argument::Size(size) => vec![size],
+            Argument::Size(size) | Argument::Position(Position(size)) => vec![size],
             Argument::Slot(slot) => slot.indices.iter().map(|(_, index)| index).collect(),
             _ => Vec::new(),
         });
