@@ -7,17 +7,17 @@ HELPER f32 approx_div(f32 a, f32 b) { return a / b; }
 HELPER f32 normal_reciprocal(f32 one, f32 x) { return one / x; }
 HELPER f32 approx_tanh(f32 x) { return tanhf(x); }
 HELPER f32 normal_rsqrt(f32 x) { return rsqrtf(x); }
-HELPER u32 threads_agreeing(u32 word, u32 bit) { return __ballot_sync(~0u, word & bit ? 1 : 0) ^ (word & bit ? 0 : ~0u); }
+HELPER u32 lanes_with_same_bit(u32 word, u32 bit) { return __ballot_sync(~0u, word & bit ? 1 : 0) ^ (word & bit ? 0 : ~0u); }
 
 // A GPU refuses an address that is no multiple of what it moves, and so does this.
-template <class T> HELPER T* wholly(T* at) {
+template <class T> HELPER T* checked_aligned(T* at) {
   if ((u64)at % sizeof(T)) emulator::current->job->stop = {"a misaligned address", threadIdx, blockIdx, 0, -1};
   return (T*)((u64)at & -sizeof(T));
 }
 
 HELPER void prefetch(const void*) {}
-template <class T> HELPER void copy_async(T* to, const T* from) { *to = *from; }
-HELPER void await_copies() {}
+template <class T> HELPER void cp_async(T* to, const T* from) { *to = *from; }
+HELPER void cp_async_wait_all() {}
 HELPER u8* dynamic_shared() { return emulator::current->job->shared; }
 
 inline f32 f16_to_f32(u16 bits) {

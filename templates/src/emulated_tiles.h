@@ -20,7 +20,7 @@ static inline void finish_copies(u32 age) {
       link = &copy.earlier;
     } else {
       *link = copy.earlier;
-      *(Word<16>*)&copy = copy.from ? *wholly((const Word<16>*)copy.from) : Word<16>{};
+      *(Word<16>*)&copy = copy.from ? *checked_aligned((const Word<16>*)copy.from) : Word<16>{};
     }
   }
 }

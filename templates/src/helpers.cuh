@@ -64,15 +64,15 @@ template <int N, class T> HELPER Vector<T, N> load(const T* from, bool wanted = 
   Vector<T, N> vector = {};
   if (wanted) {
 #pragma unroll
-    for (int i = 0; i < sizeof(T) * N / vector.BYTES; ++i) vector.words[i] = wholly((const Word<Vector<T, N>::BYTES>*)from)[i];
+    for (int i = 0; i < sizeof(T) * N / vector.BYTES; ++i) vector.words[i] = checked_aligned((const Word<Vector<T, N>::BYTES>*)from)[i];
   }
   return vector;
 }
 
-// Starts to copy N elements into shared memory. This thread may read them after `await_copies`.
-template <int N, class T> HELPER void fetch(Vector<T, N>& to, const T* from) {
+// Starts to copy N elements into shared memory. This thread may read them after `cp_async_wait_all`.
+template <int N, class T> HELPER void cp_async_vector(Vector<T, N>& to, const T* from) {
 #pragma unroll
-  for (int i = 0; i < sizeof(T) * N / to.BYTES; ++i) copy_async(&to.words[i], wholly((const Word<Vector<T, N>::BYTES>*)from) + i);
+  for (int i = 0; i < sizeof(T) * N / to.BYTES; ++i) cp_async(&to.words[i], checked_aligned((const Word<Vector<T, N>::BYTES>*)from) + i);
 }
 
 template <class T> HELPER void store(T* to, T value) { *to = value; }
@@ -87,7 +87,7 @@ template <class T, class Wide, int N> HELPER void store(T* to, const Wide (&valu
     else if (i % 2) vector.pairs[i / 2] = narrow_pair(to, values[i - 1], values[i]);
   }
 #pragma unroll
-  for (int i = 0; i < sizeof(T) * N / vector.BYTES; ++i) wholly((Word<Vector<T, N>::BYTES>*)to)[i] = vector.words[i];
+  for (int i = 0; i < sizeof(T) * N / vector.BYTES; ++i) checked_aligned((Word<Vector<T, N>::BYTES>*)to)[i] = vector.words[i];
 }
 
 // ---- Arithmetic, as NumPy does it ----

@@ -10,7 +10,7 @@ HELPER void await_predecessors() {
 }
 
 // The address of a word that is moved in one piece. Only the emulated device has to check it.
-template <class T> HELPER T* wholly(T* at) { return at; }
+template <class T> HELPER T* checked_aligned(T* at) { return at; }
 
 // The shared memory whose size the launch gives.
 HELPER u8* dynamic_shared() {
@@ -99,7 +99,7 @@ HELPER f32 normal_rsqrt(f32 x) {
 }
 
 // A mask of the threads of the warp whose `word` has `bit` as this one's does. Written in C++ it takes twice as long.
-HELPER u32 threads_agreeing(u32 word, u32 bit) {
+HELPER u32 lanes_with_same_bit(u32 word, u32 bit) {
   u32 mask;
   asm volatile("{ .reg .pred set; setp.ne.u32 set, %1, 0; vote.sync.ballot.b32 %0, set, -1; @!set not.b32 %0, %0; }"
                : "=r"(mask) : "r"(word & bit));
@@ -109,8 +109,8 @@ HELPER u32 threads_agreeing(u32 word, u32 bit) {
 // Starts to bring a line of global memory into the L2 cache.
 HELPER void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// Copies a word from global to shared memory. The thread may read it after `await_copies`.
-template <class T> HELPER void copy_async(T* to, const T* from) {
+// Copies a word from global to shared memory. The thread may read it after `cp_async_wait_all`.
+template <class T> HELPER void cp_async(T* to, const T* from) {
 #if __CUDA_ARCH__ >= 800
   const u32 address = (u32)__cvta_generic_to_shared(to);
   if constexpr (sizeof(T) == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from));
@@ -120,7 +120,7 @@ template <class T> HELPER void copy_async(T* to, const T* from) {
     *to = *from;
 }
 
-HELPER void await_copies() {
+HELPER void cp_async_wait_all() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
 #endif

@@ -3,7 +3,7 @@
 //! A translation unit is [`TYPES`], [`INTRINSICS`] and [`HELPERS`], then any number of kernels. The emulated device
 //! puts [`EMULATOR`] and [`EMULATED`] in the place of [`INTRINSICS`].
 
-/// The element types, and the `HELPER` qualifier.
+/// The dtypes, and the `HELPER` qualifier.
 pub const TYPES: &str = include_str!("types.cuh");
 
 /// The helpers that need inline PTX.
@@ -63,10 +63,10 @@ pub const SKELETONS: &[(&str, &str)] = files!(
     "custom/signature",
     "elementwise/blocked_gather",
     "elementwise/map",
-    "elementwise/multi_tensor_apply",
     "elementwise/stencil",
     "elementwise/transpose",
-    "horizontal",
+    "horizontal/multi_tensor_apply",
+    "horizontal/side_by_side",
     "kernel",
     "linalg/check_pivots",
     "linalg/factor_panel",
@@ -111,7 +111,7 @@ pub const SKELETONS: &[(&str, &str)] = files!(
 mod tests {
     use super::*;
 
-    /// The arithmetic in a hole may call any helper, wherever the hole is.
+    /// The arithmetic in a slot may call any helper, wherever the slot is.
     #[test]
     fn no_variable_of_a_skeleton_hides_a_helper() {
         let declarations = [INTRINSICS, HELPERS].into_iter().flat_map(|text| text.split("HELPER ").skip(1));

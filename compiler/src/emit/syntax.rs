@@ -1,8 +1,11 @@
-//! How constants and scalar functions are spelled in CUDA. Operands are names or bracketed, and halves are `f32`.
+//! How constants, polynomials and scalar functions are spelled in CUDA.
+//!
+//! Operands are names or are bracketed, and halves have been widened to `f32`.
 
 use crate::dtype::DType::{self, *};
 use crate::scalar::{Approximation, Func, Number, Scalar};
-use crate::schedule::Condition;
+use crate::schedule::{Atomic, Condition, Tensor};
+use crate::size::{Atom, Size};
 
 /// A literal with exactly the bits of `value`.
 pub fn literal(value: Scalar) -> String {
@@ -22,21 +25,68 @@ pub fn literal(value: Scalar) -> String {
     if text.starts_with('-') { format!("({text})") } else { text }
 }
 
-/// `a * b + c` with one rounding.
-pub fn fma(dtype: DType, operands: [String; 3]) -> String {
-    maths("fma", dtype, &operands)
+/// The name of a kernel parameter.
+pub fn tensor(tensor: Tensor) -> String {
+    match tensor {
+        Tensor::Read(slot) => format!("in{slot}"),
+        Tensor::Written(slot) => format!("out{slot}"),
+        Tensor::Map(number) => format!("map{number}"),
+    }
 }
 
-/// The helper of the prelude that computes `approximation`.
-pub fn approximation(approximation: Approximation) -> &'static str {
-    match approximation {
+/// The name of an atomic function.
+pub fn atomic(atomic: Atomic) -> &'static str {
+    match atomic {
+        Atomic::Add => "atomicAdd",
+        Atomic::Min => "atomicMin",
+        Atomic::Max => "atomicMax",
+    }
+}
+
+/// Gives the name of an atom, if it has one. Every symbol and variable does.
+type Namer<'a> = dyn FnMut(&Atom) -> Option<String> + 'a;
+
+/// A polynomial in the integer type `ty`.
+pub fn polynomial(size: &Size, ty: &str, name: &mut Namer<'_>) -> String {
+    size.spell(&mut |atom| name(atom).unwrap_or_else(|| derived_atom(atom, ty, name)))
+}
+
+/// An atom that is computed from two polynomials.
+pub fn derived_atom(atom: &Atom, ty: &str, name: &mut Namer<'_>) -> String {
+    let Some((a, b)) = atom.operands() else { return String::new() };
+    let helper = match atom {
+        Atom::Min(..) => "minimum",
+        Atom::Max(..) => "maximum",
+        Atom::Div(..) if a.is_nonnegative() => "quotient",
+        Atom::Div(..) => "int_floor_div",
+        _ if a.is_nonnegative() => "modulo",
+        _ => "int_rem",
+    };
+    format!("{helper}<{ty}>({}, {})", polynomial(a, ty, name), polynomial(b, ty, name))
+}
+
+/// `statements`, once for each element of a vector.
+pub fn element_loop(vector_width: u32, statements: &[String]) -> String {
+    let body = statements.join("\n  ");
+    format!("#pragma unroll\nfor (int element = 0; element < {vector_width}; ++element) {{\n  {body}\n}}")
+}
+
+/// `a * b + c` with one rounding.
+pub fn fma(dtype: DType, args: &[String]) -> String {
+    maths("fma", dtype, args)
+}
+
+/// `approximation` of `args`, by a helper of the prelude.
+pub fn approximation(approximation: Approximation, args: &[String]) -> String {
+    let helper = match approximation {
         Approximation::Exp => "approx_exp",
         Approximation::Div => "approx_div",
         Approximation::Tanh => "approx_tanh",
         Approximation::OffsetErf => "offset_erf",
         Approximation::NormalReciprocal => "normal_reciprocal",
         Approximation::NormalRsqrt => "normal_rsqrt",
-    }
+    };
+    format!("{helper}({})", args.join(", "))
 }
 
 /// A boolean formula, which is bracketed where an `&&` would otherwise bind part of it.
@@ -53,8 +103,9 @@ pub fn condition(formula: &Condition) -> String {
 /// `func` of `args`, the last of which has `dtype`.
 pub fn apply(func: Func, dtype: DType, args: &[String]) -> String {
     use Func::*;
-    let (a, b) = (&args[0], &args[args.len() - 1]);
-    let held = dtype.computed_as();
+    let a = &args[0];
+    let b = &args[args.len() - 1];
+    let widened = dtype.computed_as();
     let helper = |name: &str| format!("{name}({})", args.join(", "));
     let infix = |operator: &str| format!("{a} {operator} {b}");
     // C promotes narrow integers and assumes that signed ones never overflow, so integers are computed unsigned.
@@ -83,10 +134,10 @@ pub fn apply(func: Func, dtype: DType, args: &[String]) -> String {
         (Sub, true) => infix("-"),
         (Mul, true) => infix("*"),
         (Div, true) => infix("/"),
-        (Abs, true) => maths("fabs", held, args),
-        (Round, true) => maths("rint", held, args),
+        (Abs, true) => maths("fabs", widened, args),
+        (Round, true) => maths("rint", widened, args),
         (FloorDiv | Rem, true) => helper(&format!("float_{func}")),
-        (_, true) => maths(func.name(), held, args),
+        (_, true) => maths(func.name(), widened, args),
         (Neg, false) => format!("{dtype}(0 - ({unsigned}){a})"),
         (Abs, false) if dtype.is_signed() => format!("{a} < 0 ? {dtype}(0 - ({unsigned}){a}) : {a}"),
         (Abs, false) => a.clone(),

@@ -2,7 +2,7 @@
 
 use super::dataflow::{Dataflow, Job, JobId};
 use crate::cost::{Costs, Work};
-use crate::schedule::{Call, Skeleton};
+use crate::schedule::Call;
 
 /// A library call that should take less than this many seconds cannot be saturating the GPU.
 const SHORT_CALL_SECONDS: f64 = 8e-6;
@@ -41,8 +41,8 @@ pub fn estimate(flow: &Dataflow<'_>, job: JobId, costs: Costs<'_>) -> Estimate {
             let threads = costs.count(blocks) * f64::from(block);
             // A thread's first loads are all in flight together. Those in its loops are bound by latency, and so are
             // slow unless there are many threads.
-            let bytes_in_loops = match kernel.skeleton {
-                Skeleton::Map(_) | Skeleton::Horizontal(_) => 0.0,
+            let bytes_in_loops = match &kernel.skeleton {
+                skeleton if skeleton.is_straight_line() => 0.0,
                 _ if uses_tensor_cores => work.bytes,
                 _ => BYTES_PER_MULTIPLY_ADD * flops,
             };

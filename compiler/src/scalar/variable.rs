@@ -23,6 +23,8 @@ enum Subscript {
     Element {
         from: Option<&'static str>,
     },
+    /// The same, counted from a constant.
+    ElementPlus(usize),
 }
 
 impl Variable {
@@ -59,10 +61,15 @@ impl Variable {
         self.subscripted(Subscript::Element { from: Some(start) })
     }
 
+    /// As [`Variable::at_element`], for a vector that starts at a constant position.
+    pub fn at_element_plus(self, start: usize) -> Variable {
+        self.subscripted(Subscript::ElementPlus(start))
+    }
+
     /// Whether it differs between the elements of a vector.
     pub fn varies_by_element(&self) -> bool {
         self.name.contains("element]") // TRANSITIONAL
-            || self.subscripts.iter().any(|subscript| matches!(subscript, Subscript::Element { .. }))
+            || self.subscripts.iter().any(|subscript| matches!(subscript, Subscript::Element { .. } | Subscript::ElementPlus(_)))
     }
 
     fn subscripted(mut self, subscript: Subscript) -> Variable {
@@ -84,6 +91,7 @@ impl fmt::Display for Variable {
             Subscript::Counter(counter) => write!(f, "[{counter}]"),
             Subscript::Element { from: None } => write!(f, "[element]"),
             Subscript::Element { from: Some(start) } => write!(f, "[{start} + element]"),
+            Subscript::ElementPlus(start) => write!(f, "[element + {start}]"),
         })
     }
 }

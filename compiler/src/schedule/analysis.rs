@@ -1,32 +1,37 @@
-//! What a fusion does to memory, found once by lowering it for a single element.
+//! What a fusion does to memory, found once by lowering it for a single element. Strategies are chosen from this.
 
 use std::collections::BTreeSet;
-use std::hash::{DefaultHasher, Hash, Hasher};
 
-use super::elementwise::transpose::{CACHED_BYTES, Crossing};
+use super::elementwise::transpose::Transposition;
 use super::matmul::windows::Windows;
 use super::{COLUMN, Direction, NARROW_LIMIT, ROW};
-use crate::cost::Costs;
+use crate::cost::{Costs, Library};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::fuse::{FusedGraph, Fusion, FusionKind, Level};
-use crate::ir::{Kind, NodeId};
+use crate::hash::stable_hash;
+use crate::ir::{Kind, NodeId, Type};
 use crate::limits;
-use crate::scalar::{Expr, Variable};
+use crate::lower::Lowering;
+use crate::scalar::{Body, Expr, ValueId, Variable};
 use crate::size::{Atom, Size, Sizes, Var};
 
 /// The widest access that a thread can make.
-const VECTOR_BYTES: usize = 16;
-/// More lanes than this cost more registers than they save instructions.
-const MAX_LANES: usize = 8;
+pub const VECTOR_BYTES: usize = 16;
+/// Wider vectors than this cost more registers than they save instructions.
+const MAX_VECTOR_WIDTH: usize = 8;
+/// A tensor of up to this many bytes stays in a multiprocessor's L1 cache, in whatever order it is read.
+pub const L1_RESIDENT_BYTES: f64 = 64.0 * 1024.0;
+/// With this many gathers in flight for each element, those of a vector would push each other's lines out of the cache.
+const MANY_GATHERS: usize = 4;
 
 #[derive(Debug)]
 pub struct FusionAnalysis {
     /// The way that most of the traffic runs.
     pub direction: Direction,
-    /// The elements that fill a vector of the narrowest type that is read or written that way.
+    /// The elements that fill a vector of the narrowest dtype that is read or written that way.
     pub vector_width: u32,
-    /// The sizes that the lanes must divide for every access to be a whole vector.
+    /// The sizes that the vector width must divide for every access to be a whole vector.
     pub vector_extents: BTreeSet<Size>,
     /// The sizes that bound every index.
     pub extents: BTreeSet<Size>,
@@ -34,30 +39,41 @@ pub struct FusionAnalysis {
     indices: BTreeSet<Size>,
     /// Those that are values of an iota, and always have 64 bits.
     iotas: BTreeSet<Size>,
-    /// The bytes that are read for each row and column.
+    /// The loads, other than those of a matmul's operands and an opaque node's arguments.
+    pub loads: Vec<Access>,
+    /// The bytes of the loads that differ with both the row and the column.
     pub element_bytes: usize,
-    /// The tensors read, as the position read at an arbitrary [`ROW`] and [`COLUMN`], and their sizes in bytes.
-    pub loads: Vec<(Size, DType, f64)>,
-    /// Whether the columns are walked more than once.
-    pub chained: bool,
-    /// If it reduces a function of values that belong to a row and values that belong to a column, as a product does,
-    /// the number of the former.
-    pub row_values: Option<usize>,
-    /// The axis along which the maps' largest reads are adjacent, if the writes are not.
-    pub crossing: Option<Crossing>,
-    /// What makes its product a convolution, if it is one and cuDNN may be called.
+    /// Whether the columns are walked again after a reduction, as in a softmax.
+    pub is_multi_pass: bool,
+    /// Whether it reduces a function of values that belong to a row and values that belong to a column, as a matmul or
+    /// an n-body sum does.
+    pub reduces_broadcast: bool,
+    /// How it transposes, if it is a map whose large reads are adjacent along another axis than its writes.
+    pub transposition: Option<Transposition>,
+    /// What makes its matmul a convolution, if it is one and cuDNN may be called.
     pub windows: Option<Windows>,
     /// Roughly the instructions that its maps have for each element.
     pub instructions: f64,
-    /// The same for fusions that do the same work, such as those of a model's layers.
+    /// A hash that is the same for fusions that do the same work, such as those of a model's layers.
     pub signature: u64,
+}
+
+/// A load or a store.
+#[derive(Debug)]
+pub struct Access {
+    /// The position in the tensor, at an arbitrary [`ROW`] and [`COLUMN`].
+    pub offset: Size,
+    pub dtype: DType,
+    /// The size of the whole tensor.
+    pub bytes: f64,
 }
 
 /// How far `offset` moves when `var` goes from 0 to 1.
 pub fn stride(offset: &Size, var: Var, sizes: &Sizes) -> Option<i64> {
     let at = |value: i32| {
-        let point = |leaf: &Atom| {
-            if let Atom::Index(v, _) = leaf { Some(Size::from(i32::from(*v == var) * value)) } else { None }
+        let point = |leaf: &Atom| match leaf {
+            Atom::Index(other, _) => Some(Size::from(if *other == var { value } else { 0 })),
+            _ => None,
         };
         offset.substitute(&point).eval(sizes)
     };
@@ -72,139 +88,71 @@ pub fn runs_along(operand: &Expr, var: Var, sizes: &Sizes) -> bool {
     }
 }
 
+/// Whether every element reads at an `offset` of its own that comes from the data.
+pub fn is_random_access(offset: &Size) -> bool {
+    !offset.uses(ROW) && offset.vars().into_iter().any(|var| ValueId::from_var(var).is_some())
+}
+
 impl FusionAnalysis {
     pub fn new(fused: &FusedGraph, fusion: &Fusion, costs: Costs<'_>) -> FusionAnalysis {
-        let (core, domain) = (&fused.core, &fusion.domain);
-        let (row, column) = (Size::index(ROW, &domain.rows), Size::index(COLUMN, &domain.columns));
+        let core = &fused.core;
+        let domain = &fusion.domain;
+        let is_map = fusion.kind == FusionKind::Elementwise;
+        let is_reduction = fusion.kind == FusionKind::Reduction;
+
         let mut lowering = fused.lowering(fusion);
-        let mut stores = Vec::new();
-        for member in &fusion.members {
-            let (node, shape) = (&core[member.node], &core[member.walked(core)].ty.shape);
-            let index = member.index(shape, &row, &column, domain);
-            let is_given = fusion.kind == FusionKind::Opaque
-                || matches!(node.kind, Kind::Matmul | Kind::Attention(_) | Kind::TupleElement(..));
-            let value = if member.reduces(core) {
-                lowering.read(node.args[0], &index)
-            } else if is_given {
-                lowering.body.add(Expr::Variable(Variable::new("product")), node.ty.dtype)
-            } else {
-                lowering.compute(member.node, &index)
-            };
-            lowering.define(member.node, value);
-            let is_elementwise = member.level == Level::Element || fusion.kind != FusionKind::Reduction;
-            if fused.is_stored(member.node) && is_elementwise && member.walked(core) == member.node {
-                stores.push((shape.flatten(&index), node.ty.dtype, costs.bytes(node.ty.dtype, &shape.elements())));
-            }
-        }
-        let sized = |slot: usize| costs.bytes(lowering.reads[slot].dtype, &lowering.reads[slot].shape.elements());
-        let loads: Vec<_> =
-            lowering.body.loads().map(|(load, dtype)| (load.offset.clone(), dtype, sized(load.slot))).collect();
+        let stores = lower_members(&mut lowering, fused, fusion, costs);
+        let loads = lowering.body.loads().map(|(load, dtype)| Access {
+            offset: load.offset.clone(),
+            dtype,
+            bytes: bytes_of(&lowering.reads[load.slot], costs),
+        });
+        let loads: Vec<_> = loads.collect();
+        let instructions = lowering.body.iter().map(|(_, value)| instructions_of(&value.expr)).sum();
 
-        let cost = |value: &Expr| match value {
-            Expr::Apply(func, _) => f64::from(func.cost()),
-            Expr::Approximate(approximation, _) => f64::from(approximation.cost()),
-            Expr::Fma(_) | Expr::Load(_) => 1.0,
-            _ => 0.0,
-        };
-        let instructions = lowering.body.iter().map(|(_, value)| cost(&value.expr)).sum();
+        let of_element = |load: &&Access| load.offset.uses(COLUMN) && (load.offset.uses(ROW) || domain.rows == 1);
+        let element_bytes = loads.iter().filter(of_element).map(|load| load.dtype.bytes()).sum();
+        let reduces_rows_only = is_reduction && fusion.column_reductions(core).next().is_none();
+        let reduces_broadcast = reduces_rows_only && element_bytes == 0 && stores.is_empty() && domain.rows != 1;
 
-        // A product's operands and a lone node's arguments are walked in their own shapes, and only add to the extents.
-        let before_operands = lowering.body.iter().count();
-        if matches!(fusion.kind, FusionKind::Matmul | FusionKind::Opaque) {
-            for &arg in fusion
-                .members
-                .iter()
-                .map(|member| &core[member.node])
-                .filter(|node| !matches!(node.kind, Kind::Map(_) | Kind::TupleElement(..)))
-                .flat_map(|node| &node.args)
-            {
-                lowering.read(arg, &core[arg].ty.shape.indices());
-            }
-        }
-        let of_elements = loads.iter().filter(|(at, ..)| at.uses(COLUMN) && (at.uses(ROW) || domain.rows == 1));
-        let element_bytes = of_elements.map(|(_, dtype, _)| dtype.bytes()).sum();
-        let is_outer = fusion.kind == FusionKind::Reduction
-            && element_bytes == 0
-            && stores.is_empty()
-            && domain.rows != 1
-            && fusion.column_reductions(core).next().is_none();
-        // Such a fusion never forms the position of an element, nor a chain that of a weight, unless a view takes one apart.
-        let is_flat = |from: usize, divided: usize| {
-            let is_plain = |size: &Size| {
-                let mut atoms = size.terms().iter().flat_map(|term| &term.factors);
-                atoms.all(|it| it.operands().is_none_or(|(dividend, _)| dividend.vars().len() <= divided))
-            };
-            lowering.body.iter().skip(from).all(|(_, value)| match &value.expr {
-                Expr::NonNegative(_) => false,
-                expr => expr.sizes().into_iter().all(is_plain),
-            })
-        };
-        let chain = fusion.members.iter().find(|member| fused.chains.contains_key(&member.node));
-        let weights = chain.filter(|_| is_flat(before_operands, 1)).map(|it| &core[core[it.node].args[0]].ty.shape);
-        let is_outer_and_flat = is_outer && is_flat(0, 0);
-        let is_weight = |node: NodeId| weights.is_some_and(|it| it.elements() == core[node].ty.shape.elements());
-        lowering.computed.retain(|&node| !(is_outer_and_flat || is_weight(node)) || fused.is_stored(node));
-        let shapes =
-            lowering.computed.iter().map(|&node| &core[node].ty).chain(lowering.reads.values()).map(|ty| &ty.shape);
-        let sizes = lowering.body.iter().flat_map(|(_, value)| value.expr.sizes());
-        let symbols = sizes.flat_map(Size::symbols).filter(|name| costs.sizes.contains_key(&**name));
-        let extents: BTreeSet<_> = shapes
-            .map(|shape| shape.elements())
-            .chain([domain.rows.clone(), domain.columns.clone()])
-            .chain(weights.into_iter().flat_map(|shape| shape.iter().cloned()))
-            .chain(symbols.map(|name| Size::symbol(&name)))
-            .collect();
+        let contiguous_along =
+            |var| loads.iter().chain(&stores).filter(move |access| stride(&access.offset, var, costs.sizes) == Some(1));
+        let traffic = |var| contiguous_along(var).map(|access| access.bytes).sum::<f64>();
+        // A fusion that does not reduce has one column, so its vectors run down that.
+        let is_columnar = !is_reduction || (reduces_rows_only && traffic(ROW) > traffic(COLUMN));
+        let vector_var = if is_columnar { ROW } else { COLUMN };
+        let mut vector_extents = BTreeSet::from([if is_columnar { &domain.rows } else { &domain.columns }.clone()]);
+        vector_extents.extend(contiguous_along(vector_var).flat_map(|access| periods(&access.offset, vector_var)));
 
+        let narrowest = contiguous_along(vector_var).map(|access| access.dtype.bytes()).min().unwrap_or(4);
+        let gathers = loads.iter().filter(|load| load.bytes > L1_RESIDENT_BYTES && is_random_access(&load.offset));
+        let widest = if is_map && gathers.count() >= MANY_GATHERS { 1 } else { MAX_VECTOR_WIDTH };
+
+        let extents = index_extents(&mut lowering, fused, fusion, reduces_broadcast, costs.sizes);
         let polynomials = |of_iotas: bool| {
             let exprs = lowering.body.iter().map(|(_, value)| &value.expr);
             exprs.filter(|expr| matches!(expr, Expr::Index(_)) == of_iotas).flat_map(Expr::sizes).cloned().collect()
         };
-
-        let along =
-            |var| loads.iter().chain(&stores).filter(move |(offset, ..)| stride(offset, var, costs.sizes) == Some(1));
-        let traffic = |var| along(var).map(|(.., bytes)| bytes).sum::<f64>();
-        let is_columnar = traffic(ROW) > traffic(COLUMN) && fusion.column_reductions(core).next().is_none();
-        let (direction, fastest, extent) = if fusion.kind != FusionKind::Reduction || is_columnar {
-            (Direction::Column, ROW, &domain.rows)
-        } else {
-            (Direction::Row, COLUMN, &domain.columns)
-        };
-        let narrowest = along(fastest).map(|(_, dtype, _)| dtype.bytes()).min().unwrap_or(4);
-        let mut vector_extents = BTreeSet::from([extent.clone()]);
-        along(fastest).for_each(|(offset, ..)| periods(offset, fastest, &mut vector_extents));
-        let gathers = loads
-            .iter()
-            .filter(|(offset, _, bytes)| {
-                *bytes > CACHED_BYTES && super::elementwise::blocked_gather::is_scattered(offset)
-            })
-            .count();
-        let mut signature = DefaultHasher::new();
-        (&lowering.body, &domain.rows, &domain.columns, &extents).hash(&mut signature);
         FusionAnalysis {
-            windows: costs.may_call(crate::cost::Library::Cudnn).then(|| Windows::of(fused, fusion, costs)).flatten(),
-            direction,
-            // With many gathers in flight for each element, more would push each other's lines out of the cache.
-            vector_width: if gathers >= 4 && fusion.kind == FusionKind::Elementwise {
-                1
-            } else {
-                (VECTOR_BYTES / narrowest).min(MAX_LANES) as u32
-            },
+            signature: stable_hash(&(&lowering.body, &domain.rows, &domain.columns, &extents)),
+            direction: if is_columnar { Direction::Column } else { Direction::Row },
+            vector_width: (VECTOR_BYTES / narrowest).min(widest) as u32,
             vector_extents,
             extents,
             indices: polynomials(false),
             iotas: polynomials(true),
-            element_bytes,
-            row_values: is_outer.then(|| loads.iter().filter(|(at, ..)| at.uses(ROW)).count()),
-            crossing: (fusion.kind == FusionKind::Elementwise).then(|| Crossing::find(fused, fusion, costs)).flatten(),
-            instructions,
-            signature: signature.finish(),
             loads,
-            chained: fusion.is_chained(core),
+            element_bytes,
+            is_multi_pass: fusion.is_chained(core),
+            reduces_broadcast,
+            transposition: is_map.then(|| Transposition::find(fused, fusion, costs)).flatten(),
+            windows: costs.may_call(Library::Cudnn).then(|| Windows::of(fused, fusion, costs)).flatten(),
+            instructions,
         }
     }
 
     /// Whether indices need 64 bits at `sizes`. Fails if even those are too few.
-    pub fn is_wide(&self, sizes: &Sizes) -> Result<bool> {
+    pub fn needs_wide_indices(&self, sizes: &Sizes) -> Result<bool> {
         let reach = |all: &BTreeSet<Size>| {
             all.iter().try_fold(0, |most, size| Some(size.reach(sizes)?.max(most))).ok_or_else(limits::overflow)
         };
@@ -213,13 +161,106 @@ impl FusionAnalysis {
     }
 }
 
-/// Collects the lengths after which `offset` stops following `var` one for one.
-fn periods(offset: &Size, var: Var, found: &mut BTreeSet<Size>) {
-    for atom in offset.terms().iter().flat_map(|term| &term.factors) {
-        if let Atom::Mod(dividend, period) = atom
-            && dividend.split_off(var).is_some_and(|(_, stride)| stride == 1)
-        {
-            found.insert(period.clone());
+fn bytes_of(ty: &Type, costs: Costs<'_>) -> f64 {
+    costs.bytes(ty.dtype, &ty.shape.elements())
+}
+
+fn instructions_of(expr: &Expr) -> f64 {
+    match expr {
+        Expr::Apply(func, _) => f64::from(func.cost()),
+        Expr::Approximate(approximation, _) => f64::from(approximation.cost()),
+        Expr::Fma(_) | Expr::Load(_) => 1.0,
+        _ => 0.0,
+    }
+}
+
+/// Lowers each member at an arbitrary point of the domain, and returns the stores that are made at every point.
+fn lower_members(lowering: &mut Lowering<'_>, fused: &FusedGraph, fusion: &Fusion, costs: Costs<'_>) -> Vec<Access> {
+    let core = &fused.core;
+    let row = Size::index(ROW, &fusion.domain.rows);
+    let column = Size::index(COLUMN, &fusion.domain.columns);
+    let mut stores = Vec::new();
+    for member in &fusion.members {
+        let node = &core[member.node];
+        let index = member.index(&core[member.walked(core)].ty.shape, &row, &column, &fusion.domain);
+        let comes_from_template = fusion.kind == FusionKind::Opaque
+            || matches!(node.kind, Kind::Matmul | Kind::Attention(_) | Kind::TupleElement(..));
+        let value = if member.reduces(core) {
+            lowering.read(node.args[0], &index)
+        } else if comes_from_template {
+            lowering.body.add(Expr::Variable(Variable::new("product")), node.ty.dtype)
+        } else {
+            lowering.compute(member.node, &index)
+        };
+        lowering.define(member.node, value);
+
+        let is_at_every_point = member.level == Level::Element || fusion.kind != FusionKind::Reduction;
+        if fused.is_stored(member.node) && is_at_every_point && !member.reduces(core) {
+            let offset = node.ty.shape.flatten(&index);
+            stores.push(Access { offset, dtype: node.ty.dtype, bytes: bytes_of(&node.ty, costs) });
         }
     }
+    stores
+}
+
+/// The sizes that bound every index of the fusion. `lowering` has its members, and gains their other operands.
+fn index_extents(
+    lowering: &mut Lowering<'_>,
+    fused: &FusedGraph,
+    fusion: &Fusion,
+    reduces_broadcast: bool,
+    sizes: &Sizes,
+) -> BTreeSet<Size> {
+    let core = &fused.core;
+    // A matmul's operands and an opaque node's arguments are walked in their own shapes.
+    let first_operand = lowering.body.iter().count();
+    if matches!(fusion.kind, FusionKind::Matmul | FusionKind::Opaque) {
+        let nodes = fusion.members.iter().map(|member| &core[member.node]);
+        let heads = nodes.filter(|node| !matches!(node.kind, Kind::Map(_) | Kind::TupleElement(..)));
+        for &arg in heads.flat_map(|node| &node.args) {
+            lowering.read(arg, &core[arg].ty.shape.indices());
+        }
+    }
+
+    // A broadcast that is reduced at once, and the probabilities of flash attention, are often too large for 32 bits.
+    // Neither is in memory, so no position in one is formed unless a view takes it apart.
+    let skips_broadcast = reduces_broadcast && has_separate_axes(&lowering.body, 0, 0);
+    let attention = fusion.members.iter().find(|member| fused.chains.contains_key(&member.node));
+    let attention = attention.filter(|_| has_separate_axes(&lowering.body, first_operand, 1));
+    let probabilities = attention.map(|member| &core[core[member.node].args[0]].ty.shape);
+    let is_skipped = |node: NodeId| {
+        skips_broadcast || probabilities.is_some_and(|shape| shape.elements() == core[node].ty.shape.elements())
+    };
+    let indexed = lowering.computed.iter().filter(|&&node| fused.is_stored(node) || !is_skipped(node));
+    let types = indexed.map(|&node| &core[node].ty).chain(lowering.reads.values());
+
+    let mut extents: BTreeSet<_> = types.map(|ty| ty.shape.elements()).collect();
+    extents.extend([fusion.domain.rows.clone(), fusion.domain.columns.clone()]);
+    extents.extend(probabilities.into_iter().flat_map(|shape| shape.iter().cloned()));
+    let symbols = lowering.body.iter().flat_map(|(_, value)| value.expr.sizes()).flat_map(Size::symbols);
+    extents.extend(symbols.filter(|name| sizes.contains_key(&**name)).map(|name| Size::symbol(&name)));
+    extents
+}
+
+/// Whether the values of `body` from `first` on have no mask, and no quotient, remainder or bound of more than
+/// `max_variables` index variables.
+fn has_separate_axes(body: &Body, first: usize, max_variables: usize) -> bool {
+    let is_simple = |size: &Size| {
+        let atoms = size.terms().iter().flat_map(|term| &term.factors);
+        atoms.filter_map(Atom::operands).all(|(dividend, _)| dividend.vars().len() <= max_variables)
+    };
+    body.iter().skip(first).all(|(_, value)| match &value.expr {
+        Expr::NonNegative(_) => false,
+        expr => expr.sizes().into_iter().all(is_simple),
+    })
+}
+
+/// The lengths after which `offset` stops following `var` one for one.
+fn periods(offset: &Size, var: Var) -> impl Iterator<Item = Size> {
+    offset.terms().iter().flat_map(|term| &term.factors).filter_map(move |atom| match atom {
+        Atom::Mod(dividend, period) if dividend.split_off(var).is_some_and(|(_, stride)| stride == 1) => {
+            Some(period.clone())
+        }
+        _ => None,
+    })
 }

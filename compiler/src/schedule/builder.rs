@@ -1,63 +1,82 @@
-//! Assembles one kernel of a fusion: lowers its members, and gathers its parameters.
+//! Assembles one kernel of a fusion: lowers its members, gathers its parameters, and makes its [`Task`].
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use indexmap::{IndexMap, IndexSet};
 
-use super::{Call, Job, Kernel, Reduction, Skeleton, Task, Tensor, Variant};
+use super::{Assumptions, Call, Job, Kernel, Skeleton, Task, Tensor};
 use crate::dtype::DType;
-use crate::fuse::{Domain, Level, Member};
+use crate::fuse::{Domain, Member};
 use crate::ir::{Core, Kind, NodeId, Type};
 use crate::lower::{Lowering, Place};
-use crate::scalar::{Body, Expr, Func, Store, ValueId, Variable};
+use crate::scalar::{Expr, Func, Store, ValueId, Variable};
 use crate::size::Size;
 
 /// The most operations that a kernel's name mentions.
-const MAX_WORDS: usize = 4;
+const MAX_LABEL_WORDS: usize = 4;
 
 pub struct Builder<'a> {
     pub job: Job<'a>,
     pub lowering: Lowering<'a>,
-    /// Roots that an earlier task of the fusion has left in memory, in place of computing them. One that is not in
-    /// row-major order has the offset of an arbitrary element.
-    pub finished: Vec<(NodeId, Place, Option<Size>)>,
-    /// Symbols of the kernel that are not the user's, and their values.
-    pub locals: Vec<(String, Size)>,
-    /// The template's element of each of the fusion's products, in order. Without them it has one, called `product`.
+    /// The members that are loaded in place of being computed.
+    pub precomputed: Vec<Precomputed>,
+    /// The kernel's symbols that are not the user's, with their values.
+    pub locals: BTreeMap<String, Size>,
+    /// The template's element of each of the fusion's matmuls, in order. Without them it has one, called `product`.
     pub products: Vec<ValueId>,
     /// The arithmetic that the template does by itself, beyond that of the body.
     pub flops: Size,
     /// How many of the first read tensors other threads read too, so that nothing may be written over them.
     shared_reads: usize,
     writes: IndexMap<Place, Type>,
-    variant: &'a Variant,
+    assumptions: Assumptions,
+}
+
+/// A member that an earlier task of the fusion, such as a library call, has left in memory.
+pub struct Precomputed {
+    pub node: NodeId,
+    pub place: Place,
+    /// The position of an arbitrary element, if they are not in row-major order.
+    pub position: Option<Size>,
 }
 
 impl<'a> Builder<'a> {
-    pub(super) fn new(job: Job<'a>, variant: &'a Variant) -> Builder<'a> {
+    pub(super) fn new(job: Job<'a>, assumptions: &Assumptions) -> Builder<'a> {
         let mut lowering = job.fused.lowering(job.fusion);
-        lowering.assume_multiples(&variant.multiples, job.analysis.vector_width);
+        lowering.assume_multiples(&assumptions.multiples, job.analysis.vector_width);
         Builder {
             job,
             lowering,
-            finished: Vec::new(),
-            locals: Vec::new(),
+            precomputed: Vec::new(),
+            locals: BTreeMap::new(),
             products: Vec::new(),
             flops: Size::ZERO,
             shared_reads: 0,
             writes: IndexMap::new(),
-            variant,
+            assumptions: assumptions.clone(),
         }
     }
 
     /// A builder for another kernel of the same fusion.
     pub fn restarted(&self) -> Builder<'a> {
-        Builder::new(self.job, self.variant)
+        Builder::new(self.job, &self.assumptions)
+    }
+
+    /// Forgets what has been lowered and stored, so that the same kernel can be laid out in another way.
+    pub fn discard_body(&mut self) {
+        self.lowering = self.restarted().lowering;
+        self.writes.clear();
     }
 
     pub fn core(&self) -> &'a Core {
         self.lowering.core()
+    }
+
+    /// The fusion's domain, spelled so that what is assumed of its sizes shows.
+    pub fn domain(&self) -> Domain {
+        let Domain { rows, columns } = &self.job.fusion.domain;
+        Domain { rows: self.lowering.size(rows), columns: self.lowering.size(columns) }
     }
 
     /// The index into the node that `member` walks, at `row` and `column` of the fusion's domain.
@@ -65,71 +84,68 @@ impl<'a> Builder<'a> {
         member.index(&self.lowering.shape(member.walked(self.core())), row, column, &self.domain())
     }
 
-    /// The fusion's domain, spelled so that what is known of its sizes shows.
-    pub fn domain(&self) -> Domain {
-        let Domain { rows, columns } = &self.job.fusion.domain;
-        Domain { rows: self.lowering.size(rows), columns: self.lowering.size(columns) }
-    }
-
-    /// Computes `member` at `row` and `column`, and returns its store if it has one, with how often that happens.
-    pub fn member(&mut self, member: &Member, row: &Size, column: &Size) -> Option<(Level, Store)> {
-        let (id, node) = (member.node, &self.core()[member.node]);
+    /// Computes `member` at `row` and `column`, and returns its store if it has one.
+    pub fn member(&mut self, member: &Member, row: &Size, column: &Size) -> Option<Store> {
+        let id = member.node;
+        let node = &self.core()[id];
         let index = self.index(member, row, column);
         let reduces = member.reduces(self.core());
-        let (level, offset) = match reduces {
-            true => (Level::Row, row.clone()),
-            false => (member.level, self.lowering.shape(id).flatten(&index)),
-        };
-        let finished = self.finished.iter().find(|(done, ..)| *done == id);
-        let read = finished.and_then(|(.., own)| own.as_ref()).map(|own| self.lowering.size(own).at(&index));
-        let finished = finished.map(|(_, place, _)| *place);
-        let value = match (&node.kind, finished) {
-            (_, Some(place)) => self.lowering.load(place, &node.ty, read.unwrap_or_else(|| offset.clone()), None),
-            (Kind::Reduce(reducer, _), _) if reduces => {
+        let position = if reduces { row.clone() } else { self.lowering.shape(id).flatten(&index) };
+
+        if let Some(precomputed) = self.precomputed.iter().find(|precomputed| precomputed.node == id) {
+            let source = precomputed.position.as_ref().map(|source| self.lowering.size(source).at(&index));
+            let value = self.lowering.load(precomputed.place, &node.ty, source.unwrap_or(position.clone()), None);
+            if precomputed.place == Place::Node(id) {
+                self.lowering.define(id, value);
+                return None;
+            }
+            return self.define(id, value, position);
+        }
+        let value = match node.kind {
+            Kind::Reduce(reducer, _) if reduces => {
                 let element = self.lowering.read(node.args[0], &index);
-                self.lowering.body.add(Expr::Reduce(*reducer, element), node.ty.dtype)
+                self.lowering.body.add(Expr::Reduce(reducer, element), node.ty.dtype)
             }
-            (Kind::Matmul | Kind::TupleElement(..), _) => {
-                let members = self.job.fusion.members.iter().take_while(|other| other.node != id);
-                let earlier = members.filter(|other| self.core()[other.node].kind == Kind::Matmul).count();
-                self.products
-                    .get(earlier)
-                    .copied()
-                    .unwrap_or_else(|| self.given(Variable::new("product"), node.ty.dtype))
-            }
+            Kind::Matmul | Kind::TupleElement(..) => self.product(id),
             _ => self.lowering.compute(id, &index),
         };
-        self.define(id, value, offset).filter(|_| finished != Some(Place::Node(id))).map(|store| (level, store()))
+        self.define(id, value, position)
     }
 
-    /// The template's variable `name`.
-    pub fn given(&mut self, name: impl Into<Variable>, dtype: DType) -> ValueId {
-        self.lowering.body.add(Expr::Variable(name.into()), dtype)
+    /// The template's element of `node`, which is a matmul or the result of an attention.
+    fn product(&mut self, node: NodeId) -> ValueId {
+        let earlier = self.job.fusion.members.iter().take_while(|member| member.node != node);
+        let earlier_matmuls = earlier.filter(|member| self.core()[member.node].kind == Kind::Matmul).count();
+        match self.products.get(earlier_matmuls) {
+            Some(&product) => product,
+            None => self.variable(Variable::new("product"), self.core()[node].ty.dtype),
+        }
+    }
+
+    /// Computes every member at `position` of a fusion that has no columns, and returns the stores.
+    pub fn stores_at(&mut self, position: &Size) -> Vec<Store> {
+        self.lowering.forget_members();
+        self.job.fusion.members.iter().filter_map(|member| self.member(member, position, &Size::ZERO)).collect()
+    }
+
+    /// Says that the member `node` has `value` at `position`, and returns its store if it has one.
+    pub fn define(&mut self, node: NodeId, value: ValueId, position: Size) -> Option<Store> {
+        self.lowering.define(node, value);
+        let ty = &self.core()[node].ty;
+        self.job.fused.is_stored(node).then(|| self.store(Place::Node(node), ty, position, value))
+    }
+
+    /// The value of one of the template's variables.
+    pub fn variable(&mut self, variable: impl Into<Variable>, dtype: DType) -> ValueId {
+        self.lowering.body.add(Expr::Variable(variable.into()), dtype)
     }
 
     /// A symbol of this kernel that stands for `value`, so that kernels which differ only in that are the same.
     pub fn parameter(&mut self, name: &str, value: impl Into<Size>) -> Size {
         let name = format!("#{name}");
-        self.locals.push((name.clone(), value.into()));
-        Size::symbol(&name)
-    }
-
-    /// Says that the root `node` has `value` at `offset`. If it is stored, returns what makes the store.
-    pub fn define(&mut self, node: NodeId, value: ValueId, offset: Size) -> Option<impl FnOnce() -> Store> {
-        self.lowering.define(node, value);
-        let ty = &self.core()[node].ty;
-        self.job.fused.is_stored(node).then_some(move || self.store(Place::Node(node), ty, offset, value))
-    }
-
-    /// Computes every member at `row` and `column`, and returns the stores.
-    pub fn members(&mut self, row: &Size, column: &Size) -> Vec<(Level, Store)> {
-        self.lowering.forget_members();
-        self.job.fusion.members.iter().filter_map(|member| self.member(member, row, column)).collect()
-    }
-
-    /// The same at `position` of a fusion that has no columns.
-    pub fn stores_at(&mut self, position: &Size) -> Vec<Store> {
-        self.members(position, &Size::ZERO).into_iter().map(|(_, store)| store).collect()
+        let symbol = Size::symbol(&name);
+        self.locals.insert(name, value.into());
+        symbol
     }
 
     /// The write of `value` at `offset` of the tensor of type `ty` in `place`.
@@ -137,12 +153,12 @@ impl<'a> Builder<'a> {
         Store { slot: self.writes.insert_full(place, ty.clone()).0, offset, value }
     }
 
-    /// The kernel's name for the tensor in `place`, for a template that reads it by itself.
+    /// The kernel's parameter for the tensor in `place`, for a template that reads it by itself.
     pub fn reads(&mut self, place: Place, ty: &Type) -> Tensor {
         Tensor::Read(self.lowering.reads.insert_full(place, ty.clone()).0)
     }
 
-    /// The kernel's name for the tensor in `place`, for a template that writes it, and perhaps reads it, by itself.
+    /// The kernel's parameter for the tensor in `place`, for a template that writes it, and perhaps reads it, by itself.
     pub fn writes(&mut self, place: Place, ty: &Type) -> Tensor {
         Tensor::Written(self.writes.insert_full(place, ty.clone()).0)
     }
@@ -153,117 +169,96 @@ impl<'a> Builder<'a> {
     }
 
     /// The task that launches `blocks` of `threads`, whose arithmetic is that of the body, `points` times over.
-    pub fn finish(self, skeleton: Skeleton, blocks: Size, threads: u32, points: &Size) -> Task {
-        let core = self.core();
+    pub fn finish(mut self, skeleton: impl Into<Skeleton>, blocks: Size, threads: u32, points: &Size) -> Task {
+        let skeleton = skeleton.into();
         let in_place = self.in_place(&skeleton);
         let label = self.label();
-        let Lowering { body, reads, blamed, computed, .. } = self.lowering;
+        let computed = &self.lowering.computed;
+        let flops = computed.iter().map(|&node| self.flops_of(node, points)).sum::<Size>() + &self.flops;
+        let origins: BTreeSet<_> = computed.iter().map(|&node| self.core()[node].origin).collect();
 
-        let mut locals = self.locals;
-        locals.extend(blamed.iter().enumerate().map(|(n, origin)| (Lowering::origin_symbol(n), origin.index().into())));
-        let in_body = body.iter().flat_map(|(_, value)| value.expr.sizes());
-        let sizes = in_body.chain(skeleton.extents()).chain(skeleton.stores().into_iter().map(|store| &store.offset));
-        let symbols: Vec<_> = sizes.flat_map(Size::symbols).collect::<BTreeSet<_>>().into_iter().collect();
-        let value = |name: &str| {
-            locals.iter().find(|(local, _)| local == name).map_or_else(|| Size::symbol(name), |it| it.1.clone())
-        };
+        let Lowering { body, reads, blamed, .. } = self.lowering;
+        for (number, origin) in blamed.iter().enumerate() {
+            self.locals.insert(Lowering::origin_symbol(number), origin.index().into());
+        }
+        let sizes = body.iter().flat_map(|(_, value)| value.expr.sizes()).chain(skeleton.sizes());
+        let symbols: BTreeSet<_> = sizes.flat_map(Size::symbols).collect();
+        let values = symbols.iter().map(|name| self.locals.remove(&**name).unwrap_or_else(|| Size::symbol(name)));
+        let values = values.collect();
 
-        let flops = computed.iter().map(|&node| flops(core, node, self.job.fusion.member(node).is_none(), points));
-        let flops = flops.sum::<Size>() + self.flops;
-        let origins = computed.iter().map(|&node| core[node].origin).collect::<BTreeSet<_>>().into_iter().collect();
-        let dtypes = |tensors: &IndexMap<Place, Type>| tensors.values().map(|ty| ty.dtype).collect();
-        let values = symbols.iter().map(|name| value(name)).collect();
-        let (wide, faults) = (self.variant.wide, !blamed.is_empty());
         let kernel = Kernel {
             label,
             skeleton,
             body,
             threads,
-            wide,
-            reads: dtypes(&reads),
-            writes: dtypes(&self.writes),
-            symbols,
-            faults,
+            wide_indices: self.assumptions.wide_indices,
+            reads: reads.values().map(|ty| ty.dtype).collect(),
+            writes: self.writes.values().map(|ty| ty.dtype).collect(),
+            symbols: symbols.into_iter().collect(),
+            faults: !blamed.is_empty(),
         };
-        let call = Call::Kernel { kernel: Arc::new(kernel), blocks, symbols: values };
         Task {
-            call,
+            call: Call::Kernel { kernel: Arc::new(kernel), blocks, symbols: values },
             reads: reads.into_iter().collect(),
             writes: self.writes.into_iter().collect(),
             in_place,
             flops,
-            origins,
+            origins: origins.into_iter().collect(),
         }
     }
 
-    /// The pairs of tensors where a thread reads only the elements of one that it then writes in the other.
+    /// The pairs of a read and a written tensor that may share memory: a thread reads only those elements of the one
+    /// that it then writes in the other.
     fn in_place(&self, skeleton: &Skeleton) -> Vec<(usize, usize)> {
         let body = &self.lowering.body;
-        let (stores, row_stores, in_passes) = match skeleton {
-            Skeleton::Reduce(it) => {
-                let row_stores = if it.parts == 1 { &it.row_stores[..] } else { &[] };
-                (it.element_stores.iter().collect(), row_stores, read_in_passes(body, it))
-            }
-            Skeleton::Instance(filled) if !filled.pointwise => return Vec::new(),
-            _ => (skeleton.stores(), &[][..], BTreeSet::new()),
-        };
         let mut pairs = Vec::new();
-        for (write, written) in self.writes.values().enumerate() {
-            let [offsets, row_offsets] = [stores.clone(), row_stores.iter().collect()]
-                .map(|stores| Vec::from_iter(stores.into_iter().filter(|it| it.slot == write).map(|it| &it.offset)));
-            for (read, ty) in self.lowering.reads.values().enumerate().skip(self.shared_reads) {
-                let alike =
-                    ty.dtype.bytes() == written.dtype.bytes() && ty.shape.elements() == written.shape.elements();
-                // The thread that writes a row's result is the only one to read what no pass needs.
-                let is_own = |at| offsets.contains(&at) || (row_offsets.contains(&at) && !in_passes.contains(&read));
-                // Nothing is known of the offsets at which a template reads a tensor by itself.
-                let is_loaded = body.loads().any(|(load, _)| load.slot == read);
-                if alike && is_loaded && body.loads().all(|(load, _)| load.slot != read || is_own(&load.offset)) {
+        for (read, source) in self.lowering.reads.values().enumerate().skip(self.shared_reads) {
+            let loads: Vec<_> = body.loads().map(|(load, _)| load).filter(|load| load.slot == read).collect();
+            // Nothing is known of the offsets at which a template reads a tensor by itself.
+            if loads.is_empty() {
+                continue;
+            }
+            let stores = skeleton.stores_that_may_overwrite(read, body);
+            for (write, result) in self.writes.values().enumerate() {
+                let is_stored =
+                    |offset: &Size| stores.iter().any(|store| store.slot == write && store.offset == *offset);
+                if source.dtype.bytes() == result.dtype.bytes()
+                    && source.shape.elements() == result.shape.elements()
+                    && loads.iter().all(|load| is_stored(&load.offset))
+                {
                     pairs.push((read, write));
                 }
             }
         }
+        pairs.sort_by_key(|&(_, write)| write);
         pairs
     }
 
-    /// The user's words for the arithmetic, or for the movement if there is no arithmetic.
+    /// The user's words for the arithmetic, or for the data movement if there is no arithmetic.
     fn label(&self) -> String {
         let core = self.core();
-        let words = |wanted: fn(&Kind) -> bool| -> IndexSet<&str> {
-            let nodes = self.lowering.computed.iter().filter(|&&node| wanted(&core[node].kind));
+        let words = |is_wanted: fn(&Kind) -> bool| -> IndexSet<&str> {
+            let nodes = self.lowering.computed.iter().filter(|&&node| is_wanted(&core[node].kind));
             nodes.map(|&node| core.origin(node).op.as_str()).collect()
         };
-        let mut found = words(|kind| !matches!(kind, Kind::View(_) | Kind::Fill(..) | Kind::Map(Func::Cast(_))));
-        if found.is_empty() {
-            found = words(|_| true);
-        }
-        let label = found.into_iter().take(MAX_WORDS).collect::<Vec<_>>().join("_");
-        if label.is_empty() { "copy".into() } else { label }
+        let arithmetic = words(|kind| !matches!(kind, Kind::View(_) | Kind::Fill(..) | Kind::Map(Func::Cast(_))));
+        let words = if arithmetic.is_empty() { words(|_| true) } else { arithmetic };
+        if words.is_empty() { "copy".into() } else { Vec::from_iter(words.into_iter().take(MAX_LABEL_WORDS)).join("_") }
     }
-}
 
-/// The slots of the tensors that a whole team reads, on its walks over a row.
-fn read_in_passes(body: &Body, reduction: &Reduction) -> BTreeSet<usize> {
-    let mut walked: BTreeSet<_> = reduction.walked_stores().map(|store| store.value).collect();
-    for (id, value) in body.iter().rev() {
-        if walked.contains(&id) || matches!(value.expr, Expr::Reduce(..)) {
-            walked.extend(value.expr.operands());
+    /// The arithmetic of `id` in a kernel that evaluates it at no more than `points` places.
+    fn flops_of(&self, id: NodeId, points: &Size) -> Size {
+        let node = &self.core()[id];
+        let operand = || &self.core()[node.args[0]].ty.shape;
+        match node.kind {
+            Kind::Map(Func::Cast(_) | Func::Bitcast(_)) => Size::ZERO,
+            Kind::Map(_) => node.ty.shape.elements().minimum(points),
+            Kind::Reduce(..) => operand().elements().minimum(points),
+            // A matmul that is a member is the template's work. This one is inlined, and so spelled out in the body.
+            Kind::Matmul if self.job.fusion.member(id).is_none() => {
+                node.ty.shape.elements() * operand().last().map_or(Size::ZERO, |k| k * 2)
+            }
+            _ => Size::ZERO,
         }
-    }
-    let slot = |id: ValueId| if let Expr::Load(load) = &body[id].expr { Some(load.slot) } else { None };
-    walked.into_iter().filter_map(slot).collect()
-}
-
-/// The arithmetic of `node` in a kernel that evaluates it at no more than `points` places.
-fn flops(core: &Core, node: NodeId, is_inlined: bool, points: &Size) -> Size {
-    let node = &core[node];
-    match node.kind {
-        Kind::Map(Func::Cast(_) | Func::Bitcast(_)) => Size::ZERO,
-        Kind::Map(_) => node.ty.shape.elements().minimum(points),
-        Kind::Reduce(..) => core[node.args[0]].ty.shape.elements().minimum(points),
-        Kind::Matmul if is_inlined => {
-            node.ty.shape.elements() * core[node.args[0]].ty.shape.last().map_or(Size::ZERO, |k| k * 2)
-        }
-        _ => Size::ZERO,
     }
 }

@@ -1,37 +1,32 @@
-//! Finding a few sets of sizes that between them need every kernel that many sets do.
+//! Finds a few sets of sizes that between them need every kernel that many sets do.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 
-use super::{Job, Scheduler, Variant};
+use super::{FusionVariant, Scheduler};
 use crate::cost::Costs;
 use crate::error::Result;
 
 /// The variants that the sizes seen so far have called for.
 pub struct Cover<'a> {
     /// One fusion of each signature, as its scheduler and its position there.
-    groups: Vec<(&'a Scheduler, usize)>,
-    seen: HashSet<(usize, Variant)>,
+    fusions: Vec<(&'a Scheduler, usize)>,
+    /// For each of those, the variants seen.
+    seen: Vec<HashSet<FusionVariant>>,
 }
 
 impl<'a> Cover<'a> {
     /// Starts on the fusions of `scheduler` and of its loops.
     pub fn new(scheduler: &'a Scheduler) -> Cover<'a> {
-        let (mut groups, mut pending) = (BTreeMap::new(), vec![scheduler]);
-        while let Some(scheduler) = pending.pop() {
-            let own = scheduler.analyses.iter().enumerate().filter(|(at, _)| !scheduler.sharing.contains_key(at));
-            groups.extend(own.map(|(at, analysis)| (analysis.signature, (scheduler, at))));
-            pending.extend(scheduler.bodies.values());
-        }
-        Cover { groups: groups.into_values().collect(), seen: HashSet::new() }
+        let fusions: Vec<_> = scheduler.representatives().into_values().collect();
+        Cover { seen: vec![HashSet::new(); fusions.len()], fusions }
     }
 
     /// Whether the sizes of `costs` call for a variant that no earlier ones did.
     pub fn extend(&mut self, costs: Costs<'_>) -> Result<bool> {
-        let known = self.seen.len();
-        for (kind, &(Scheduler { fused, analyses, .. }, at)) in self.groups.iter().enumerate() {
-            let job = Job { fused, fusion: &fused.fusions[at], analysis: &analyses[at], costs };
-            self.seen.insert((kind, job.candidates()?.swap_remove(0)));
+        let mut is_new = false;
+        for (&(scheduler, position), seen) in self.fusions.iter().zip(&mut self.seen) {
+            is_new |= seen.insert(scheduler.job(position, costs).candidates()?.swap_remove(0));
         }
-        Ok(self.seen.len() > known)
+        Ok(is_new)
     }
 }

@@ -59,11 +59,11 @@ pub fn build(mut builder: Builder<'_>, custom: &Custom) -> Vec<Task> {
         tensors.push(UserTensor::new(&mut builder, Variable::new("in").numbered(at), data, &ty));
     }
     for (at, (ty, _)) in custom.outputs.iter().enumerate() {
-        let data = builder.writes(job.part(at), ty);
+        let data = builder.writes(job.tuple_element(at), ty);
         tensors.push(UserTensor::new(&mut builder, Variable::new("out").numbered(at), data, ty));
     }
     for ((at, _), &initial_value) in custom.started().zip(initial_values) {
-        tasks.push(map::build_copy(builder.restarted(), initial_value, job.part(at)));
+        tasks.push(map::build_copy(builder.restarted(), initial_value, job.tuple_element(at)));
     }
 
     let parameters = UserKernel {
@@ -109,7 +109,7 @@ pub fn build_sample(mut builder: Builder<'_>) -> Vec<Task> {
         let coordinate = builder.lowering.read(position, &shape.unflatten(&row));
         read_position = read_position.assign(Variable::new(axis), coordinate);
     }
-    let sampled = builder.given(Variable::new("sampled"), node.ty.dtype);
+    let sampled = builder.variable(Variable::new("sampled"), node.ty.dtype);
     let write = Slot::new(1).store([builder.store(Place::Node(id), &node.ty, row, sampled)]);
 
     let parameters = SampleTexture { rank: table_ty.shape.len(), count: count.clone(), read_position, write };

@@ -10,7 +10,8 @@ use crate::size::Size;
 /// The tasks are a map for each argument that is not in memory yet, and then the loop.
 pub fn build(builder: Builder<'_>, definition: &Arc<Loop>) -> Vec<Task> {
     let (id, node) = builder.job.head();
-    let writes: Vec<_> = definition.element_types().enumerate().map(|(at, ty)| (builder.job.part(at), ty)).collect();
+    let writes: Vec<_> =
+        definition.element_types().enumerate().map(|(at, ty)| (builder.job.tuple_element(at), ty)).collect();
     let mut tasks = Vec::new();
     let mut reads = Vec::new();
     for (at, &argument) in node.args.iter().enumerate() {

@@ -34,12 +34,13 @@ mod scheduler;
 mod strategy;
 
 use analysis::FusionAnalysis;
-use builder::Builder;
+use builder::{Builder, Precomputed};
 pub use cover::Cover;
 use elementwise::map;
 pub use kernel::*;
 pub use library::{Axis, Convolution, Epilogue, Factorisation, Matmul, Routine, Strided, Trsm};
+pub use reduce::{ColumnTile, ColumnTotal, Direction, Reduction, RowCache, Tiling};
 pub use scheduler::{Choices, Scheduler};
-use strategy::{Job, NARROW_LIMIT, Variant};
+use strategy::{Assumptions, FusionVariant, Job, NARROW_LIMIT};
 pub use task::{Call, Stored, Task};
 pub use template::*;

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Mutex, PoisonError};
 
-use super::{FusionAnalysis, Job, Task, Variant, elementwise, horizontal, offsets};
+use super::horizontal::HorizontalFusions;
+use super::{FusionAnalysis, FusionVariant, Job, Task, offsets};
 use crate::cost::Costs;
 use crate::error::Result;
 use crate::fuse::FusedGraph;
@@ -13,80 +14,86 @@ use crate::options::Options;
 /// Which candidate to take, where not the first, for the fusions with each signature.
 pub type Choices = BTreeMap<u64, usize>;
 
-/// Schedules the groups of one graph, and remembers the variants that it has built.
+/// Schedules the fusions of one graph, and remembers the variants that it has built.
 pub struct Scheduler {
     /// The graph.
     pub fused: FusedGraph,
     /// The scheduler of each loop's body.
     pub bodies: BTreeMap<NodeId, Scheduler>,
-    pub(super) analyses: Vec<FusionAnalysis>,
+    analyses: Vec<FusionAnalysis>,
     /// For each fusion, the tasks of its variants.
-    built: Mutex<Vec<HashMap<Variant, Vec<Task>>>>,
-    /// For each fusion that shares a launch, by position, the tasks that stand in its place at any sizes.
-    pub(super) sharing: BTreeMap<usize, Vec<Task>>,
-    /// The shared launches that come after every fusion.
-    batches: Vec<Task>,
+    built: Mutex<Vec<HashMap<FusionVariant, Vec<Task>>>>,
+    horizontal: HorizontalFusions,
 }
 
 impl Scheduler {
-    /// Studies each fusion of `fused`, at the sizes' hints.
+    /// Analyses each fusion of `fused`, at the sizes' hints.
     pub fn new(mut fused: FusedGraph, costs: Costs<'_>, options: &Options) -> Scheduler {
         let bodies = std::mem::take(&mut fused.bodies).into_iter();
-        let bodies = bodies.map(|(id, body)| (id, Scheduler::new(body, costs, options))).collect();
-        let analyses = fused.fusions.iter().map(|fusion| FusionAnalysis::new(&fused, fusion, costs)).collect();
-        let built = Mutex::new(vec![HashMap::new(); fused.fusions.len()]);
-        let mut scheduler = Scheduler { fused, bodies, analyses, built, sharing: BTreeMap::new(), batches: Vec::new() };
+        let mut scheduler = Scheduler {
+            bodies: bodies.map(|(id, body)| (id, Scheduler::new(body, costs, options))).collect(),
+            analyses: fused.fusions.iter().map(|fusion| FusionAnalysis::new(&fused, fusion, costs)).collect(),
+            built: Mutex::new(vec![HashMap::new(); fused.fusions.len()]),
+            horizontal: HorizontalFusions::default(),
+            fused,
+        };
         if options.fuse {
-            let jobs: Vec<_> = scheduler.jobs(costs).collect();
-            let ((batches, batched), mut sharing) =
-                (elementwise::multi_tensor_apply::batches(&jobs), horizontal::tasks(&jobs));
-            sharing.extend(batched.into_iter().map(|at| (at, Vec::new())));
-            (scheduler.sharing, scheduler.batches) = (sharing, batches);
+            scheduler.horizontal = HorizontalFusions::find(&Vec::from_iter(scheduler.jobs(costs)));
         }
         scheduler
     }
 
+    /// The fusion at `position`, to be scheduled at the sizes in `costs`.
+    pub(super) fn job<'a>(&'a self, position: usize, costs: Costs<'a>) -> Job<'a> {
+        Job { fused: &self.fused, fusion: &self.fused.fusions[position], analysis: &self.analyses[position], costs }
+    }
+
     fn jobs<'a>(&'a self, costs: Costs<'a>) -> impl Iterator<Item = Job<'a>> {
-        let groups = self.fused.fusions.iter().zip(&self.analyses);
-        groups.map(move |(fusion, analysis)| Job { fused: &self.fused, fusion, analysis, costs })
+        (0..self.analyses.len()).map(move |position| self.job(position, costs))
     }
 
     /// The tasks that compute the graph at the sizes in `costs`, each after those that it reads from.
     pub fn tasks(&self, costs: Costs<'_>, choices: &Choices) -> Result<Vec<Task>> {
         let mut built = self.built.lock().unwrap_or_else(PoisonError::into_inner);
-        let (mut tasks, mut products) = (Vec::new(), HashMap::new());
-        for (at, job) in self.jobs(costs).enumerate() {
-            if let Some(shared) = self.sharing.get(&at) {
-                tasks.extend_from_slice(shared);
+        let mut tasks = Vec::new();
+        let mut cache = Default::default();
+        for (position, job) in self.jobs(costs).enumerate() {
+            if let Some(replacement) = self.horizontal.replacements.get(&position) {
+                tasks.extend_from_slice(replacement);
                 continue;
             }
-            let mut candidates = job.cached_candidates(&mut products)?;
+            let mut candidates = job.cached_candidates(&mut cache)?;
             let chosen = choices.get(&job.analysis.signature).copied().filter(|&chosen| chosen < candidates.len());
             let variant = candidates.swap_remove(chosen.unwrap_or(0));
-            tasks.extend_from_slice(built[at].entry(variant).or_insert_with_key(|variant| job.build(variant)));
+            tasks.extend_from_slice(built[position].entry(variant).or_insert_with_key(|variant| job.build(variant)));
         }
-        tasks.extend_from_slice(&self.batches);
+        tasks.extend_from_slice(&self.horizontal.trailing);
         Ok(offsets::share_kernels(tasks))
     }
 
     /// The signature of the first fusion that computes `node`.
     pub fn signature(&self, node: NodeId) -> Option<u64> {
-        let at = self.fused.fusions.iter().position(|it| it.members.iter().any(|member| member.node == node))?;
-        Some(self.analyses[at].signature)
+        let position = self.fused.fusions.iter().position(|fusion| fusion.member(node).is_some())?;
+        Some(self.analyses[position].signature)
     }
 
     /// For each signature of a fusion here or in a loop, a description of each of its candidates.
     pub fn candidates(&self, costs: Costs<'_>) -> Result<BTreeMap<u64, Vec<String>>> {
-        let mut all = BTreeMap::new();
-        for (_, job) in self.jobs(costs).enumerate().filter(|(at, _)| !self.sharing.contains_key(at)) {
-            all.insert(
-                job.analysis.signature,
-                job.candidates()?.iter().map(|it| format!("{:?}", it.strategy)).collect(),
-            );
+        let mut descriptions = BTreeMap::new();
+        for (signature, (scheduler, position)) in self.representatives() {
+            let candidates = scheduler.job(position, costs).candidates()?;
+            descriptions
+                .insert(signature, candidates.iter().map(|variant| format!("{:?}", variant.strategy)).collect());
         }
-        for body in self.bodies.values() {
-            all.extend(body.candidates(costs)?);
-        }
-        Ok(all)
+        Ok(descriptions)
+    }
+
+    /// One fusion of each signature, here or in a loop, as its scheduler and its position there. Horizontally fused ones
+    /// are left out, since their kernels are the same at any sizes.
+    pub(super) fn representatives(&self) -> BTreeMap<u64, (&Scheduler, usize)> {
+        let positions =
+            (0..self.analyses.len()).filter(|position| !self.horizontal.replacements.contains_key(position));
+        let own = positions.map(|position| (self.analyses[position].signature, (self, position)));
+        own.chain(self.bodies.values().flat_map(Scheduler::representatives)).collect()
     }
 }

@@ -22,10 +22,16 @@ pub const NARROW_LIMIT: f64 = (1 << 30) as f64;
 
 /// All that the sizes decide about a fusion.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Variant {
+pub struct FusionVariant {
     pub strategy: Strategy,
+    pub assumptions: Assumptions,
+}
+
+/// What a fusion's kernels take for granted about the sizes. By default that is only that 32 bits hold every index.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Assumptions {
     /// Whether indices need 64 bits.
-    pub wide: bool,
+    pub wide_indices: bool,
     /// The symbols that are multiples of the vector width, where that lets more accesses be whole vectors.
     pub multiples: BTreeSet<Arc<str>>,
 }
@@ -34,7 +40,7 @@ pub struct Variant {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Strategy {
     Elementwise(elementwise::ElementwiseStrategy),
-    Reduce(reduce::Variant),
+    Reduce(reduce::ReduceStrategy),
     Matmul(matmul::MatmulStrategy),
     Attention(attention::Variant),
     Scatter(scatter::ScatterStrategy),
@@ -42,7 +48,9 @@ pub enum Strategy {
     Sort(sort::SortStrategy),
     Linalg(linalg::LinalgStrategy),
     /// One copy for each piece of a concat.
-    Concat,
+    Concat {
+        axis: usize,
+    },
     Loop(Arc<Loop>),
     Custom(Arc<Custom>),
     Sample,
@@ -52,7 +60,7 @@ impl Strategy {
     /// Whether its kernels gain by knowing which symbols are multiples of the vector width.
     fn specialises_on_multiples(&self) -> bool {
         match self {
-            Strategy::Matmul(it) => it.has_elementwise_epilogue(),
+            Strategy::Matmul(matmul) => matmul.has_elementwise_epilogue(),
             Strategy::Attention(_) | Strategy::Scatter(_) | Strategy::Scan(_) => false,
             _ => true,
         }
@@ -87,7 +95,7 @@ impl<'a> Job<'a> {
     }
 
     /// Where the element at `position` of the head's tuple is written, whether or not anything reads it.
-    pub fn part(self, position: usize) -> Place {
+    pub fn tuple_element(self, position: usize) -> Place {
         let is_wanted =
             |node: &NodeId| matches!(self.fused.core[*node].kind, Kind::TupleElement(at, _) if at == position);
         let element = self.fusion.members.iter().map(|member| member.node).find(is_wanted);
@@ -95,27 +103,28 @@ impl<'a> Job<'a> {
     }
 
     /// The variants that suit the sizes, of which the first is likely to be the quickest.
-    pub fn candidates(self) -> Result<Vec<Variant>> {
+    pub fn candidates(self) -> Result<Vec<FusionVariant>> {
         self.cached_candidates(&mut matmul::CandidateCache::default())
     }
 
     /// The same, with a `cache` that is valid at these sizes.
-    pub fn cached_candidates(self, cache: &mut matmul::CandidateCache) -> Result<Vec<Variant>> {
-        let multiples = self.multiples();
+    pub fn cached_candidates(self, cache: &mut matmul::CandidateCache) -> Result<Vec<FusionVariant>> {
+        let location = &self.fused.core.origin(self.head().0).location;
+        let wide_indices = self.analysis.needs_wide_indices(self.costs.sizes).map_err(|error| error.at(location))?;
+        let general = Assumptions { wide_indices, multiples: BTreeSet::new() };
+        let specialised = Assumptions { wide_indices, multiples: self.multiples() };
         let strategies = match self.fusion.kind {
             FusionKind::Elementwise | FusionKind::Stencil => wrap(elementwise::candidates(self), Strategy::Elementwise),
-            FusionKind::Reduction => wrap(reduce::candidates(self, &multiples), Strategy::Reduce),
+            FusionKind::Reduction => wrap(reduce::candidates(&Builder::new(self, &specialised)), Strategy::Reduce),
             FusionKind::Matmul if let Some(problem) = attention::Problem::of(self) => {
                 wrap(attention::candidates(self, &problem), Strategy::Attention)
             }
             FusionKind::Matmul => wrap(matmul::candidates(self, cache), Strategy::Matmul),
             FusionKind::Opaque => self.opaque_candidates()?,
         };
-        let location = &self.fused.core.origin(self.head().0).location;
-        let wide = self.analysis.is_wide(self.costs.sizes).map_err(|error| error.at(location))?;
-        let variant = |strategy: Strategy| {
-            let multiples = if strategy.specialises_on_multiples() { multiples.clone() } else { BTreeSet::new() };
-            Variant { strategy, wide, multiples }
+        let variant = |strategy: Strategy| FusionVariant {
+            assumptions: if strategy.specialises_on_multiples() { &specialised } else { &general }.clone(),
+            strategy,
         };
         Ok(strategies.into_iter().map(variant).collect::<IndexSet<_>>().into_iter().collect())
     }
@@ -131,11 +140,11 @@ impl<'a> Job<'a> {
     /// The candidates for a node that has an algorithm of its own.
     fn opaque_candidates(self) -> Result<Vec<Strategy>> {
         Ok(match &self.head().1.kind {
-            Kind::Concat(_) => vec![Strategy::Concat],
+            Kind::Concat(axis) => vec![Strategy::Concat { axis: *axis }],
             Kind::Factor(_) | Kind::Solve(_) => wrap(linalg::candidates(self), Strategy::Linalg),
-            Kind::Custom(it) => vec![Strategy::Custom(it.clone())],
+            Kind::Custom(kernel) => vec![Strategy::Custom(kernel.clone())],
             Kind::Sample => vec![Strategy::Sample],
-            Kind::Loop(it) => vec![Strategy::Loop(it.clone())],
+            Kind::Loop(repeated) => vec![Strategy::Loop(repeated.clone())],
             Kind::Scatter(..) => vec![Strategy::Scatter(scatter::choose(self))],
             Kind::Scan(..) => vec![Strategy::Scan(scan::choose(self))],
             Kind::Sort(_) => vec![Strategy::Sort(sort::choose(self))],
@@ -144,21 +153,21 @@ impl<'a> Job<'a> {
     }
 
     /// The tasks of `variant`, in order.
-    pub fn build(self, variant: &Variant) -> Vec<Task> {
-        let builder = || Builder::new(self, variant);
+    pub fn build(self, variant: &FusionVariant) -> Vec<Task> {
+        let builder = Builder::new(self, &variant.assumptions);
         match &variant.strategy {
-            Strategy::Elementwise(it) => elementwise::build(builder(), it),
-            Strategy::Reduce(it) => reduce::build(builder, it),
-            Strategy::Matmul(it) => matmul::build(builder(), it),
-            Strategy::Attention(it) => attention::build(builder(), it),
-            Strategy::Scatter(it) => scatter::build(builder(), it),
-            Strategy::Scan(it) => scan::build(builder(), it),
-            Strategy::Sort(it) => sort::build(builder(), it),
-            Strategy::Linalg(it) => linalg::build(builder(), *it),
-            Strategy::Concat => map::build_pieces(builder),
-            Strategy::Loop(it) => loops::build(builder(), it),
-            Strategy::Custom(it) => custom::build(builder(), it),
-            Strategy::Sample => custom::build_sample(builder()),
+            Strategy::Elementwise(strategy) => elementwise::build(builder, strategy),
+            Strategy::Reduce(strategy) => reduce::build(builder, strategy),
+            Strategy::Matmul(strategy) => matmul::build(builder, strategy),
+            Strategy::Attention(strategy) => attention::build(builder, strategy),
+            Strategy::Scatter(strategy) => scatter::build(builder, strategy),
+            Strategy::Scan(strategy) => scan::build(builder, strategy),
+            Strategy::Sort(strategy) => sort::build(builder, strategy),
+            Strategy::Linalg(strategy) => linalg::build(builder, *strategy),
+            Strategy::Concat { axis } => map::build_concat(builder, *axis),
+            Strategy::Loop(repeated) => loops::build(builder, repeated),
+            Strategy::Custom(kernel) => custom::build(builder, kernel),
+            Strategy::Sample => custom::build_sample(builder),
         }
     }
 }

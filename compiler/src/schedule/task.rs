@@ -1,6 +1,5 @@
 //! What a scheduled fusion is: tasks, each of which launches a kernel, calls a library, copies or loops.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::{Builder, Kernel, Routine, Tensor};
@@ -36,19 +35,6 @@ impl Task {
             flops: Size::ZERO,
             origins: vec![origin],
         }
-    }
-
-    /// One task that makes `call` for all of `tasks`, which are independent. Its tensors are `reads` and `writes`.
-    pub(super) fn for_all(tasks: &[Task], call: Call, [reads, writes]: [Vec<(Place, Type)>; 2]) -> Task {
-        let slot = |tensors: &[(Place, Type)], place| tensors.iter().position(|(other, _)| *other == place);
-        let has_one_reader = |place| tasks.iter().filter(|task| slot(&task.reads, place).is_some()).count() == 1;
-        let pairs =
-            tasks.iter().flat_map(|it| it.in_place.iter().map(|&(read, write)| (it.reads[read].0, it.writes[write].0)));
-        let pairs = pairs.filter(|&(read, _)| has_one_reader(read));
-        let in_place = pairs.filter_map(|(read, write)| slot(&reads, read).zip(slot(&writes, write))).collect();
-        let origins: BTreeSet<_> = tasks.iter().flat_map(|task| &task.origins).copied().collect();
-        let flops = tasks.iter().map(|task| &task.flops).sum();
-        Task { call, reads, writes, in_place, flops, origins: origins.into_iter().collect() }
     }
 }
 

@@ -5,7 +5,7 @@ use symfuse_compiler::dtype::DType::*;
 
 use crate::explain;
 
-/// The kernels, without the hashes in their names, which may change with the Rust toolchain.
+/// The kernels, without the hashes in their names, which would only repeat that the text has changed.
 fn cuda(report: Explanation) -> String {
     let unhashed = |name: &str| name.rsplit_once('_').unwrap().0.to_string();
     report.sources.iter().map(|it| it.text.replace(&it.name, &unhashed(&it.name))).collect::<Vec<_>>().join("\n")
@@ -31,7 +31,7 @@ fn map_over_a_concat() {
 }
 
 #[test]
-fn maps_abreast() {
+fn maps_side_by_side() {
     let mut report = explain(|g| [g.input("a", F32, [48, 64]).exp().matmul(g.input("b", F32, [64, 40]).sin())]);
     report.sources.truncate(1);
     insta::assert_snapshot!(cuda(report));
@@ -53,7 +53,7 @@ fn split_column_reduction() {
 }
 
 #[test]
-fn product() {
+fn matmul() {
     let source = cuda(explain(|g| {
         [g.input("x", F32, (g.size("batch"), 96)).linear(g.weight("w", F32, [10, 96]), g.weight("b", F32, [10])).relu()]
     }));

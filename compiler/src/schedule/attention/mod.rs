@@ -161,7 +161,7 @@ impl<'a> Problem<'a> {
     fn results(&self, builder: &mut Builder<'_>, vector_width: u32) -> Arguments {
         let ([batch, m, _], width, element) = (&self.extents, self.width, self.element());
         builder.products =
-            (0..self.ends.len()).map(|at| builder.given(format!("product{at}[element]"), element)).collect();
+            (0..self.ends.len()).map(|at| builder.variable(format!("product{at}[element]"), element)).collect();
         let column = Size::index(COLUMN, &(width / vector_width).into()) * vector_width
             + Size::index(ELEMENT, &vector_width.into());
         let row = Size::index(PART, batch) * m + Size::index(ROW, m);
@@ -170,10 +170,10 @@ impl<'a> Problem<'a> {
             match self.core[member.node].kind {
                 Kind::Attention(_) => drop(builder.lowering.computed.insert(member.node)),
                 Kind::TupleElement(1, _) => {
-                    let value = builder.given("log_sum", element);
-                    log_sum.stores.extend(builder.define(member.node, value, row.clone()).map(|store| store()));
+                    let value = builder.variable("log_sum", element);
+                    log_sum.stores.extend(builder.define(member.node, value, row.clone()));
                 }
-                _ => epilogue.stores.extend(builder.member(member, &position, &Size::ZERO).map(|it| it.1)),
+                _ => epilogue.stores.extend(builder.member(member, &position, &Size::ZERO)),
             }
         }
         fills! { epilogue, log_sum }

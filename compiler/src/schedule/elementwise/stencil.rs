@@ -1,109 +1,208 @@
-//! Schedules a stencil: each warp moves down a strip of the last two axes, with every stage's window in registers.
+//! Schedules a stencil with register streaming: each warp moves down a strip of the last two axes, one row at a *tick*.
+//!
+//! Every tensor of the [`Pipeline`] is a stage, with a sliding window of its last few rows in registers. In two steps of
+//! a five-point stencil, tick `t` loads row `t` of the input, computes row `t - 1` of the first step and stores row
+//! `t - 2` of the second. Neighbours to the left and right come from the adjacent lanes by shuffles, so the lanes at the
+//! ends of a warp are a halo, and have no results.
 
-use crate::fuse::{Pipeline, STENCIL_LANES as LANES};
+use crate::dtype::DType;
+use crate::fuse::{FusionKind, Pipeline, STENCIL_LANES};
+use crate::ir::NodeId;
 use crate::lower::Place;
+use crate::scalar::Variable;
 use crate::schedule::{
-    Argument, Builder, COLUMN, ELEMENT, INNER, Instance, Job, PART, ROW, Skeleton, Slot, Task, WARP, fills,
+    Builder, COLUMN, INNER, Instance, Job, PART, ROW, Slot, Task, Template, Tensor, WARP, parameters, vector_element,
 };
 use crate::size::{Shape, Size};
 
 const THREADS: u32 = 128;
+const VECTOR_WIDTH: u32 = STENCIL_LANES as u32;
 /// How many rows ahead of its loads a warp prefetches.
-const AHEAD: i64 = 6;
+const PREFETCH_DISTANCE: u32 = 6;
+/// About the warps that a multiprocessor holds at once, given the registers of the windows.
+const RESIDENT_WARPS: u32 = 16;
+/// The loop is unrolled to the depth of windows up to this, which then shift without moving a register.
+const MAX_UNROLL: i64 = 3;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Variant {
-    /// How many warps should share the work for each that the GPU holds at once.
-    waves: u32,
+parameters! {
+    struct Stencil for Template::new("elementwise/stencil") => {
+        rows: Size,
+        columns: Size,
+        vector_width: u32,
+        /// The vectors in a row, and whether the last is whole.
+        vectors: Size,
+        is_aligned: bool,
+        /// A warp owns one band of rows of one strip of columns.
+        strips: Size,
+        band_rows: Size,
+        warps: Size,
+        /// The lanes of the halo on the left, and those after them that have results.
+        halo_lanes: i64,
+        result_lanes: i64,
+        /// The ticks that a warp runs, counted from the first row of its band and from the end of it.
+        first_tick: i64,
+        last_tick: i64,
+        unroll: i64,
+        prefetch_distance: u32,
+        stages: Vec<StencilStage>,
+    }
+
+    struct StencilStage => {
+        dtype: DType,
+        /// At tick `t` it produces row `t - lag`.
+        lag: i64,
+        /// The rows of its window, and the elements that each has on either side of the thread's own.
+        depth: i64,
+        left: i64,
+        right: i64,
+        /// The tensor that it loads, unless it is computed.
+        source: Option<Tensor>,
+        /// Sets the thread's own elements of the window's newest row.
+        work: Slot,
+        /// Stores those, if the tensor is wanted: as a vector if rows are aligned, and otherwise the one at `inner`.
+        store: Option<Slot>,
+    }
 }
 
-/// There are none for maps that share too little, which the caches serve as well.
-pub fn candidates(job: Job<'_>) -> Vec<Variant> {
-    let shifts = |pipeline: Pipeline| pipeline.0.values().flat_map(|it| &it.reads).filter(|it| it.1 != [0, 0]).count();
-    let is_stencil = job.fusion.kind == crate::fuse::FusionKind::Stencil;
-    let width = || job.head().1.ty.shape.last().map_or(0.0, |it| job.costs.count(it));
-    let is_large =
-        || job.costs.count(&job.fusion.domain.rows) >= 16.0 * job.costs.target.threads() as f64 && width() >= 256.0;
-    let suits = is_stencil || (is_large() && job.fusion.pipeline(&job.fused.core).map_or(0, shifts) >= 4);
-    [2, 1, 4, 8].into_iter().filter(|_| suits).map(|waves| Variant { waves }).collect()
+/// The numbers of waves that are worth trying. There are none for a map that the caches serve as well.
+pub fn candidates(job: Job<'_>) -> &'static [u32] {
+    if job.fusion.kind == FusionKind::Stencil || has_many_shifts(job) { &[2, 1, 4, 8] } else { &[] }
 }
 
-pub fn build(mut builder: Builder<'_>, variant: &Variant) -> Task {
-    let (job, core) = (builder.job, builder.core());
-    let pipeline = job.fusion.pipeline(core).expect("only a pipeline is scheduled as a stencil");
-    let shape = builder.lowering.shape(job.head().0);
-    let outer: Shape = shape[..shape.len().saturating_sub(2)].iter().collect();
-    let (rows, columns) =
-        (if shape.len() > 1 { shape[shape.len() - 2].clone() } else { Size::ONE }, &shape[shape.len() - 1]);
-    let index = |[down, right]: [i64; 2], column: &Size| {
-        let row = (shape.len() > 1).then(|| Size::index(ROW, &rows) + down);
-        outer
-            .unflatten(&Size::index(PART, &outer.elements()))
-            .into_iter()
-            .chain(row)
-            .chain([column + right])
-            .collect::<Vec<_>>()
+/// Whether a fusion of maps is large, and reads at enough shifts to gain by windows.
+fn has_many_shifts(job: Job<'_>) -> bool {
+    let columns = job.head().1.ty.shape.last().map_or(0.0, |extent| job.costs.count(extent));
+    let is_large = job.costs.count(&job.fusion.domain.rows) >= 16.0 * job.costs.target.threads() as f64;
+    let shifts = |pipeline: Pipeline| {
+        pipeline.0.values().flat_map(|stage| &stage.reads).filter(|(_, shift)| *shift != [0, 0]).count()
     };
-    // Where the lanes do not divide a row, the spare ones load its last element and each stores for itself.
-    let (vectors, whole) = (columns.ceil_div(&LANES.into()), columns.exact_div(&LANES.into()).is_some());
-    let column = Size::index(COLUMN, &vectors) * LANES + Size::index(ELEMENT, &LANES.into());
-    let column = if whole { column } else { column.minimum(&(columns - 1)) };
-    let (here, single) = (index([0, 0], &column), index([0, 0], &Size::index(INNER, columns)));
+    is_large && columns >= 256.0 && job.fusion.pipeline(&job.fused.core).map_or(0, shifts) >= 4
+}
 
-    let names: Vec<_> = pipeline.0.keys().collect();
-    let window = |node, age: i64, right: i64| {
-        format!(
-            "window{}[{age}][element + {}]",
-            names.partition_point(|&&it| it < node),
-            pipeline.0[&node].reach[0] + right
-        )
-    };
-    let stages = pipeline.0.iter().map(|(&node, stage)| {
-        let (ty, own) = (&core[node].ty, window(node, 0, 0));
-        builder.lowering.forget_members();
-        for &(read, shift) in &stage.reads {
-            builder.lowering.provide(read, index(shift, &column), window(read, pipeline.age(stage, read, shift[0]), shift[1]));
-        }
-        let (mut store, mut loaded) = (Slot::new(if whole { LANES as u32 } else { 1 }), String::new());
-        let value = if job.fusion.member(node).is_some() {
-            let value = builder.lowering.compute(node, &here);
-            if job.fused.is_stored(node) {
-                let kept = builder.lowering.provide(node, here.clone(), &own);
-                store.stores.push(builder.store(Place::Node(node), ty, shape.flatten(if whole { &here } else { &single }), kept));
-            }
-            builder.lowering.define(node, value)
-        } else {
-            loaded = builder.reads(Place::Node(node), ty).to_string();
-            builder.lowering.read(node, &here)
-        };
-        fills! {
-            element: ty.dtype.computed_as(), lag: stage.lag, depth: stage.depth, left: stage.reach[0], right: stage.reach[1],
-            work: Slot::new(LANES as u32).assign(own, value), store, loaded,
-        }
-    });
-    let stages: Argument = stages.collect();
+/// The stencil's shape as a batch of images.
+struct Images {
+    shape: Shape,
+    batch: Shape,
+    rows: Size,
+    columns: Size,
+    /// The vectors in a row, and whether the last is whole.
+    vectors: Size,
+    is_aligned: bool,
+}
 
-    let members = || job.fusion.members.iter().map(|member| &pipeline.0[&member.node]);
-    let first_tick = members().map(|stage| stage.lag - stage.warm_up).min().unwrap_or(0);
-    let last_tick = members().map(|stage| stage.lag).max().unwrap_or(0);
-    let [skipped, dropped] = pipeline.margins().map(|margin| (margin + LANES - 1) / LANES);
-    let useful = i64::from(WARP) - skipped - dropped;
+impl Images {
+    fn new(shape: Shape) -> Images {
+        let (batch, image) = shape.split_at(shape.len().saturating_sub(2));
+        let columns = &image[image.len() - 1];
+        Images {
+            batch: batch.iter().collect(),
+            rows: image[..image.len() - 1].iter().product(),
+            vectors: columns.ceil_div(&VECTOR_WIDTH.into()),
+            is_aligned: columns.exact_div(&VECTOR_WIDTH.into()).is_some(),
+            columns: columns.clone(),
+            shape,
+        }
+    }
+
+    /// The index of what lies `down` and to the `right` of `column` of an arbitrary [`ROW`] of image [`PART`].
+    fn index(&self, column: &Size, [down, right]: [i64; 2]) -> Vec<Size> {
+        let mut index = self.batch.unflatten(&Size::index(PART, &self.batch.elements()));
+        if self.shape.len() > 1 {
+            index.push(Size::index(ROW, &self.rows) + down);
+        }
+        index.push(column + right);
+        index
+    }
+
+    /// The column of an arbitrary element of vector [`COLUMN`]. Past the end of a row, it is the last.
+    fn column(&self) -> Size {
+        let column = vector_element(COLUMN, &self.vectors, VECTOR_WIDTH);
+        if self.is_aligned { column } else { column.minimum(&(&self.columns - 1)) }
+    }
+}
+
+pub fn build(mut builder: Builder<'_>, waves: u32) -> Task {
+    let job = builder.job;
+    let pipeline = job.fusion.pipeline(builder.core()).expect("only a pipeline is scheduled as a stencil");
+    let images = Images::new(builder.lowering.shape(job.head().0));
+    let stages = pipeline.0.keys().map(|&node| stage(&mut builder, &pipeline, &images, node)).collect();
+
+    let computed = || job.fusion.members.iter().map(|member| &pipeline.0[&member.node]);
+    let first_tick = computed().map(|stage| stage.lag - stage.warm_up).min().unwrap_or(0);
+    let last_tick = computed().map(|stage| stage.lag).max().unwrap_or(0);
+    let [left_halo, right_halo] = pipeline.margins().map(|margin| i64::from((margin as u32).div_ceil(VECTOR_WIDTH)));
+    let result_lanes = i64::from(WARP) - left_halo - right_halo;
+    let strips = images.vectors.ceil_div(&result_lanes.into());
+
     // Bands are as tall as filling the GPU allows, since each spends its first ticks warming up.
-    let strips = vectors.ceil_div(&useful.into());
-    let wanted = Size::from(job.costs.target.multiprocessors * 16 * variant.waves);
-    let bands = wanted.floor_div(&(outer.elements() * &strips).maximum(&Size::ONE)).maximum(&Size::ONE);
-    let band = rows.ceil_div(&bands).maximum(&(last_tick - first_tick).max(1).into());
-    let warps = outer.elements() * &strips * rows.ceil_div(&band);
-    let fills = fills! {
-        stages, whole, first_tick, last_tick, skipped, useful, strips, band, columns, vectors,
-        rows: &rows, warps: &warps, vector_width: LANES, ahead: AHEAD,
-        unroll: pipeline.0.values().map(|stage| stage.depth).filter(|&depth| depth <= 3).max().unwrap_or(1),
-    };
+    let all_strips = images.batch.elements() * &strips;
+    let wanted_warps = Size::from(job.per_multiprocessor(RESIDENT_WARPS * waves));
+    let bands = wanted_warps.floor_div(&all_strips.maximum(&Size::ONE)).maximum(&Size::ONE);
+    let band_rows = images.rows.ceil_div(&bands).maximum(&(last_tick - first_tick).max(1).into());
+    let warps = all_strips * images.rows.ceil_div(&band_rows);
+
     let blocks = warps.ceil_div(&(THREADS / WARP).into());
-    builder.finish(
-        Skeleton::Instance(Instance::new("elementwise/stencil", fills)),
-        blocks,
-        THREADS,
-        &job.fusion.domain.rows,
-    )
+    let parameters = Stencil {
+        rows: images.rows,
+        columns: images.columns,
+        vector_width: VECTOR_WIDTH,
+        vectors: images.vectors,
+        is_aligned: images.is_aligned,
+        strips,
+        band_rows,
+        warps,
+        halo_lanes: left_halo,
+        result_lanes,
+        first_tick,
+        last_tick,
+        unroll: pipeline.0.values().map(|stage| stage.depth).filter(|&depth| depth <= MAX_UNROLL).max().unwrap_or(1),
+        prefetch_distance: PREFETCH_DISTANCE,
+        stages,
+    };
+    builder.finish(Instance::of(parameters), blocks, THREADS, &job.fusion.domain.rows)
+}
+
+/// Lowers the stage of `node`, which reads the windows of earlier stages.
+fn stage(builder: &mut Builder<'_>, pipeline: &Pipeline, images: &Images, node: NodeId) -> StencilStage {
+    let window = |node: NodeId, age: i64, right: i64| {
+        let number = pipeline.0.range(..node).count();
+        let start = pipeline.0[&node].reach[0] + right;
+        Variable::new("window").numbered(number).index(age as usize).at_element_plus(start as usize)
+    };
+    let stage = &pipeline.0[&node];
+    let ty = &builder.core()[node].ty;
+    let column = images.column();
+    let index = images.index(&column, [0, 0]);
+    builder.lowering.forget_members();
+    for &(read, shift @ [down, right]) in &stage.reads {
+        let age = pipeline.age(stage, read, down);
+        builder.lowering.provide(read, images.index(&column, shift), window(read, age, right));
+    }
+
+    let mut source = None;
+    let mut store = None;
+    let value = if builder.job.fusion.member(node).is_some() {
+        let value = builder.lowering.compute(node, &index);
+        if builder.job.fused.is_stored(node) {
+            let kept = builder.lowering.provide(node, index.clone(), window(node, 0, 0));
+            let single = images.index(&Size::index(INNER, &images.columns), [0, 0]);
+            let offset = images.shape.flatten(if images.is_aligned { &index } else { &single });
+            let slot = Slot::new(if images.is_aligned { VECTOR_WIDTH } else { 1 });
+            store = Some(slot.store([builder.store(Place::Node(node), ty, offset, kept)]));
+        }
+        builder.lowering.define(node, value)
+    } else {
+        source = Some(builder.reads(Place::Node(node), ty));
+        builder.lowering.read(node, &index)
+    };
+    StencilStage {
+        dtype: ty.dtype.computed_as(),
+        lag: stage.lag,
+        depth: stage.depth,
+        left: stage.reach[0],
+        right: stage.reach[1],
+        source,
+        work: Slot::new(VECTOR_WIDTH).assign(window(node, 0, 0), value),
+        store,
+    }
 }

@@ -233,7 +233,7 @@ impl Panel<'_> {
 
     fn builder<'a>(&self, sequence: &TaskSequence<'a>) -> Builder<'a> {
         let mut builder = sequence.builder();
-        builder.locals.push((PANEL_START.into(), self.start_value.into()));
+        builder.locals.insert(PANEL_START.into(), self.start_value.into());
         // The last panel takes a single kernel, which completes the matrices.
         if self.is_last {
             builder.flops = self.problem.flops.clone();

@@ -124,7 +124,7 @@ impl<'a> LinalgProblem<'a> {
 
     fn factor(&self, sequence: &mut TaskSequence<'_>, strategy: LinalgStrategy, factor: Factor) {
         // The node holds its matrices in LAPACK's column-major order.
-        let a = self.working_copy(sequence, sequence.job().part(0)).transposed();
+        let a = self.working_copy(sequence, sequence.job().tuple_element(0)).transposed();
         let pivot_rows = (factor == Factor::Lu).then(|| sequence.scratch(DType::I32, [&self.batch * &self.n]));
         let info = match strategy {
             LinalgStrategy::Library => {
@@ -228,8 +228,8 @@ impl<'a> LinalgProblem<'a> {
         let parameters = PivotsToPermutation {
             n: self.n.clone(),
             count: count.clone(),
-            permutation: builder.writes(job.part(1), &types[1]),
-            signs: builder.writes(job.part(2), &types[2]),
+            permutation: builder.writes(job.tuple_element(1), &types[1]),
+            signs: builder.writes(job.tuple_element(2), &types[2]),
             pivot_rows: pivot_rows.read_by(&mut builder),
         };
         sequence.launch_for_each(builder, parameters, &count);

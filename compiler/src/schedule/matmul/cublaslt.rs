@@ -8,7 +8,6 @@ use crate::dtype::DType;
 use crate::ir::{Core, Kind, NodeId, Type, View};
 use crate::lower::Place;
 use crate::scalar::{Expr, Load};
-use crate::schedule::Epilogue;
 use crate::schedule::matmul::simt::Problem;
 use crate::schedule::{Builder, COLUMN, Call, INNER, Job, Matmul, PART, ROW, Routine, Strided, Task, map};
 use crate::size::{Size, Var};
@@ -45,7 +44,7 @@ pub fn is_quicker(builder: &Builder<'_>, seconds: Option<f64>) -> bool {
     let is_bare = epilogue::of(builder.restarted(), &problem).is_some()
         || job.fusion.members.iter().all(|member| is_reshaped(core, member.node, problem.node));
     let passes = 2.0 * job.costs.bytes(core[problem.node].ty.dtype, &job.fusion.domain.rows)
-        + job.analysis.loads.iter().map(|it| it.2).sum::<f64>();
+        + job.analysis.loads.iter().map(|load| load.bytes).sum::<f64>();
     let epilogue = if is_bare { 0.0 } else { job.costs.seconds(Work { bytes: passes, flops: 0.0, launches: 2.0 }) };
     // The library's best kernels only show their worth on large products, where it has a tile to suit any shape.
     let (flops, results) = (job.costs.count(&problem.flops()), job.costs.count(&job.fusion.domain.rows));
@@ -119,7 +118,7 @@ pub fn build<'a>(builder: impl Fn() -> Builder<'a>) -> Vec<Task> {
 
 /// The fusion's product, and the nodes of its epilogue.
 fn computed(mut builder: Builder<'_>) -> BTreeSet<NodeId> {
-    builder.members(&Size::index(ROW, &builder.domain().rows), &Size::ZERO);
+    builder.stores_at(&Size::index(ROW, &builder.domain().rows));
     builder.lowering.computed
 }
 
@@ -133,7 +132,8 @@ pub fn home(job: Job<'_>, product: NodeId) -> Option<NodeId> {
 /// first scratch tensor of `product`. `offset` is where each element of that lies, if they are not in row-major order.
 pub fn finish(mut builder: Builder<'_>, product: NodeId, home: Option<NodeId>, offset: Option<Size>) -> Option<Task> {
     let (job, place) = (builder.job, home.map_or(Place::Scratch(product, 0), Place::Node));
-    builder.finished = [(product, place, offset)].into_iter().chain(home.map(|node| (node, place, None))).collect();
+    builder.precomputed.push(Precomputed { node: product, place, position: offset });
+    builder.precomputed.extend(home.map(|node| Precomputed { node, place, position: None }));
     let is_left = job.fusion.members.iter().any(|member| job.fused.is_stored(member.node) && Some(member.node) != home);
     is_left.then(|| map::build(builder))
 }

@@ -25,7 +25,7 @@ const GELU: Cubic = {
 pub fn of(mut builder: Builder<'_>, problem: &Problem) -> Option<(NodeId, Epilogue<(Place, Type)>)> {
     let (job, dtype) = (builder.job, builder.core()[problem.node].ty.dtype);
     let [batch, m, n, _] = problem.extents.each_ref().map(|extent| builder.lowering.size(extent));
-    let (product, column) = (builder.given("product", dtype.computed_as()), Size::index(COLUMN, &n));
+    let (product, column) = (builder.variable("product", dtype.computed_as()), Size::index(COLUMN, &n));
     let position = (Size::index(PART, &batch) * &m + Size::index(ROW, &m)) * &n + &column;
     builder.products = vec![product];
     let [store] = &builder.stores_at(&position)[..] else { return None };

@@ -90,7 +90,7 @@ pub fn build(mut builder: Builder<'_>, &Variant { eights, unroll, stages, reside
     let earlier = builder.lowering.body.iter().count();
     builder.share_reads();
 
-    builder.products = (0..dots.nodes.len()).map(|at| builder.given(format!("product[{at}]"), DType::F32)).collect();
+    builder.products = (0..dots.nodes.len()).map(|at| builder.variable(format!("product[{at}]"), DType::F32)).collect();
     let position = (Size::index(PART, batch) * m + Size::index(ROW, m)) * n + Size::index(COLUMN, n);
     let mut epilogue = Slot::new(1).store(builder.stores_at(&position));
 
@@ -137,7 +137,8 @@ fn computed_left(builder: &mut Builder<'_>, dots: &Dots, prologue: &Prologue) ->
         Slot::new(8).assign("elements[element]", value)
     };
     let sums = prologue.sums.iter().enumerate().map(|(at, &sum)| {
-        let (terms, total) = (elements(builder, core[sum].args[0]), builder.given(format!("totals[{at}]"), DType::F32));
+        let (terms, total) =
+            (elements(builder, core[sum].args[0]), builder.variable(format!("totals[{at}]"), DType::F32));
         builder.lowering.define(sum, total);
         terms
     });

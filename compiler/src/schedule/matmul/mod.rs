@@ -11,12 +11,11 @@ mod tensor_core;
 pub mod tiles;
 pub mod windows;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 
 pub use cublaslt::in_memory;
 
-use super::strategy::Strategy;
-use crate::schedule::{Builder, Job, Task, Variant};
+use crate::schedule::{Assumptions, Builder, Job, Task};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum MatmulStrategy {
@@ -45,8 +44,7 @@ pub fn candidates(job: Job<'_>, cache: &mut CandidateCache) -> Vec<MatmulStrateg
 }
 
 fn products(job: Job<'_>) -> Vec<MatmulStrategy> {
-    let plain = Variant { strategy: Strategy::Concat, wide: false, multiples: BTreeSet::new() };
-    let builder = Builder::new(job, &plain);
+    let builder = Builder::new(job, &Assumptions::default());
     let mut library = cublaslt::is_worthwhile(job).then_some(MatmulStrategy::CublasLt);
     let Some(dots) = dots::Dots::of(&builder) else {
         let generated = simt::candidates(job).into_iter().map(MatmulStrategy::Simt);

@@ -124,7 +124,7 @@ pub fn build(mut builder: Builder<'_>, variant: &Variant) -> Vec<Task> {
     let epilogue = match &partials {
         None => Slot::new(1).store(builder.stores_at(&position)),
         Some(partials) => {
-            let sum = builder.given("product", element);
+            let sum = builder.variable("product", element);
             builder.lowering.computed.insert(problem.node);
             Slot::new(1).store([partials.store(&mut builder, problem.node, &position, sum)])
         }

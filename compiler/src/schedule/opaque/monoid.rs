@@ -15,7 +15,7 @@ parameters! {
 
 impl Monoid {
     pub fn new(builder: &mut Builder<'_>, reducer: Reducer, dtype: DType) -> Monoid {
-        let operands = ["a", "b"].map(|name| builder.given(Variable::new(name), dtype));
+        let operands = ["a", "b"].map(|name| builder.variable(Variable::new(name), dtype));
         let combined = builder.lowering.body.add(Expr::Apply(reducer.func(), operands.into()), dtype);
         Monoid {
             combine: Slot::new(1).assign(Variable::new("combined"), combined),

@@ -1,231 +1,189 @@
-//! The ways to lay a reduction's threads over its rows and columns.
+//! The ways to lay the threads of a reduction that is bound by memory over its rows and columns.
+//!
+//! A team is sized so that each thread has a few vectors to load. A row of 4096 halves is 512 vectors, and so gets a team
+//! of 128. Neighbouring sizes are offered too, for tuning to time.
 
-use crate::schedule::{COLUMN, Direction, Hold, Job, Tiling, WARP};
+use super::{Direction, RowCache, THREADS, Tiling, bucketed};
+use crate::fuse::Domain;
+use crate::schedule::{Job, WARP};
 use crate::size::Size;
 
-pub const THREADS: u32 = 256;
 const MAX_THREADS: u32 = 1024;
 /// The vectors that a thread should have to load, so that enough are in flight and the team's exchange is amortised.
 const VECTORS_PER_THREAD: u32 = 4;
-/// The bytes of a row that a thread can hold in registers.
-const HELD_BYTES: u32 = 128;
-/// The bytes of a row that a block can hold in registers while others beside it load.
-const BLOCK_BYTES: u32 = 32 << 10;
+/// The most of a row that a thread caches in registers.
+const THREAD_CACHE_BYTES: u32 = 128;
+const THREAD_CACHE_VECTORS: u32 = 32;
+/// The bytes of a row that a block can cache in registers while the other blocks of its multiprocessor load.
+const BLOCK_CACHE_BYTES: u32 = 32 << 10;
+/// The bytes of a longer row that a thread does best with.
+const LONG_ROW_THREAD_BYTES: u32 = 224;
 /// The shared memory that is left for a team's exchanges.
-const RESERVED_BYTES: u32 = 4 << 10;
-/// The values that a thread keeps for its own rows in a reduction over a broadcast, or as totals across the rows.
-const KEPT_VALUES: u32 = 64;
+const EXCHANGE_BYTES: u32 = 4 << 10;
+/// The values that a thread may keep throughout: column totals, or the operands of its rows in a broadcast.
+pub const REGISTER_BUDGET: u32 = 64;
 
-/// About the most instructions in the loop of a reduction over a broadcast.
-const UNROLLED_INSTRUCTIONS: f64 = 1500.0;
-/// The most of its columns that a block shares at a time.
-const TILE_BYTES: u32 = 16 << 10;
-const TILE_COLUMNS: u32 = 1024;
+/// The tilings that suit a fusion, the likeliest to be quickest first. `domain` shows the known factors of its sizes.
+pub fn candidates(job: Job<'_>, domain: &Domain) -> Vec<Tiling> {
+    let direction = job.analysis.direction;
+    let widest = job.analysis.vector_width;
+    let length = if direction == Direction::Row { &domain.columns } else { &domain.rows };
+    let divides = |&width: &u32| width <= widest && length.exact_div(&width.into()).is_some();
+    let aligned_width = [8, 4, 2].into_iter().find(divides).unwrap_or(1);
+    // A long row is peeled to keep its vectors wide. Anything else makes do with narrower ones.
+    let is_long_row = direction == Direction::Row && job.costs.count(length) >= f64::from(WARP * widest);
+    let is_unaligned = is_long_row && aligned_width < widest;
+    let vector_width = if is_unaligned { widest } else { aligned_width };
 
-impl Tiling {
-    /// Teams of `team` threads, `rows` of them to a block, and nothing else.
-    pub(super) fn plain(direction: Direction, vector_width: u32, rows: u32, team: u32) -> Tiling {
-        Tiling {
-            direction,
-            vector_width,
-            rows,
-            team,
-            cluster: 1,
-            items: None,
-            hold: Hold::Nowhere,
-            ragged: false,
-            unroll: 0,
-            resident: 0,
-        }
-    }
-
-    /// The extents of `ROW` and `COLUMN` in a domain of this many elements.
-    pub(super) fn extents(&self, rows: &Size, columns: &Size) -> (Size, Size) {
-        match self.direction {
-            Direction::Row => (rows.clone(), columns.floor_div(&self.vector_width.into())),
-            Direction::Column => (rows.ceil_div(&self.vector_width.into()), columns.clone()),
-        }
+    let base = Tiling { is_unaligned, ..Tiling::plain(direction, vector_width, 1, 1) };
+    let Domain { rows, columns } = base.extents(domain);
+    let tiler = Tiler { job, base, rows, columns: bucketed(&columns, job).max(1) };
+    let column_totals = job.fusion.column_reductions(&job.fused.core).count() as u32;
+    match direction {
+        Direction::Column => tiler.column_reduction(),
+        Direction::Row if column_totals > 0 => tiler.with_column_totals(column_totals),
+        Direction::Row if job.analysis.is_multi_pass => tiler.multi_pass_row_reduction(),
+        Direction::Row => tiler.row_reduction(),
     }
 }
 
-/// The tilings that suit a fusion, the likeliest to be quickest first. `rows` and `columns` show their known factors.
-pub fn candidates(job: Job<'_>, rows: &Size, columns: &Size) -> Vec<Tiling> {
-    let (analysis, costs) = (job.analysis, job.costs);
-    let totals = job.fusion.column_reductions(&job.fused.core).count() as u32;
-    if let Some(values) = analysis.row_values {
-        return over_broadcast(job, values as u32, rows, columns);
-    }
-    let length = if analysis.direction == Direction::Row { columns } else { rows };
-    let divides = |vector_width: &u32| {
-        *vector_width <= analysis.vector_width && length.exact_div(&(*vector_width).into()).is_some()
-    };
-    let whole = [8, 4, 2].into_iter().find(divides).unwrap_or(1);
-    let is_long = costs.count(length) >= f64::from(WARP * analysis.vector_width);
-    let ragged = whole < analysis.vector_width && is_long && analysis.direction == Direction::Row;
-    let vector_width = if ragged { analysis.vector_width } else { whole };
-    let base = Tiling { ragged, ..Tiling::plain(analysis.direction, vector_width, 1, 1) };
-    let (rows, columns) = base.extents(rows, columns);
-    let layout = Layout { job, base, vectors: rounded(&columns, job).max(1) };
-    match analysis.direction {
-        Direction::Column => layout.down_columns(rounded(&rows, job)),
-        Direction::Row if totals > 0 => layout.across_rows(totals),
-        Direction::Row if analysis.chained => layout.holding_rows(&rows),
-        Direction::Row => layout.along_rows(&rows),
-    }
+fn powers_of_two(least: u32, most: u32) -> impl Iterator<Item = u32> {
+    (least.ilog2()..=most.ilog2()).map(|bits| 1 << bits)
 }
 
-/// The value of `size`. If it is symbolic that is rounded up, so that nearby sizes share a variant: to 32, 128 or 512,
-/// and then to a power of two.
-fn rounded(size: &Size, job: Job<'_>) -> u32 {
-    let value = job.costs.count(size).min(f64::from(1 << 28)) as u32;
-    let bits = value.max(32).next_power_of_two().ilog2();
-    if size.symbols().is_empty() { value } else { 1 << if bits < 9 { bits | 1 } else { bits } }
-}
-
-fn powers_of_two(least: u32, most: u32) -> impl Iterator<Item = u32> + Clone {
-    (0..16).map(|bits| 1 << bits).filter(move |value| (least..=most).contains(value))
-}
-
-/// As in a product, a thread keeps the values of several rows in registers, and uses each column's for them all.
-fn over_broadcast(job: Job<'_>, row_values: u32, rows: &Size, columns: &Size) -> Vec<Tiling> {
-    let most =
-        powers_of_two(1, (KEPT_VALUES / row_values.max(1)).min(rounded(rows, job) / 8).clamp(1, 8)).last().unwrap_or(1);
-    let most_unrolled = (UNROLLED_INSTRUCTIONS / job.analysis.instructions.max(1.0) / f64::from(most)).max(1.0) as u32;
-    let tiling = |vector_width: u32, (scale, unroll): (f64, u32)| {
-        let wanted =
-            scale * job.costs.target.threads() as f64 / 2.0 * f64::from(vector_width) / f64::from(rounded(rows, job));
-        let team = (wanted as u32).min(rounded(columns, job) / 8).clamp(1, THREADS);
-        let team = 1 << team.ilog2();
-        Tiling {
-            ragged: true,
-            unroll: unroll.min(most_unrolled),
-            resident: if vector_width < most { 1024 } else { 512 },
-            ..Tiling::plain(Direction::Column, vector_width, THREADS / team, team)
-        }
-    };
-    let direct = [most, most.div_ceil(2)]
-        .into_iter()
-        .flat_map(|vector_width| [(1.0, 4), (1.0, 8), (2.0, 4), (2.0, 1)].map(|it| tiling(vector_width, it)));
-    tiled(job, tiling(most, (1.0, 8)), columns).into_iter().chain(direct).collect()
-}
-
-/// `tiling` with the columns in shared memory, if a block has rows enough to gain by that. One wide read then stands for
-/// several loads, and never waits for the cache.
-fn tiled(job: Job<'_>, tiling: Tiling, columns: &Size) -> Option<Tiling> {
-    let of_columns = job.analysis.loads.iter().filter(|(at, ..)| at.uses(COLUMN));
-    let bytes = of_columns.map(|(_, dtype, _)| dtype.bytes().max(4) as u32).sum::<u32>().next_power_of_two();
-    let tile = (TILE_BYTES / bytes).min(TILE_COLUMNS).min(rounded(columns, job).next_power_of_two());
-    // Columns of more than one vector make short tiles, whose reads meet in the same banks.
-    let least_rows = if bytes <= 16 { 8 } else { 64 };
-    (tile >= THREADS && tiling.rows >= least_rows).then_some(Tiling { hold: Hold::Tiles(tile), ..tiling })
+/// `team_size`, half of it and twice it.
+fn neighbours(team_size: u32) -> [u32; 3] {
+    [team_size, team_size.div_ceil(2), team_size * 2]
 }
 
 /// What the tilings of one fusion have in common.
-struct Layout<'a> {
+struct Tiler<'a> {
     job: Job<'a>,
     base: Tiling,
+    /// The extent of `ROW`.
+    rows: Size,
     /// No fewer than the extent of `COLUMN`.
-    vectors: u32,
+    columns: u32,
 }
 
-impl Layout<'_> {
+impl Tiler<'_> {
+    /// Adjacent threads own adjacent rows. If the columns are needed again, narrow blocks let them fit in registers.
+    fn column_reduction(&self) -> Vec<Tiling> {
+        let is_multi_pass = self.job.analysis.is_multi_pass;
+        let rows = bucketed(&self.rows, self.job).next_power_of_two();
+        let tiling = |min_block_rows: u32| {
+            let team_size = self.team_size().min(THREADS / rows.min(min_block_rows));
+            let tiling = Tiling { block_rows: THREADS / team_size, team_size, ..self.base };
+            self.cached_in_registers(tiling).filter(|_| is_multi_pass).unwrap_or(tiling)
+        };
+        if is_multi_pass { [WARP / 4, WARP / 8, WARP] } else { [WARP, WARP / 4, WARP * 4] }.map(tiling).into()
+    }
+
+    fn row_reduction(&self) -> Vec<Tiling> {
+        neighbours(self.row_team_size().min(THREADS)).map(|team_size| self.with_teams_of(team_size)).into()
+    }
+
+    /// A row that is needed again is cached in registers or, if it is long, in shared memory. It is spread over a cluster
+    /// if two rows would not fit on a multiprocessor, or if rows are too few to fill the GPU. The last resort reads it again.
+    fn multi_pass_row_reduction(&self) -> Vec<Tiling> {
+        let teams = neighbours(self.row_team_size()).map(|team_size| self.with_teams_of(team_size.min(MAX_THREADS)));
+        let uncached = teams[0];
+        let row_bytes = self.thread_bytes(&self.base);
+        if row_bytes <= BLOCK_CACHE_BYTES {
+            return teams.into_iter().filter_map(|tiling| self.cached_in_registers(tiling)).chain([uncached]).collect();
+        }
+
+        let target = self.job.costs.target;
+        let largest_cluster = target.architecture().largest_cluster;
+        let to_fit = row_bytes.div_ceil(target.shared_bytes / 2 - EXCHANGE_BYTES);
+        let to_fill = (2.0 * f64::from(target.multiprocessors) / self.job.costs.count(&self.rows).max(1.0)) as u32;
+        let wanted_cluster =
+            to_fit.max(to_fill.min(row_bytes / BLOCK_CACHE_BYTES)).next_power_of_two().min(largest_cluster);
+
+        let mut tilings = Vec::new();
+        for cluster_size in powers_of_two(1, largest_cluster) {
+            let team_sizes = powers_of_two(THREADS / 2, MAX_THREADS).map(|threads| threads * cluster_size);
+            for team_size in team_sizes.filter(|&team_size| team_size <= self.columns) {
+                let tiling = Tiling { team_size, cluster_size, ..self.base };
+                tilings.extend(self.cached_in_registers(tiling));
+                tilings.extend(self.cached_in_shared_memory(tiling));
+            }
+        }
+        tilings.sort_by_key(|tiling| {
+            let distance = self.thread_bytes(tiling).abs_diff(LONG_ROW_THREAD_BYTES);
+            (tiling.cluster_size < wanted_cluster, tiling.cluster_size, distance)
+        });
+        tilings.push(uncached);
+        tilings
+    }
+
+    /// A thread keeps `totals` for each of its columns, so it has few of them. A team of one warp needs no barriers, and
+    /// may spend the whole budget to stay one.
+    fn with_column_totals(&self, totals: u32) -> Vec<Tiling> {
+        let most = (REGISTER_BUDGET / (totals * self.base.vector_width)).max(1);
+        let columns_per_thread = if self.columns <= WARP * most { most } else { most.div_ceil(2) };
+        let smallest = self.columns.next_power_of_two().min(WARP);
+        let team_size = self.columns.div_ceil(columns_per_thread).next_power_of_two().clamp(smallest, MAX_THREADS / 2);
+        let tiling = |team_size: u32, resident_threads: u32| {
+            let tiling = Tiling { resident_threads: Some(resident_threads), ..self.with_teams_of(team_size) };
+            self.cached_in_registers(tiling).unwrap_or(self.with_cache(tiling, RowCache::None))
+        };
+        vec![
+            tiling(team_size, 512),
+            tiling(team_size * 2, 1024),
+            tiling(team_size * 2, 768),
+            tiling(team_size.div_ceil(2), 256),
+            tiling(team_size, 384),
+        ]
+    }
+
     /// The team that gives each thread a few vectors.
-    fn team(&self) -> u32 {
-        self.vectors.div_ceil(VECTORS_PER_THREAD).next_power_of_two()
+    fn team_size(&self) -> u32 {
+        self.columns.div_ceil(VECTORS_PER_THREAD).next_power_of_two()
     }
 
-    /// The same along a row. One of few gets a thread for each vector, since latency is all that counts. That is given up
+    /// The same for a row reduction. If rows are few, only latency counts, and each vector gets a thread. That is given up
     /// if the rows and their length are both symbolic, where it would double the variants.
-    fn row_team(&self, rows: &Size) -> u32 {
-        let is_few = self.job.costs.count(rows) < 2.0 * f64::from(self.job.costs.target.multiprocessors);
-        let is_settled = [rows, &self.job.fusion.domain.columns].iter().any(|size| size.symbols().is_empty());
-        if is_few && is_settled { self.vectors.next_power_of_two() } else { self.team() }
+    fn row_team_size(&self) -> u32 {
+        let are_few = self.job.costs.count(&self.rows) < f64::from(self.job.per_multiprocessor(2));
+        let is_one_fixed = self.rows.symbols().is_empty() || self.job.fusion.domain.columns.symbols().is_empty();
+        if are_few && is_one_fixed { self.columns.next_power_of_two() } else { self.team_size() }
     }
 
-    fn of_rows(&self, team: u32) -> Tiling {
-        let team = team.max(if self.base.ragged { 2 * self.base.vector_width } else { 1 });
-        let rows = match team {
-            ..WARP => THREADS / team,
-            WARP => THREADS / 2 / team,
+    /// A row reduction by teams of `team_size`, or of enough threads for the edges of a peeled row.
+    fn with_teams_of(&self, team_size: u32) -> Tiling {
+        let team_size = team_size.max(if self.base.is_unaligned { 2 * self.base.vector_width } else { 1 });
+        let block_rows = match team_size {
+            ..WARP => THREADS / team_size,
+            WARP => THREADS / 2 / team_size,
             _ => 1,
         };
-        Tiling { rows, team, ..self.base }
+        Tiling { block_rows, team_size, ..self.base }
+    }
+
+    fn columns_per_thread(&self, tiling: &Tiling) -> u32 {
+        self.columns.div_ceil(tiling.team_size)
     }
 
     /// The bytes that a thread of `tiling` has of its row.
-    fn bytes(&self, tiling: &Tiling) -> u32 {
-        self.vectors.div_ceil(tiling.team).saturating_mul(tiling.vector_width * self.job.analysis.element_bytes as u32)
+    fn thread_bytes(&self, tiling: &Tiling) -> u32 {
+        self.columns_per_thread(tiling).saturating_mul(tiling.vector_width * self.job.analysis.element_bytes as u32)
     }
 
-    /// `tiling` with its row in registers, if it fits.
-    fn in_registers(&self, tiling: Tiling) -> Option<Tiling> {
-        let items = self.vectors.div_ceil(tiling.team);
-        (self.bytes(&tiling) <= HELD_BYTES && items <= 32).then_some(Tiling {
-            items: Some(items),
-            hold: Hold::Registers,
-            ..tiling
-        })
+    /// `tiling` with `row_cache`, and a fixed number of columns to a thread.
+    fn with_cache(&self, tiling: Tiling, row_cache: RowCache) -> Tiling {
+        Tiling { columns_per_thread: Some(self.columns_per_thread(&tiling)), row_cache, ..tiling }
     }
 
-    /// `tiling` with its row in shared memory, if it fits.
-    fn in_shared(&self, tiling: Tiling) -> Option<Tiling> {
-        let bytes = self.bytes(&tiling).saturating_mul(tiling.threads());
-        let fits = bytes > 0 && bytes <= self.job.costs.target.shared_bytes - RESERVED_BYTES;
-        fits.then_some(Tiling { items: Some(self.vectors.div_ceil(tiling.team)), hold: Hold::Shared(bytes), ..tiling })
+    fn cached_in_registers(&self, tiling: Tiling) -> Option<Tiling> {
+        let fits = self.thread_bytes(&tiling) <= THREAD_CACHE_BYTES
+            && self.columns_per_thread(&tiling) <= THREAD_CACHE_VECTORS;
+        fits.then(|| self.with_cache(tiling, RowCache::Registers))
     }
 
-    fn down_columns(&self, rows: u32) -> Vec<Tiling> {
-        let chained = self.job.analysis.chained;
-        let tiling = |across: u32| {
-            let team = self.team().min(THREADS / rows.next_power_of_two().min(across));
-            let tiling = Tiling { rows: THREADS / team, team, ..self.base };
-            self.in_registers(tiling).filter(|_| chained).unwrap_or(tiling)
-        };
-        if chained { [WARP / 4, WARP / 8, WARP] } else { [WARP, WARP / 4, WARP * 4] }.map(tiling).into()
-    }
-
-    fn along_rows(&self, rows: &Size) -> Vec<Tiling> {
-        let team = self.row_team(rows).min(THREADS);
-        [team, team.div_ceil(2), team * 2].map(|team| self.of_rows(team)).into()
-    }
-
-    /// A row that is walked again waits in registers or, if it is long, in shared memory: in a cluster's if two rows would
-    /// not fit on a multiprocessor. Failing that it is read again.
-    fn holding_rows(&self, rows: &Size) -> Vec<Tiling> {
-        let (team, largest) = (self.row_team(rows), self.job.costs.target.architecture().largest_cluster);
-        let bytes = self.bytes(&Tiling { team: 1, ..self.base });
-        let streamed = self.of_rows(team.min(MAX_THREADS));
-        if bytes <= BLOCK_BYTES {
-            let teams = [team, team.div_ceil(2), team * 2].map(|team| self.of_rows(team.min(MAX_THREADS)));
-            return teams.into_iter().filter_map(|tiling| self.in_registers(tiling)).chain([streamed]).collect();
-        }
-        let filling =
-            (2.0 * f64::from(self.job.costs.target.multiprocessors) / self.job.costs.count(rows).max(1.0)) as u32;
-        let shared = self.job.costs.target.shared_bytes / 2 - RESERVED_BYTES;
-        let ideal = bytes.div_ceil(shared).max(filling.min(bytes / BLOCK_BYTES)).next_power_of_two().min(largest);
-        let blocks = powers_of_two(1, largest).flat_map(|cluster| {
-            powers_of_two(THREADS / 2, MAX_THREADS).map(move |threads| Tiling {
-                team: threads * cluster,
-                cluster,
-                ..self.base
-            })
-        });
-        let blocks = blocks.filter(|tiling| tiling.team <= self.vectors);
-        let mut held: Vec<_> = blocks.flat_map(|it| [self.in_registers(it), self.in_shared(it)]).flatten().collect();
-        held.sort_by_key(|it| (it.cluster < ideal, it.cluster, self.bytes(it).abs_diff(7 * HELD_BYTES / 4)));
-        held.into_iter().chain([streamed]).collect()
-    }
-
-    /// A thread keeps `totals` for each of its columns, so it has few. A team of one warp needs no barriers.
-    fn across_rows(&self, totals: u32) -> Vec<Tiling> {
-        let most_items = (KEPT_VALUES / (totals * self.base.vector_width)).max(1);
-        let team =
-            self.vectors.div_ceil(if self.vectors <= WARP * most_items { most_items } else { most_items.div_ceil(2) });
-        let team = team.next_power_of_two().clamp(self.vectors.next_power_of_two().min(WARP), MAX_THREADS / 2);
-        let tiling = |(team, resident): (u32, u32)| {
-            let tiling = Tiling { resident, ..self.of_rows(team) };
-            self.in_registers(tiling).unwrap_or(Tiling { items: Some(self.vectors.div_ceil(tiling.team)), ..tiling })
-        };
-        [(team, 512), (team * 2, 1024), (team * 2, 768), (team.div_ceil(2), 256), (team, 384)].map(tiling).into()
+    fn cached_in_shared_memory(&self, tiling: Tiling) -> Option<Tiling> {
+        let bytes = self.thread_bytes(&tiling).saturating_mul(tiling.threads());
+        let fits = (1..=self.job.costs.target.shared_bytes - EXCHANGE_BYTES).contains(&bytes);
+        fits.then(|| self.with_cache(tiling, RowCache::Shared(bytes)))
     }
 }

@@ -121,7 +121,7 @@ impl ScanTiling {
 
         let value = vectors.element_of(Variable::new("values").at("item"));
         let read = Slot::new(vectors.width).assign(value.clone(), read(&mut builder, &index));
-        let operands = [Variable::new("prefix"), value].map(|variable| builder.given(variable, dtype));
+        let operands = [Variable::new("prefix"), value].map(|variable| builder.variable(variable, dtype));
         let scanned = builder.lowering.body.add(Expr::Apply(reducer.func(), operands.into()), dtype);
         let store = builder.store(result.place, &result.ty, rows.shape.flatten(&index), scanned);
 

@@ -113,7 +113,7 @@ impl<'a> ScatterProblem<'a> {
         total: Variable,
         vector_width: u32,
     ) -> Slot {
-        let total = builder.given(total, self.ty.dtype.computed_as());
+        let total = builder.variable(total, self.ty.dtype.computed_as());
         let base = builder.lowering.read(self.base, index);
         let combined = builder.lowering.body.add(Expr::Apply(reducer.func(), vec![base, total]), self.ty.dtype);
         let offset = builder.lowering.shape(self.node).flatten(index);

@@ -138,7 +138,7 @@ impl Sorter<'_, '_> {
         };
         let index = rows.index(Size::index(COLUMN, keep));
         let mut store = |result: &Stored, name| {
-            let value = builder.given(Variable::new(name), result.ty.dtype);
+            let value = builder.variable(Variable::new(name), result.ty.dtype);
             builder.store(result.place, &result.ty, result.ty.shape.flatten(&index), value)
         };
         let write = Slot::new(1)

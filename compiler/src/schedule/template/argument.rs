@@ -1,8 +1,11 @@
 //! The values that a template's variables can have, and the macro that declares a struct of them.
 
+use std::sync::Arc;
+
 use super::{Condition, Slot};
 use crate::dtype::DType;
 use crate::scalar::{Scalar, Variable};
+use crate::schedule::Kernel;
 use crate::size::Size;
 
 /// The fields of a struct of parameters, by name.
@@ -19,7 +22,7 @@ pub enum Argument {
     Flag(bool),
     /// A constant, as a literal with exactly its bits.
     Literal(Scalar),
-    /// A type of element, by its name in the prelude.
+    /// A dtype, by its name in the prelude.
     DType(DType),
     /// A polynomial, as an expression of the `index` type in the kernel's symbols and the skeleton's variables.
     Size(Size),
@@ -35,7 +38,9 @@ pub enum Argument {
     Atomic(Atomic),
     /// Statements.
     Slot(Box<Slot>),
-    /// Source text of the user's, for a unit of its own.
+    /// A whole kernel, as the pieces of a lambda: its `ownership` comment, `parameters`, `sizes` and `body`.
+    Kernel(Arc<Kernel>),
+    /// Source text: the user's, for a unit of its own, or what the emitter has written.
     Text(String),
     /// Several arguments, to loop over.
     List(Vec<Argument>),
@@ -70,7 +75,7 @@ pub enum Atomic {
     Max,
 }
 
-/// CUDA that the user wrote, which is the only text that a template is ever given.
+/// CUDA that the user wrote, which is the only text that the scheduler ever gives a template.
 pub struct UserSource(pub String);
 
 macro_rules! conversions {
@@ -96,6 +101,7 @@ conversions! {
     Condition => Argument::Condition,
     Atomic => Argument::Atomic,
     UserSource => |source: UserSource| Argument::Text(source.0),
+    Arc<Kernel> => Argument::Kernel,
     Slot => |slot| Argument::Slot(Box::new(slot)),
     // TRANSITIONAL
     String => Argument::Text,

@@ -20,7 +20,7 @@ mod shared_memory;
 mod slot;
 
 pub use argument::{Argument, Arguments, Atomic, Position, Tensor, UserSource};
-pub(super) use argument::{fills, parameters};
+pub(crate) use argument::{fills, parameters};
 pub use shared_memory::SharedMemory;
 pub use slot::{Condition, Known, Slot};
 
@@ -37,12 +37,14 @@ pub struct Template {
     pub uses_tensor_cores: bool,
     /// Whether it can be fused horizontally: its threads share no memory, and never wait for each other.
     pub has_independent_threads: bool,
+    /// Whether a thread has no loop to run, and so can have all its loads in flight at once.
+    pub is_straight_line: bool,
 }
 
 impl Template {
     /// The template at `name`, with none of the properties.
     pub const fn new(name: &'static str) -> Template {
-        Template { name, uses_tensor_cores: false, has_independent_threads: false }
+        Template { name, uses_tensor_cores: false, has_independent_threads: false, is_straight_line: false }
     }
 
     /// Declares [`Template::uses_tensor_cores`].
@@ -53,6 +55,11 @@ impl Template {
     /// Declares [`Template::has_independent_threads`].
     pub const fn with_independent_threads(self) -> Template {
         Template { has_independent_threads: true, ..self }
+    }
+
+    /// Declares [`Template::is_straight_line`].
+    pub const fn straight_line(self) -> Template {
+        Template { is_straight_line: true, ..self }
     }
 }
 
@@ -78,6 +85,8 @@ pub struct Instance {
     pub unit: Unit,
     /// The kernel's last parameters.
     pub tensor_maps: Vec<TensorMap<Size>>,
+    /// TRANSITIONAL
+    pub is_typed: bool,
 }
 
 /// How the Tensor Memory Accelerator (TMA) sees one of a kernel's read tensors. It copies a box at a time to shared
@@ -124,6 +133,7 @@ impl Instance {
             pointwise: false,
             unit: Unit::Shared,
             tensor_maps: Vec::new(),
+            is_typed: true,
         }
     }
 
@@ -133,8 +143,17 @@ impl Instance {
             name,
             uses_tensor_cores: matches!(name, "matmul/tensor_core" | "matmul/gemv" | "attention/tensor_core"),
             has_independent_threads: name == "scatter/assign",
+            is_straight_line: false,
         };
-        Instance { template, arguments, shared_bytes: 0, pointwise: false, unit: Unit::Shared, tensor_maps: Vec::new() }
+        Instance {
+            template,
+            arguments,
+            shared_bytes: 0,
+            pointwise: false,
+            unit: Unit::Shared,
+            tensor_maps: Vec::new(),
+            is_typed: false,
+        }
     }
 
     /// The arguments that hold no others.
@@ -180,7 +199,10 @@ impl Instance {
     pub(super) fn sizes(&self) -> Vec<&Size> {
         let sizes = self.leaves().into_iter().flat_map(|argument| match argument {
             Argument::Size(size) | Argument::Position(Position(size)) => vec![size],
-            Argument::Slot(slot) => slot.indices.iter().map(|(_, index)| index).collect(),
+            Argument::Slot(slot) => {
+                let offsets = slot.stores.iter().map(|store| &store.offset);
+                slot.indices.iter().map(|(_, index)| index).chain(offsets).collect()
+            }
             _ => Vec::new(),
         });
         sizes.collect()

@@ -1,7 +1,6 @@
 //! Template slots: the places where a template runs the arithmetic that was fused around it.
 
 use crate::scalar::{Store, ValueId, Variable};
-
 use crate::size::Size;
 
 /// Statements that compute values of the kernel's body. They declare what they need, so each wants braces of its own.

@@ -100,7 +100,7 @@ pub fn build(mut builder: Builder<'_>, variant: &Variant) -> Vec<Task> {
 
 /// The epilogue's loads that differ from row to row, and so are unlikely to be in the cache.
 fn streamed(builder: &mut Builder<'_>) -> Vec<ValueId> {
-    let rows = [0, 1].map(|side| builder.given(format!("rows[{side}]"), DType::I64));
+    let rows = [0, 1].map(|side| builder.variable(format!("rows[{side}]"), DType::I64));
     let body = &builder.lowering.body;
     let is_streamed = |expr: &Expr| {
         let operands = expr.operands();
@@ -118,13 +118,13 @@ fn epilogue(builder: &mut Builder<'_>, dots: &Dots, spans: u32, partials: Option
     let (mut hole, is_whole) =
         (Slot { during_loads: Some("trade".into()), ..Slot::new(LANES) }, n.exact_div(&vector_width).is_some());
     for (side, span) in (0..2).flat_map(|side| (0..spans).map(move |span| (side, span))) {
-        let mut index = |name: String, extent: &Size| Size::index(builder.given(&name, DType::I64).as_var(), extent);
+        let mut index = |name: String, extent: &Size| Size::index(builder.variable(&name, DType::I64).as_var(), extent);
         let (row, vector) =
             (index(format!("rows[{side}]"), m), index(format!("vectors[{span}]"), &n.ceil_div(&vector_width)));
         let column = vector * LANES + Size::index(ELEMENT, &vector_width);
         let position =
             (Size::index(PART, batch) * m + row) * n + if is_whole { column } else { column.minimum(&(n - 1)) };
-        let given = |at: usize| builder.given(format!("product[{at}][{side}][{span}][element]"), DType::F32);
+        let given = |at: usize| builder.variable(format!("product[{at}][{side}][{span}][element]"), DType::F32);
         builder.products = (0..dots.nodes.len()).map(given).collect();
         if let Some(partials) = partials {
             for (&dot, sum) in dots.nodes.iter().zip(builder.products.clone()) {
