@@ -91,7 +91,8 @@ struct Block {
   void (*kernel)(void** args);
   Context scheduler;
   u32 thread;             // The one that is running.
-  u32 warp, unstarted;    // The current warp, and those of its lanes that have yet to start.
+  u32 warp;               // The current warp.
+  u32 unstarted;          // Those of its lanes that have yet to start.
   bool backwards;         // Whether a warp's last lane goes first.
   u32 waiting[32][2];     // For each warp, the lanes that wait for each scope.
   u32 round;              // Counts the times that a warp has been let on.
@@ -112,7 +113,8 @@ static __forceinline__ u32 first_of(const Block& block, u32 lanes) {
   Block& block = *current;
   const dim3 size = blockDim;
   while (block.unstarted) {
-    const u32 lane = first_of(block, block.unstarted), thread = block.thread = block.warp * 32 + lane;
+    const u32 lane = first_of(block, block.unstarted);
+    const u32 thread = block.thread = block.warp * 32 + lane;
     block.unstarted ^= 1u << lane;
     if (thread < size.x) threadIdx = {thread, 0, 0};
     else threadIdx = {thread % size.x, thread / size.x % size.y, thread / size.x / size.y};
@@ -150,11 +152,13 @@ static void run_block(Block& block, u32 threads, u64 seed) {
   for (u32 stopped = 1, is_first = 1; stopped; is_first = 0) {
     // Each stretch between two barriers has its own order.
     seed *= 0xd1342543de82ef95;
-    const u32 first = (seed >> 40) % warps, step = seed >> 63 ? warps - 1 : 1;
+    const u32 first = (seed >> 40) % warps;
+    const u32 step = seed >> 63 ? warps - 1 : 1;
     block.backwards = seed >> 62 & 1;
     stopped = 0;
     for (u32 turn = 0; turn < warps; ++turn) {
-      const u32 warp = block.warp = (first + turn * step) % warps, lanes = threads - warp * 32;
+      const u32 warp = block.warp = (first + turn * step) % warps;
+      const u32 lanes = threads - warp * 32;
       block.unstarted = 0;
       if (is_first) block.unstarted = lanes < 32 ? (1u << lanes) - 1 : ~0u;
       else if (block.waiting[warp][BLOCK]) resume(block, warp, BLOCK);
@@ -173,16 +177,20 @@ static void run_block(Block& block, u32 threads, u64 seed) {
 static void poison(const Job& job) {
   u8* volatile origin = (u8*)&current;  // The compiler must not know which variables this reaches.
   __builtin_memset(job.shared, 0xff, job.shared_bytes);
-  for (const Variable* it = job.variables; it < job.variables + job.variable_count; ++it) {
-    __builtin_memset(origin + it->offset, 0xff, it->bytes);
+  for (const Variable* variable = job.variables; variable < job.variables + job.variable_count; ++variable) {
+    __builtin_memset(origin + variable->offset, 0xff, variable->bytes);
   }
 }
 
 __attribute__((noinline)) static void run(Job& job, void (*kernel)(void**)) {
   Block block;
-  block.job = &job, block.kernel = kernel, block.round = 0;
+  block.job = &job;
+  block.kernel = kernel;
+  block.round = 0;
   __builtin_memset(block.waiting, 0, sizeof block.waiting);
-  current = &block, gridDim = job.grid, blockDim = job.block;
+  current = &block;
+  gridDim = job.grid;
+  blockDim = job.block;
   for (u64 turn = job.first_block; turn < job.end_block && !job.stop.name; ++turn) {
     const u64 at = job.seed & 2 ? (u64)job.grid.x * job.grid.y * job.grid.z - 1 - turn : turn;
     blockIdx = {(u32)(at % job.grid.x), (u32)(at / job.grid.x % job.grid.y), (u32)(at / job.grid.x / job.grid.y)};
@@ -221,7 +229,8 @@ template <class T> static __forceinline__ const u64* exchange(T value) {
 template <class T> static T shuffle(T value, int from) { return *(const T*)&exchange(value)[from]; }
 
 template <class T, class Change> static T atomic(T* at, Change change) {
-  T old = *(volatile T*)at, changed;
+  T old = *(volatile T*)at;
+  T changed;
   do changed = change(old);
   while (!__atomic_compare_exchange(at, &old, &changed, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
   return old;
@@ -248,7 +257,8 @@ template <class T> HELPER T __shfl_sync(u32, T value, int from, int width = 32) 
 }
 
 template <class T> HELPER T __shfl_xor_sync(u32, T value, int mask, int width = 32) {
-  const int lane = emulator::lane(), from = lane ^ (mask & 31);
+  const int lane = emulator::lane();
+  const int from = lane ^ (mask & 31);
   return emulator::shuffle(value, from <= (lane | (width - 1)) ? from : lane);
 }
 

@@ -34,12 +34,12 @@ HELPER void __threadfence_block() {}
 
 // ---- Vectors ----
 
-#define VECTORS(name, T)                                                                     \
-  struct alignas(2 * sizeof(T)) name##2 { typedef T Lane; T x, y; };                         \
-  struct name##3 { typedef T Lane; T x, y, z; };                                             \
-  struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) name##4 { typedef T Lane; T x, y, z, w; }; \
-  HELPER name##2 make_##name##2(T x, T y) { return {x, y}; }                                 \
-  HELPER name##3 make_##name##3(T x, T y, T z) { return {x, y, z}; }                         \
+#define VECTORS(name, T)                                                                           \
+  struct alignas(2 * sizeof(T)) name##2 { typedef T Channel; T x, y; };                            \
+  struct name##3 { typedef T Channel; T x, y, z; };                                                \
+  struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) name##4 { typedef T Channel; T x, y, z, w; }; \
+  HELPER name##2 make_##name##2(T x, T y) { return {x, y}; }                                       \
+  HELPER name##3 make_##name##3(T x, T y, T z) { return {x, y, z}; }                               \
   HELPER name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
 VECTORS(char, i8) VECTORS(short, i16) VECTORS(int, i32) VECTORS(longlong, i64)
 VECTORS(uchar, u8) VECTORS(ushort, u16) VECTORS(uint, u32) VECTORS(ulonglong, u64)
@@ -52,7 +52,9 @@ template <class T> HELPER T atomicSub(T* at, typename emulator::Same<T>::Type va
 template <class T> HELPER T atomicXor(T* at, typename emulator::Same<T>::Type value) {
   return emulator::atomic(at, [=](T old) -> T { return old ^ value; });
 }
-HELPER u32 atomicInc(u32* at, u32 most) { return emulator::atomic(at, [=](u32 old) { return old >= most ? 0 : old + 1; }); }
+HELPER u32 atomicInc(u32* at, u32 most) {
+  return emulator::atomic(at, [=](u32 old) { return old >= most ? 0 : old + 1; });
+}
 HELPER u32 atomicDec(u32* at, u32 most) {
   return emulator::atomic(at, [=](u32 old) { return old == 0 || old > most ? most : old - 1; });
 }
@@ -88,7 +90,8 @@ struct Texture {
 
   // Where position `at` of `axis` is found, or -1 if it is in a border of zeros.
   i64 inside(int axis, i64 at) const {
-    const i64 extent = extents[axis], period = borders[axis] == MIRROR ? 2 * extent : extent;
+    const i64 extent = extents[axis];
+    const i64 period = borders[axis] == MIRROR ? 2 * extent : extent;
     if (borders[axis] == CLAMP) return max(min(at, extent - 1), 0ll);
     if (borders[axis] == ZERO) return at < 0 || at >= extent ? -1 : at;
     const i64 rest = (at % period + period) % period;
@@ -111,7 +114,8 @@ struct Texture {
       i64 texel = 0;
       for (int axis = axes - 1; axis >= 0; --axis) {
         const f64 scaled = point[axis] != point[axis] ? 0 : (f64)point[axis] * (unit_coordinates ? extents[axis] : 1);
-        const f64 at = fmin(fmax(scaled, -0x1p40), 0x1p40) - (linear ? 0.5 : 0), below = floor(at);
+        const f64 at = fmin(fmax(scaled, -0x1p40), 0x1p40) - (linear ? 0.5 : 0);
+        const f64 below = floor(at);
         const f64 fraction = linear ? floor((at - below) * 256 + 0.5) / 256 : 0;
         const int above = corner >> axis & 1;
         const i64 found = inside(axis, (i64)below + above);
@@ -124,20 +128,23 @@ struct Texture {
   }
 };
 
-template <class T> typename T::Lane lane_of(T*);
-template <class T> T lane_of(...);
+template <class T> typename T::Channel channel_of(T*);
+template <class T> T channel_of(...);
 
 template <class T, int AXES> static T fetch(cudaTextureObject_t handle, const f32 (&point)[AXES]) {
-  typedef decltype(lane_of<T>(nullptr)) Lane;
+  typedef decltype(channel_of<T>(nullptr)) Channel;
   T result;
-  for (u32 at = 0; at < sizeof(T) / sizeof(Lane); ++at) ((Lane*)&result)[at] = ((Texture*)handle)->sample(AXES, point, at);
+  for (u32 at = 0; at < sizeof(T) / sizeof(Channel); ++at)
+    ((Channel*)&result)[at] = ((Texture*)handle)->sample(AXES, point, at);
   return result;
 }
 
 }  // namespace emulator
 
 template <class T> HELPER T tex1D(cudaTextureObject_t texture, f32 x) { return emulator::fetch<T>(texture, {x}); }
-template <class T> HELPER T tex2D(cudaTextureObject_t texture, f32 x, f32 y) { return emulator::fetch<T>(texture, {x, y}); }
+template <class T> HELPER T tex2D(cudaTextureObject_t texture, f32 x, f32 y) {
+  return emulator::fetch<T>(texture, {x, y});
+}
 template <class T> HELPER T tex3D(cudaTextureObject_t texture, f32 x, f32 y, f32 z) {
   return emulator::fetch<T>(texture, {x, y, z});
 }

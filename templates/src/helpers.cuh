@@ -18,7 +18,7 @@ template <class Half> HELPER Half narrow(f32 value) { return Half{(u16)narrow_pa
 // The nearest half, still held as an f32.
 template <class Half> HELPER f32 round_to(f32 value) { return widen(narrow<Half>(value)); }
 
-// Cuts a value to an f32 whose last bit says whether anything was lost, so that rounding it to a half rounds once.
+// Rounds to odd: the last bit of the f32 says whether anything was lost, so that going on to a half rounds only once.
 template <class T> HELPER f32 to_odd(T value) {
   const f32 near = (f32)value;
   const u32 bits = __float_as_uint(near);
@@ -32,7 +32,8 @@ template <class T> HELPER f32 to_odd(T value) {
 // A float as an integer: truncated and saturated, with NaN giving 0.
 template <class T, class Float> HELPER T saturate(Float value) {
   constexpr bool is_signed = (T)-1 < 0;
-  constexpr T most = (T)(~0ull >> (64 - 8 * sizeof(T) + is_signed)), least = is_signed ? -most - 1 : 0;
+  constexpr T most = (T)(~0ull >> (64 - 8 * sizeof(T) + is_signed));
+  constexpr T least = is_signed ? -most - 1 : 0;
   return value != value ? 0 : value >= (Float)most ? most : value <= (Float)least ? least : (T)value;
 }
 
@@ -53,7 +54,11 @@ template <class T, int N> union Vector {
   u32 pairs[(sizeof(T) * N + 3) / 4];
 };
 
-template <class T, int N> HELPER auto element_of(const Vector<T, N>& vector, int element) { return widen(vector.elements[element]); }
+// An element, as it is computed with. A bf16 is widened straight from its word, by a shift or a mask.
+template <class T, int N> HELPER auto element_of(const Vector<T, N>& vector, int element) {
+  return widen(vector.elements[element]);
+}
+
 template <int N> HELPER f32 element_of(const Vector<bf16, N>& vector, int element) {
   if constexpr (N == 1) return widen(vector.elements[0]);
   return __uint_as_float(element % 2 ? vector.pairs[element / 2] & 0xffff0000 : vector.pairs[element / 2] << 16);
@@ -64,7 +69,8 @@ template <int N, class T> HELPER Vector<T, N> load(const T* from, bool wanted = 
   Vector<T, N> vector = {};
   if (wanted) {
 #pragma unroll
-    for (int i = 0; i < sizeof(T) * N / vector.BYTES; ++i) vector.words[i] = checked_aligned((const Word<Vector<T, N>::BYTES>*)from)[i];
+    for (int i = 0; i < sizeof(T) * N / vector.BYTES; ++i)
+      vector.words[i] = checked_aligned((const Word<Vector<T, N>::BYTES>*)from)[i];
   }
   return vector;
 }
@@ -72,13 +78,15 @@ template <int N, class T> HELPER Vector<T, N> load(const T* from, bool wanted = 
 // Starts to copy N elements into shared memory. This thread may read them after `cp_async_wait_all`.
 template <int N, class T> HELPER void cp_async_vector(Vector<T, N>& to, const T* from) {
 #pragma unroll
-  for (int i = 0; i < sizeof(T) * N / to.BYTES; ++i) cp_async(&to.words[i], checked_aligned((const Word<Vector<T, N>::BYTES>*)from) + i);
+  for (int i = 0; i < sizeof(T) * N / to.BYTES; ++i)
+    cp_async(&to.words[i], checked_aligned((const Word<Vector<T, N>::BYTES>*)from) + i);
 }
 
 template <class T> HELPER void store(T* to, T value) { *to = value; }
 HELPER void store(f16* to, f32 value) { *to = narrow<f16>(value); }
 HELPER void store(bf16* to, f32 value) { *to = narrow<bf16>(value); }
 
+// Writes N elements to an address that is a multiple of their size. Halves are rounded two at a time.
 template <class T, class Wide, int N> HELPER void store(T* to, const Wide (&values)[N]) {
   Vector<T, N> vector;
 #pragma unroll
@@ -87,14 +95,20 @@ template <class T, class Wide, int N> HELPER void store(T* to, const Wide (&valu
     else if (i % 2) vector.pairs[i / 2] = narrow_pair(to, values[i - 1], values[i]);
   }
 #pragma unroll
-  for (int i = 0; i < sizeof(T) * N / vector.BYTES; ++i) checked_aligned((Word<Vector<T, N>::BYTES>*)to)[i] = vector.words[i];
+  for (int i = 0; i < sizeof(T) * N / vector.BYTES; ++i)
+    checked_aligned((Word<Vector<T, N>::BYTES>*)to)[i] = vector.words[i];
 }
 
 // ---- Arithmetic, as NumPy does it ----
 
 template <class T> HELPER T minimum(T a, T b) { return a < b ? a : b; }
 template <class T> HELPER T maximum(T a, T b) { return a > b ? a : b; }
-HELPER f64 minimum(f64 a, f64 b) { return a != a || b != b ? a + b : a == b ? bit_cast<f64>(bit_cast<u64>(a) | bit_cast<u64>(b)) : a < b ? a : b; }
+
+// NaN if either operand is NaN, and -0 is less than +0.
+HELPER f64 minimum(f64 a, f64 b) {
+  return a != a || b != b ? a + b : a == b ? bit_cast<f64>(bit_cast<u64>(a) | bit_cast<u64>(b)) : a < b ? a : b;
+}
+
 HELPER f64 maximum(f64 a, f64 b) { return -minimum(-a, -b); }
 
 template <class T> HELPER T sign(T x) { return x != x ? x : (T)((x > 0) - (x < 0)); }
@@ -119,12 +133,16 @@ template <class T> HELPER T int_floor_div(T a, T b) {
 }
 
 // For indices that are known not to be negative, which need none of those cases.
-template <class T> HELPER T quotient(T a, T b) { return b == 0 ? 0 : sizeof(T) == 4 ? (T)((u32)a / (u32)b) : (T)((u64)a / (u64)b); }
+template <class T> HELPER T quotient(T a, T b) {
+  return b == 0 ? 0 : sizeof(T) == 4 ? (T)((u32)a / (u32)b) : (T)((u64)a / (u64)b);
+}
+
 template <class T> HELPER T modulo(T a, T b) { return b == 0 ? 0 : (T)((u64)a - (u64)quotient(a, b) * (u64)b); }
 
 template <class T> HELPER T int_pow(T base, T power) {
   if (power < 0) return base == 1 || base == (T)-1 ? (power & 1 ? base : 1) : 0;
-  u64 result = 1, square = (u64)base;
+  u64 result = 1;
+  u64 square = (u64)base;
   for (u64 rest = (u64)power; rest; rest >>= 1, square *= square) result *= rest & 1 ? square : 1;
   return (T)result;
 }
@@ -157,12 +175,18 @@ HELPER f32 offset_erf(f32 x) {
 
 // The 64 bits at `position` in the Philox4x32-10 stream of `key`. Each value of the counter gives two positions.
 HELPER u64 philox(u64 position, u64 key) {
-  u32 w0 = (u32)(position >> 1), w1 = (u32)(position >> 33), w2 = 0, w3 = 0;
+  u32 w0 = (u32)(position >> 1);
+  u32 w1 = (u32)(position >> 33);
+  u32 w2 = 0;
+  u32 w3 = 0;
 #pragma unroll
   for (u32 round = 0; round < 10; ++round) {
-    const u64 a = (u64)0xD2511F53u * w0, b = (u64)0xCD9E8D57u * w2;
-    w0 = (u32)(b >> 32) ^ w1 ^ ((u32)key + round * 0x9E3779B9u), w1 = (u32)b;
-    w2 = (u32)(a >> 32) ^ w3 ^ ((u32)(key >> 32) + round * 0xBB67AE85u), w3 = (u32)a;
+    const u64 a = (u64)0xD2511F53u * w0;
+    const u64 b = (u64)0xCD9E8D57u * w2;
+    w0 = (u32)(b >> 32) ^ w1 ^ ((u32)key + round * 0x9E3779B9u);
+    w1 = (u32)b;
+    w2 = (u32)(a >> 32) ^ w3 ^ ((u32)(key >> 32) + round * 0xBB67AE85u);
+    w3 = (u32)a;
   }
   return position & 1 ? (u64)w3 << 32 | w2 : (u64)w1 << 32 | w0;
 }
@@ -171,7 +195,11 @@ HELPER u64 philox(u64 position, u64 key) {
 
 // Records the first fault of a run. The codes are decoded by the compiler's `Fault`.
 HELPER void report_fault(i64* status, i64 code, i64 origin, i64 first, i64 second) {
-  if (atomicCAS((u64*)status, 0ull, (u64)code) == 0) status[1] = origin, status[2] = first, status[3] = second;
+  if (atomicCAS((u64*)status, 0ull, (u64)code) == 0) {
+    status[1] = origin;
+    status[2] = first;
+    status[3] = second;
+  }
   if (code != 2) status[4] = 1;  // not a `check_finite`, which updates can be guarded against
 }
 
@@ -182,6 +210,7 @@ HELPER i64 checked_index(i64 index, i64 size, bool used, i64* status, i64 origin
   return -1;
 }
 
+// `value`, after a fault is reported if `failure` is a position and not -1.
 template <class T> HELPER T asserted(T value, i64 failure, i64* status, i64 code, i64 origin) {
   if (failure >= 0) report_fault(status, code, origin, failure, 0);
   return value;
@@ -195,7 +224,7 @@ template <class T> HELPER T shuffle_xor(T value, int stride) {
 }
 
 // All of a kernel's reductions take turns with this, so that their number does not count against its shared memory.
-template <class T, int N> HELPER T* exchange() {
+template <class T, int N> HELPER T* exchange_buffer() {
   __shared__ T values[N];
   return values;
 }
@@ -205,10 +234,11 @@ template <class T, int N> HELPER T* exchange() {
 template <int STRIDE, int SIZE, class T, class Combine> HELPER T reduce_team(T value, Combine combine) {
   constexpr int SPAN = STRIDE * SIZE;
 #pragma unroll
-  for (int stride = STRIDE; stride < SPAN && stride < 32; stride *= 2) value = combine(value, shuffle_xor(value, stride));
+  for (int stride = STRIDE; stride < SPAN && stride < 32; stride *= 2)
+    value = combine(value, shuffle_xor(value, stride));
   if constexpr (SIZE > 1 && SPAN > 32) {
     constexpr int STEP = STRIDE > 32 ? STRIDE : 32;
-    T* partial = exchange<T, SPAN>();
+    T* partial = exchange_buffer<T, SPAN>();
     partial[threadIdx.x] = value;
     __syncthreads();
     value = partial[threadIdx.x % STEP];

@@ -1,7 +1,7 @@
 // Everything that needs inline PTX. The emulated device defines the same functions in portable C++.
 
-// Lets the next kernel start launching, then waits until those that this one depends on have finished.
-// Every thread calls it before it touches global memory.
+// Programmatic dependent launch: lets the next kernel start launching, then waits until those that this one depends on
+// have finished. Every thread calls it before it touches global memory.
 HELPER void await_predecessors() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -9,7 +9,7 @@ HELPER void await_predecessors() {
 #endif
 }
 
-// The address of a word that is moved in one piece. Only the emulated device has to check it.
+// The address of a word that is moved in one piece. A GPU checks its alignment itself, and the emulated device here.
 template <class T> HELPER T* checked_aligned(T* at) { return at; }
 
 // The shared memory whose size the launch gives.
@@ -42,7 +42,8 @@ HELPER u32 f32_to_bf16x2(f32 low, f32 high) {
   asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
   return pair;
 #else
-  const u32 a = __float_as_uint(low), b = __float_as_uint(high);
+  const u32 a = __float_as_uint(low);
+  const u32 b = __float_as_uint(high);
   return (low != low ? 0x7fff : (a + 0x7fff + (a >> 16 & 1)) >> 16) |
          (high != high ? 0x7fff : (b + 0x7fff + (b >> 16 & 1)) >> 16) << 16;
 #endif
@@ -98,7 +99,7 @@ HELPER f32 normal_rsqrt(f32 x) {
   return x;
 }
 
-// A mask of the threads of the warp whose `word` has `bit` as this one's does. Written in C++ it takes twice as long.
+// A mask of the lanes whose `word` has `bit` as this one's does. Written in C++ it takes twice as long.
 HELPER u32 lanes_with_same_bit(u32 word, u32 bit) {
   u32 mask;
   asm volatile("{ .reg .pred set; setp.ne.u32 set, %1, 0; vote.sync.ballot.b32 %0, set, -1; @!set not.b32 %0, %0; }"
@@ -113,8 +114,10 @@ HELPER void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0
 template <class T> HELPER void cp_async(T* to, const T* from) {
 #if __CUDA_ARCH__ >= 800
   const u32 address = (u32)__cvta_generic_to_shared(to);
-  if constexpr (sizeof(T) == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from));
-  else if constexpr (sizeof(T) >= 4) asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address), "l"(from), "n"(sizeof(T)));
+  if constexpr (sizeof(T) == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from));
+  else if constexpr (sizeof(T) >= 4)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address), "l"(from), "n"(sizeof(T)));
   else
 #endif
     *to = *from;

@@ -21,7 +21,7 @@ pub const USERS: &str = include_str!("users.cuh");
 /// The helpers of [`INTRINSICS`] in portable C++.
 pub const EMULATED: &str = include_str!("emulated.h");
 
-/// The copies, barriers and tensor cores of `sm_80` in portable C++. It follows [`HELPERS`].
+/// The `cp.async`, `mbarrier` and `mma.sync` of `sm_80` in portable C++. It follows [`HELPERS`].
 pub const EMULATED_TILES: &str = include_str!("emulated_tiles.h");
 
 /// The helpers that are portable.
@@ -117,8 +117,10 @@ mod tests {
         let declarations = [INTRINSICS, HELPERS].into_iter().flat_map(|text| text.split("HELPER ").skip(1));
         let names = Vec::from_iter(declarations.filter_map(|rest| rest.split('(').next()?.rsplit(' ').next()));
         assert!(names.contains(&"widen"));
-        for (name, (skeleton, text)) in names.iter().flat_map(|name| SKELETONS.iter().map(move |it| (name, it))) {
-            assert!(!text.contains(&format!(" {name} = ")), "{skeleton} has a variable called {name}");
+        for (skeleton, text) in SKELETONS {
+            for name in &names {
+                assert!(!text.contains(&format!(" {name} = ")), "{skeleton} has a variable called {name}");
+            }
         }
     }
 }

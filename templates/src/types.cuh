@@ -1,4 +1,4 @@
-// Element types. NVRTC has no headers, so they are spelled out.
+// The dtypes. NVRTC has no headers, so they are spelled out.
 
 typedef signed char i8;
 typedef short i16;

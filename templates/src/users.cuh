@@ -21,7 +21,8 @@ template <class T> struct Span {
 // Elements along RANK axes. Strides count elements.
 template <class T, int RANK> struct Strided {
   T* data;
-  i64 shape[RANK], strides[RANK];
+  i64 shape[RANK];
+  i64 strides[RANK];
   template <class... Index> HELPER T& operator()(Index... index) const {
     static_assert(sizeof...(Index) == RANK, "a view takes one index for each axis");
     i64 offset = 0;
@@ -93,7 +94,11 @@ template <class T, int RANK> struct Tensor {
     static_assert(AXES == RANK, "the kernel takes another number of axes than the tensor's");
     Strided<U, AXES> view = {*this};
     i64 stride = 1;
-    for (int axis = RANK - 1; axis >= 0; --axis) view.shape[axis] = shape[axis], view.strides[axis] = stride, stride *= shape[axis];
+    for (int axis = RANK - 1; axis >= 0; --axis) {
+      view.shape[axis] = shape[axis];
+      view.strides[axis] = stride;
+      stride *= shape[axis];
+    }
     return view;
   }
 };
