@@ -9,12 +9,13 @@ use crate::differentiate::differentiate;
 use crate::dtype::DType;
 use crate::emit::{KernelSource, emit};
 use crate::error::{Error, Result};
-use crate::fuse::{FusedGraph, fuse, prepare, with_aligned_operands};
+use crate::fuse::{FusedGraph, fuse};
 use crate::ir::{Core, Kind, NodeId};
 use crate::lower::Place;
 use crate::options::Options;
+use crate::passes::{self, Prepacked};
 use crate::plan::{Action, KernelId, Plan, Provenance, plan};
-use crate::rewrite::{Rewrites, Split, hoist_products, rewrite, split};
+use crate::rewrite::{Rewrites, hoist_products, rewrite};
 use crate::schedule::{Choices, Cover, Kernel, Scheduler};
 use crate::size::Sizes;
 use crate::target::Target;
@@ -65,42 +66,27 @@ pub fn compile(core: &Core, options: &Options, target: &Target) -> Result<Compil
     // A gradient is taken of the good form of the forward pass, and is then rewritten with it.
     let core = if core.asks_for_derivatives() { simplify(&core)? } else { core };
     let core = simplify(&if core.has_derivatives() { differentiate(&core)? } else { core })?;
-    let Split { run, ahead } = lay_out(core, costs, options)?;
-    let folding = ahead.map(|ahead| Box::new(Compiled::new(ahead, costs, options)));
-    Ok(Compiled { rewrites, written: Some(written), folding, ..Compiled::new(run, costs, options) })
-}
-
-/// What each run computes of `core` and what is computed once from its weights, in the form that the skeletons want.
-fn lay_out(core: Core, costs: Costs<'_>, options: &Options) -> Result<Split> {
-    let _span = tracing::debug_span!("laying out", nodes = core.nodes().len()).entered();
-    let whole = Split { run: core, ahead: None };
-    let mut parts = if options.rewrite { split(whole, costs)? } else { whole };
-    parts.run = prepare(&parts.run, costs, options)?;
-    // Only now is it known how the operands lie, and the copies that align weights are more work to be done once.
-    if options.fuse
-        && let Some(aligned) = with_aligned_operands(&parts.run, costs, options.rewrite)?
-    {
-        parts.run = aligned;
-        parts = if options.rewrite { split(parts, costs)? } else { parts };
-    }
-    Ok(Split { ahead: parts.ahead.map(|ahead| prepare(&ahead, costs, options)).transpose()?, ..parts })
+    let Prepacked { run, once } = passes::run(core, costs)?;
+    let folding = once.map(|once| Compiled::new(once, costs).map(Box::new)).transpose()?;
+    Ok(Compiled { rewrites, written: Some(written), folding, ..Compiled::new(run, costs)? })
 }
 
 impl Compiled {
     /// Fuses `core` as it stands.
-    fn new(core: Core, costs: Costs<'_>, options: &Options) -> Compiled {
+    fn new(core: Core, costs: Costs<'_>) -> Result<Compiled> {
         let _span = tracing::debug_span!("fusing", nodes = core.nodes().len()).entered();
         let constant = |kind: &Kind| if let Kind::Constant(array) = kind { Some(array.clone()) } else { None };
-        Compiled {
-            options: options.clone(),
+        let fused = fuse(core, costs)?;
+        Ok(Compiled {
+            options: costs.options.clone(),
             target: costs.target.clone(),
             rewrites: Rewrites::new(),
             written: None,
             folding: None,
-            constants: core.nodes().iter().filter_map(|node| constant(&node.kind)).collect(),
-            scheduler: Scheduler::new(fuse(core, costs, options), costs, options),
+            constants: fused.core.nodes().iter().filter_map(|node| constant(&node.kind)).collect(),
+            scheduler: Scheduler::new(fused, costs, costs.options),
             emitted: Mutex::default(),
-        }
+        })
     }
 
     /// The graph that is run once on the weights, if there is one. It has the same sources and needs no sizes. Its

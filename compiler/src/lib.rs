@@ -30,6 +30,8 @@ pub mod differentiate;
 
 mod patterns;
 
+pub mod passes;
+
 pub mod lower;
 
 pub mod fuse;

@@ -90,6 +90,13 @@ pub enum InstructionFamily {
     Wgmma,
 }
 
+impl InstructionFamily {
+    /// Whether its kernels load their tiles with the Tensor Memory Accelerator.
+    pub fn has_tma(self) -> bool {
+        self == InstructionFamily::Wgmma
+    }
+}
+
 /// The constants of the cost model that are measured, and not read from a data sheet.
 #[derive(Debug)]
 #[doc(hidden)]
@@ -271,11 +278,6 @@ impl Target {
     /// Whether generated kernels can use its tensor cores.
     pub(crate) fn has_tensor_cores(&self) -> bool {
         !self.architecture().matrix_instructions.is_empty()
-    }
-
-    /// The peak of the tensor cores, for halves summed in `f32`.
-    pub(crate) fn tensor_core_flops(&self) -> f64 {
-        self.flops * self.architecture().tensor_core_ratio
     }
 
     /// How many threads the whole GPU holds at once.

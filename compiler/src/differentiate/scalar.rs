@@ -13,7 +13,7 @@ pub fn scale<'b>(func: Func, y: Value<'b>, at: usize, g: Cotangent<'b>) -> Optio
     let args = y.args();
     let (own, other) = (args[at], args[args.len() - 1 - at]);
     Some(match (func, at) {
-        (Add | Cast(_), _) | (Sub | Rem | Fmod, 0) => g,
+        (Add | Cast(_) | Copy, _) | (Sub | Rem | Fmod, 0) => g,
         (Neg | Sub, _) => g.map(|g| -g),
         (Mul, _) => g.times(other),
         (Abs, _) => g.times(own.map(Sign)).map(|g| g.unless(own.eq(0.0), 0.0)),
@@ -83,6 +83,6 @@ fn curved<'b>(
         // These are constant between their jumps, or have nothing to do with floats.
         (Sign | Floor | Ceil | Round | Trunc | FloorDiv | Bitcast(_), _) => return None,
         (Not | And | Or | Xor | Shl | Shr | Philox | Eq | Ne | Lt | Le, _) => return None,
-        (Add | Sub | Neg | Mul | Abs | Min | Max | Select | Cast(_), _) => unreachable!("`scale` has these"),
+        (Add | Sub | Neg | Mul | Abs | Min | Max | Select | Cast(_) | Copy, _) => unreachable!("`scale` has these"),
     })
 }

@@ -191,7 +191,8 @@ fn kind_name(kind: &FusionKind) -> &'static str {
         FusionKind::Elementwise => "elementwise",
         FusionKind::Stencil => "stencil",
         FusionKind::Reduction => "reduction",
-        FusionKind::Matmul => "matmul",
+        FusionKind::Matmul(_) => "matmul",
+        FusionKind::Attention(_) => "attention",
         FusionKind::Opaque => "other",
     }
 }

@@ -82,7 +82,7 @@ fn prominence(core: &Core, nodes: &BTreeSet<NodeId>) -> HashMap<OriginId, Promin
     for node in nodes.iter().map(|&id| &core[id]) {
         let own = match node.kind {
             Kind::Matmul | Kind::Attention(_) => Prominence::Matmul,
-            Kind::View(_) | Kind::Fill(..) | Kind::Iota(..) | Kind::Map(Func::Cast(_)) => Prominence::Free,
+            Kind::View(_) | Kind::Fill(..) | Kind::Iota(..) | Kind::Map(Func::Cast(_) | Func::Copy) => Prominence::Free,
             Kind::Map(_) => Prominence::Elementwise,
             _ => Prominence::Structured,
         };

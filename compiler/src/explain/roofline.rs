@@ -14,7 +14,6 @@ use crate::dtype::DType;
 use crate::fuse::{FusedGraph, FusionKind};
 use crate::ir::{Kind, NodeId};
 use crate::lower::Place;
-use crate::patterns::half_of;
 use crate::plan::{Action, Provenance, Step};
 
 /// What sets a step's roofline.
@@ -96,31 +95,22 @@ impl<'a> RooflineModel<'a> {
     }
 
     fn peak(&self, action: &Action, fusions: &BTreeSet<usize>) -> Peak {
-        let FusedGraph { core, chains, fusions: all, .. } = self.fusions.fused;
-        let target = self.costs.target;
-        let matmuls = fusions.iter().map(|&fusion| &all[fusion]).filter(|fusion| fusion.kind == FusionKind::Matmul);
-        let roots = Vec::from_iter(matmuls.flat_map(|fusion| &fusion.members).map(|member| member.node));
-        let is_half_matmul = |&node: &NodeId| {
-            chains.get(&node).is_some_and(|chain| chain.half.is_some())
-                || core[node].kind == Kind::Matmul && core[node].args.iter().all(|&arg| half_of(core, arg).is_some())
-        };
-        let is_f32_matmul = |&node: &NodeId| core[node].kind == Kind::Matmul && core[node].ty.dtype == DType::F32;
-        let multiplies_halves = match action {
-            Action::Library(call) => call.routine.multiplies_halves(),
-            _ => target.has_tensor_cores() && roots.iter().any(is_half_matmul),
-        };
+        let FusedGraph { core, fusions: all, .. } = self.fusions.fused;
+        let on_tensor_cores = fusions.iter().find_map(|&fusion| match &all[fusion].kind {
+            FusionKind::Matmul(problem) => problem.tensor_core_dtype,
+            FusionKind::Attention(problem) => problem.flash.half,
+            _ => None,
+        });
         let mut nodes = fusions.iter().flat_map(|&fusion| &self.fusions.nodes[fusion]);
-        if multiplies_halves {
-            Peak { flops_per_second: target.tensor_core_flops(), bound: Bound::TensorCores }
-        } else if self.costs.allows_tf32() && roots.iter().any(is_f32_matmul) {
-            Peak { flops_per_second: target.tensor_core_flops() / 2.0, bound: Bound::TensorCores }
-        } else if nodes.any(|&node| core[node].ty.dtype == DType::F64) {
-            let rates = target.architecture();
-            let ratio = if matches!(action, Action::Launch(_)) { rates.f64_ratio } else { rates.library_f64_ratio };
-            Peak { flops_per_second: target.flops * ratio, bound: Bound::Arithmetic }
-        } else {
-            Peak { flops_per_second: target.flops, bound: Bound::Arithmetic }
-        }
+        let operands = match action {
+            Action::Library(call) => call.routine.matmul_dtype(),
+            _ => on_tensor_cores,
+        };
+        let operands = operands.or_else(|| nodes.any(|&node| core[node].ty.dtype == DType::F64).then_some(DType::F64));
+        let plain = self.costs.target.flops;
+        let by_library = !matches!(action, Action::Launch(_));
+        let flops_per_second = operands.map_or(plain, |operands| self.costs.matmul_peak(operands, by_library));
+        Peak { flops_per_second, bound: if flops_per_second > plain { Bound::TensorCores } else { Bound::Arithmetic } }
     }
 
     fn elements(&self, node: NodeId) -> f64 {

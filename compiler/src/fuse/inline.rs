@@ -1,12 +1,17 @@
 //! Chooses the nodes that are recomputed wherever they are read, because that is cheaper than a trip to memory.
+//!
+//! A backward sweep finds how often each node's elements are read. A forward sweep then adds up what one element costs,
+//! with all that has been inlined into it, and compares recomputing it for every read with storing it. `x * 2` is inlined
+//! into a broadcast's thousand readers, and `erf(a) + erf(b)` is not.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use super::{Chain, Prologue};
+use super::Prologue;
 use crate::cost::{Costs, Work};
 use crate::dtype::DType;
 use crate::ir::{Core, Kind, NodeId};
-use crate::patterns::unrolled_length;
+use crate::patterns::{FlashAttentions, unrolled_length};
 use crate::scalar::Func;
 
 /// The most nodes in the expression of one root. It also bounds the depth to which lowering recurses.
@@ -31,8 +36,8 @@ struct Expression {
 }
 
 impl Expression {
-    fn load(core: &Core, node: NodeId) -> Expression {
-        Expression { nodes: 1, loads: 1, bytes: core[node].ty.dtype.bytes() as f64, ..Expression::default() }
+    fn load(dtype: DType) -> Expression {
+        Expression { nodes: 1, loads: 1, bytes: dtype.bytes() as f64, ..Expression::default() }
     }
 
     fn is_too_large(&self) -> bool {
@@ -47,170 +52,202 @@ struct Demand {
     reads: f64,
     /// The elements that would come from memory: a broadcast's repeats are served by the cache.
     distinct: f64,
-    by_product: bool,
-    /// Whether anything computed from it element by element is wanted other than by a reduction.
+    /// Whether it is an operand of a matmul.
+    by_matmul: bool,
+    /// Whether anything computed from it element by element is needed other than by a reduction.
     unreduced: bool,
 }
 
-impl Demand {
-    /// Whether `id` is a product so thin that the reductions which want it had better compute it themselves.
-    fn absorbs(&self, core: &Core, id: NodeId, elements: f64) -> bool {
-        let is_thin = core[id].kind == Kind::Matmul && unrolled_length(core, id).is_some();
-        is_thin && !self.unreduced && self.reads <= 2.0 * elements
-    }
+struct Inliner<'a> {
+    core: &'a Core,
+    costs: Costs<'a>,
+    /// By node.
+    elements: Vec<f64>,
+    results: BTreeSet<NodeId>,
+    /// The nodes of the matmuls' prologues.
+    in_prologue: BTreeSet<NodeId>,
+    /// Those, and the interior of each flash attention: all that only the kernel of a contraction can compute.
+    forced: BTreeSet<NodeId>,
 }
 
-/// For each node, whether it is inlined. The others are sources, constants and roots.
+/// For each node, whether it is inlined.
 pub fn choose(
     core: &Core,
-    chains: &BTreeMap<NodeId, Chain>,
-    prologues: &BTreeMap<NodeId, Prologue>,
+    flash_attentions: &FlashAttentions,
+    prologues: &BTreeMap<NodeId, Arc<Prologue>>,
     costs: Costs<'_>,
-    fuse: bool,
 ) -> Vec<bool> {
-    let elements: Vec<f64> = core.nodes().iter().map(|node| costs.count(&node.ty.shape.elements())).collect();
-    let mut is_result = vec![false; elements.len()];
-    core.results().for_each(|node| is_result[node.index()] = true);
-    let before: BTreeSet<_> = prologues.values().flat_map(|prologue| &prologue.nodes).copied().collect();
-    let between: BTreeSet<_> = chains.values().flat_map(|chain| &chain.between).chain(&before).copied().collect();
-    let demands = demands(core, &elements, &is_result, [&before, &between], fuse);
-
-    let mut inlined = Vec::with_capacity(elements.len());
-    let mut expressions: Vec<Expression> = Vec::with_capacity(elements.len());
+    let in_prologue: BTreeSet<_> = prologues.values().flat_map(|prologue| &prologue.nodes).copied().collect();
+    let inliner = Inliner {
+        core,
+        costs,
+        elements: core.nodes().iter().map(|node| costs.count(&node.ty.shape.elements())).collect(),
+        results: core.results().collect(),
+        forced: &flash_attentions.interior() | &in_prologue,
+        in_prologue,
+    };
+    let demands = inliner.demands();
+    let mut inlined = Vec::with_capacity(demands.len());
+    let mut expressions = Vec::with_capacity(demands.len());
     for id in core.ids() {
-        let (node, demand) = (&core[id], demands[id.index()]);
-        let expression = expression(core, id, &expressions, &elements);
-        let inline = match &node.kind {
-            _ if between.contains(&id) => true,
-            _ if is_result[id.index()] || expression.is_too_large() => false,
-            Kind::Fill(..) | Kind::Iota(..) | Kind::View(_) => true,
-            Kind::Concat(_) if node.args.len() > MAX_PIECES => false,
-            Kind::Matmul => demand.absorbs(core, id, elements[id.index()]),
-            Kind::Map(_) if demand.by_product && widens_a_half(core, id) => true,
-            // Its product's kernel can store the narrower type.
-            Kind::Map(Func::Cast(to))
-                if to.bytes() <= core[node.args[0]].ty.dtype.bytes() && is_product(core, node.args[0]) =>
-            {
-                false
-            }
-            // A product reads each operand many times, and a library needs it in memory.
-            Kind::Map(_) | Kind::Gather(_) | Kind::Concat(_) | Kind::Assert(_) if fuse && !demand.by_product => {
-                is_cheaper_inlined(expression, Expression::load(core, id), elements[id.index()], demand, costs)
-            }
-            _ => false,
-        };
-        inlined.push(inline);
-        expressions.push(if inline && !between.contains(&id) { expression } else { Expression::load(core, id) });
+        let expression = inliner.expression(id, &expressions);
+        let is_forced = inliner.forced.contains(&id);
+        let is_chosen = !is_forced && inliner.is_worth_inlining(id, expression, demands[id.index()]);
+        inlined.push(is_forced || is_chosen);
+        expressions.push(if is_chosen { expression } else { Expression::load(core[id].ty.dtype) });
     }
     inlined
 }
 
-/// Tensor cores take the half as it is.
+impl Inliner<'_> {
+    fn is_worth_inlining(&self, id: NodeId, expression: Expression, demand: Demand) -> bool {
+        let core = self.core;
+        let node = &core[id];
+        let is_narrowed_matmul = || {
+            let narrowed = node.args[0];
+            node.ty.dtype.bytes() <= core[narrowed].ty.dtype.bytes() && is_matmul_result(core, narrowed)
+        };
+        match &node.kind {
+            _ if self.results.contains(&id) || expression.is_too_large() => false,
+            Kind::Fill(..) | Kind::Iota(..) | Kind::View(_) => true,
+            Kind::Concat(_) if node.args.len() > MAX_PIECES => false,
+            Kind::Matmul => self.is_absorbed(id, demand),
+            Kind::Map(_) if demand.by_matmul && widens_a_half(core, id) => true,
+            // The matmul's epilogue can store the narrower type, or the other layout.
+            Kind::Map(Func::Cast(_) | Func::Copy) if is_narrowed_matmul() => false,
+            // A matmul reads each operand many times, and a library needs it in memory.
+            _ if demand.by_matmul || !self.costs.options.fuse => false,
+            Kind::Map(_) | Kind::Gather(_) | Kind::Concat(_) | Kind::Assert(_) => {
+                self.is_cheaper_inlined(id, expression, demand)
+            }
+            _ => false,
+        }
+    }
+
+    fn is_cheaper_inlined(&self, id: NodeId, compute: Expression, demand: Demand) -> bool {
+        let elements = self.elements[id.index()];
+        let element_bytes = self.core[id].ty.dtype.bytes() as f64;
+        let exposed_flops = (compute.flops - HIDDEN_FLOPS).max(0.0);
+        let inlined =
+            Work { bytes: demand.distinct * compute.bytes, flops: demand.reads * exposed_flops, launches: 0.0 };
+        let written = Work {
+            bytes: elements * (compute.bytes + element_bytes),
+            flops: elements * compute.flops,
+            // A root can join the kernel of a reader of its own size for nothing, but not of one that broadcasts it.
+            launches: f64::from(demand.reads > 1.5 * demand.distinct),
+        };
+        let read = Work { bytes: demand.distinct * element_bytes, ..Work::default() };
+        demand.reads <= elements || self.costs.seconds(inlined) < self.costs.seconds(written + read)
+    }
+
+    /// Whether the matmul `id` is so thin that the reductions which need it had better compute it themselves.
+    fn is_absorbed(&self, id: NodeId, demand: Demand) -> bool {
+        unrolled_length(self.core, id).is_some() && !demand.unreduced && demand.reads <= 2.0 * self.elements[id.index()]
+    }
+
+    /// The expression of `id`, given those of the earlier nodes.
+    fn expression(&self, id: NodeId, earlier: &[Expression]) -> Expression {
+        let node = &self.core[id];
+        let mut total = Expression { nodes: 1, ..Expression::default() };
+        for arg in distinct_args(self.core, id).into_iter().map(|arg| earlier[arg.index()]) {
+            total.nodes += arg.nodes;
+            total.loads += arg.loads;
+            total.index_weight = total.index_weight.max(arg.index_weight);
+            total.bytes += arg.bytes;
+            total.flops += arg.flops;
+        }
+        match &node.kind {
+            Kind::Map(func) => total.flops += f64::from(func.cost()),
+            Kind::Matmul => {
+                // Its operands are read many times over, so they are in the cache.
+                total.bytes = 0.0;
+                total.flops = unrolled_length(self.core, id).unwrap_or(0) as f64;
+            }
+            Kind::Concat(_) => total.bytes /= node.args.len() as f64,
+            Kind::View(view) => {
+                // Substituting one index map into another multiplies their weights, at worst.
+                total.index_weight = total.index_weight.max(1) * (view.weight() / view.index.len().max(1)).max(1);
+                // A broadcast's repeats are served by the cache.
+                total.bytes *= (self.elements[node.args[0].index()] / self.elements[id.index()].max(1.0)).min(1.0);
+                if view.index.iter().all(|at| at.vars().is_empty()) {
+                    total.bytes = 0.0;
+                    total.flops = 0.0;
+                }
+            }
+            _ => {}
+        }
+        total
+    }
+
+    /// By node.
+    fn demands(&self) -> Vec<Demand> {
+        let core = self.core;
+        let mut demands = vec![Demand::default(); self.elements.len()];
+        for id in core.ids().rev() {
+            // However thin it is, only a flash attention's own kernel has its probabilities.
+            let ends_attention = core[id].kind == Kind::Matmul && self.forced.contains(&core[id].args[0]);
+            demands[id.index()].unreduced |= self.results.contains(&id) || !self.costs.options.fuse || ends_attention;
+            for arg in distinct_args(core, id) {
+                let added = self.demand_on(arg, id, demands[id.index()]);
+                let demand = &mut demands[arg.index()];
+                demand.reads += added.reads;
+                demand.distinct += added.distinct;
+                demand.by_matmul |= added.by_matmul;
+                demand.unreduced |= added.unreduced;
+            }
+        }
+        demands
+    }
+
+    /// How `reader`, on which there is the demand `outer`, reads `arg`.
+    fn demand_on(&self, arg: NodeId, reader: NodeId, outer: Demand) -> Demand {
+        let node = &self.core[reader];
+        let own = self.elements[reader.index()];
+        let available = self.elements[arg.index()];
+        let reading = |reads: f64| Demand { reads, distinct: reads.min(available), by_matmul: false, unreduced: true };
+        let whole = reading(available);
+        match node.kind {
+            _ if self.in_prologue.contains(&reader) => Demand { by_matmul: true, ..whole },
+            Kind::Matmul | Kind::Attention(_)
+                if self.forced.contains(&reader) || self.forced.contains(&node.args[0]) =>
+            {
+                Demand { by_matmul: !self.forced.contains(&arg), ..whole }
+            }
+            Kind::Map(_) if outer.by_matmul && widens_a_half(self.core, reader) => Demand { by_matmul: true, ..whole },
+            Kind::View(_) if !self.results.contains(&reader) => {
+                Demand { distinct: outer.distinct * (available / own).min(1.0), ..outer }
+            }
+            Kind::View(_) | Kind::Gather(_) => reading(own),
+            Kind::Map(_) => Demand { unreduced: outer.unreduced, ..whole },
+            Kind::Reduce(..) => Demand { unreduced: false, ..whole },
+            Kind::Matmul if self.is_absorbed(reader, outer) => {
+                reading(own * unrolled_length(self.core, reader).unwrap_or(0) as f64)
+            }
+            Kind::Matmul => Demand { by_matmul: true, ..whole },
+            _ => whole,
+        }
+    }
+}
+
+/// A matmul's kernel takes the half as it is.
 fn widens_a_half(core: &Core, id: NodeId) -> bool {
     core[id].kind == Kind::Map(Func::Cast(DType::F32)) && core[core[id].args[0]].ty.dtype.is_half()
 }
 
-/// Whether `id` is the result of a product or an attention, or all of it in another shape.
-fn is_product(core: &Core, id: NodeId) -> bool {
+/// Whether `id` is the result of a matmul's or an attention's kernel, or all of it in another shape.
+fn is_matmul_result(core: &Core, id: NodeId) -> bool {
     match (&core[id].kind, &core[id].args[..]) {
-        (Kind::View(_), &[of]) => {
-            !matches!(core[of].kind, Kind::View(_))
-                && core[of].ty.shape.elements() == core[id].ty.shape.elements()
-                && is_product(core, of)
+        (Kind::View(_), &[viewed]) => {
+            !matches!(core[viewed].kind, Kind::View(_))
+                && core[viewed].ty.shape.elements() == core[id].ty.shape.elements()
+                && is_matmul_result(core, viewed)
         }
-        (Kind::TupleElement(0, _), &[of]) => matches!(core[of].kind, Kind::Attention(_)),
-        (kind, _) => *kind == Kind::Matmul && unrolled_length(core, id).is_none(),
+        (Kind::TupleElement(0, _), &[tuple]) => matches!(core[tuple].kind, Kind::Attention(_)),
+        (Kind::Matmul, _) => unrolled_length(core, id).is_none(),
+        _ => false,
     }
 }
 
-fn distinct_args(core: &Core, id: NodeId) -> Vec<NodeId> {
-    let mut args = core[id].args.clone();
-    args.sort();
-    args.dedup();
-    args
-}
-
-fn expression(core: &Core, id: NodeId, known: &[Expression], elements: &[f64]) -> Expression {
-    let mut total = Expression { nodes: 1, ..Expression::default() };
-    for arg in distinct_args(core, id).into_iter().map(|arg| known[arg.index()]) {
-        total.nodes += arg.nodes;
-        total.loads += arg.loads;
-        total.index_weight = total.index_weight.max(arg.index_weight);
-        total.bytes += arg.bytes;
-        total.flops += arg.flops;
-    }
-    match &core[id].kind {
-        Kind::Map(func) => total.flops += f64::from(func.cost()),
-        // Its operands are read many times over, so they are in the cache.
-        Kind::Matmul => (total.bytes, total.flops) = (0.0, unrolled_length(core, id).unwrap_or(0) as f64),
-        Kind::Concat(_) => total.bytes /= core[id].args.len() as f64,
-        Kind::View(view) => {
-            // Substituting one index map into another multiplies their weights, at worst.
-            total.index_weight = total.index_weight.max(1) * (view.weight() / view.index.len().max(1)).max(1);
-            // A broadcast's repeats are served by the cache.
-            total.bytes *= (elements[core[id].args[0].index()] / elements[id.index()].max(1.0)).min(1.0);
-            if view.index.iter().all(|at| at.vars().is_empty()) {
-                (total.bytes, total.flops) = (0.0, 0.0);
-            }
-        }
-        _ => {}
-    }
-    total
-}
-
-/// The nodes `before` products are in their prologues. Those `between` include them, and the ones in chains.
-fn demands(
-    core: &Core,
-    elements: &[f64],
-    is_result: &[bool],
-    [before, between]: [&BTreeSet<NodeId>; 2],
-    fuse: bool,
-) -> Vec<Demand> {
-    let mut demands = vec![Demand::default(); elements.len()];
-    for id in core.ids().rev() {
-        // However thin it is, only a chain's own kernel has its scores.
-        let ends_chain = core[id].kind == Kind::Matmul && between.contains(&core[id].args[0]);
-        demands[id.index()].unreduced |= is_result[id.index()] || !fuse || ends_chain;
-        let (node, own, outer) = (&core[id], elements[id.index()], demands[id.index()]);
-        for arg in distinct_args(core, id) {
-            let available = elements[arg.index()];
-            let once =
-                |reads: f64| Demand { reads, distinct: reads.min(available), by_product: false, unreduced: true };
-            let added = match node.kind {
-                _ if before.contains(&id) => Demand { by_product: true, ..once(available) },
-                Kind::Matmul | Kind::Attention(_) if between.contains(&id) || between.contains(&node.args[0]) => {
-                    Demand { by_product: !between.contains(&arg), ..once(available) }
-                }
-                Kind::Map(_) if outer.by_product && widens_a_half(core, id) => {
-                    Demand { by_product: true, ..once(available) }
-                }
-                Kind::View(_) if !is_result[id.index()] => {
-                    Demand { distinct: outer.distinct * (available / own).min(1.0), ..outer }
-                }
-                Kind::View(_) | Kind::Gather(_) => once(own),
-                Kind::Map(_) => Demand { unreduced: outer.unreduced, ..once(available) },
-                Kind::Reduce(..) => Demand { unreduced: false, ..once(available) },
-                Kind::Matmul if outer.absorbs(core, id, own) => {
-                    once(own * unrolled_length(core, id).unwrap_or(0) as f64)
-                }
-                _ => Demand { by_product: node.kind == Kind::Matmul, ..once(available) },
-            };
-            let demand = &mut demands[arg.index()];
-            demand.reads += added.reads;
-            demand.distinct += added.distinct;
-            demand.by_product |= added.by_product;
-            demand.unreduced |= added.unreduced;
-        }
-    }
-    demands
-}
-
-fn is_cheaper_inlined(compute: Expression, load: Expression, elements: f64, demand: Demand, costs: Costs<'_>) -> bool {
-    let exposed = (compute.flops - HIDDEN_FLOPS).max(0.0);
-    let inlined = Work { bytes: demand.distinct * compute.bytes, flops: demand.reads * exposed, launches: 0.0 };
-    // A root can join the kernel of a reader of its own size for nothing, but not of one that broadcasts it.
-    let launches = f64::from(demand.reads > 1.5 * demand.distinct);
-    let written = Work { bytes: elements * (compute.bytes + load.bytes), flops: elements * compute.flops, launches };
-    let read = Work { bytes: demand.distinct * load.bytes, ..Work::default() };
-    demand.reads <= elements || costs.seconds(inlined) < costs.seconds(written + read)
+fn distinct_args(core: &Core, id: NodeId) -> BTreeSet<NodeId> {
+    core[id].args.iter().copied().collect()
 }

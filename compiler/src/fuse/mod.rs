@@ -1,50 +1,45 @@
-//! Stage 3: which nodes share a kernel.
+//! Stage 4: which nodes share a kernel.
 //!
-//! Two decisions are made. `inline` picks the nodes that are recomputed wherever they are read; the others are
-//! *roots*, each computed once. `merge` then gathers the roots into fusions, one to a kernel. A root reaches memory
-//! only if something outside its fusion reads it.
+//! Two decisions are made. `inline` picks the nodes that are recomputed wherever they are read; the others are *roots*,
+//! each computed once. `merge` then gathers the roots into [`Fusion`]s, one to a kernel. A root reaches memory only if
+//! something outside its fusion reads it.
 //!
-//! Before that, [`prepare()`] and [`with_aligned_operands`] put the graph in the form that the skeletons want.
+//! In `x / sqrt(sum(x * x))` the square and the broadcast are inlined. The sum, the square root and the quotient are roots,
+//! which merge into one reduction that stores only the quotient.
 
 mod acyclic;
-mod align;
-mod chain;
-mod gates;
-mod group;
+mod boundary;
+mod fusion;
 mod inline;
 mod join;
-mod layout;
+mod kind;
 mod merge;
-mod prepare;
+mod price;
 mod prologue;
-mod slight;
 mod stencil;
 mod unroll;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use crate::lower::{Lowering, Precision};
-pub use align::with_aligned_operands;
-pub use chain::{Chain, matrix_index};
-pub use group::{Boundary, COLUMN, Domain, Fusion, FusionKind, INNER, Level, Member, PART, ROW};
+pub use boundary::Boundary;
+pub use fusion::{Domain, Fusion, Level, Member};
 pub use inline::MAX_PIECES;
-pub use prepare::prepare;
+pub use kind::{AttentionProblem, FusionKind, MatmulProblem};
 pub use prologue::Prologue;
-pub use stencil::{Pipeline, STENCIL_LANES, Stage};
+pub use stencil::{Pipeline, STENCIL_VECTOR_WIDTH, Shift, Stage};
 
 use crate::cost::Costs;
+use crate::error::Result;
 use crate::ir::{Core, Kind, Loop, NodeId, Role};
-use crate::options::Options;
+use crate::lower::{Lowering, Precision};
+use crate::patterns::FlashAttentions;
 
 /// A graph divided into kernels.
 #[derive(Debug)]
 pub struct FusedGraph {
     /// The graph, which has no dead nodes.
     pub core: Core,
-    /// The attentions and products that compute their own left operands.
-    pub chains: BTreeMap<NodeId, Chain>,
-    /// The left operands that their products compute, sums included.
-    pub prologues: BTreeMap<NodeId, Prologue>,
     /// The fusions, each after those that it reads from.
     pub fusions: Vec<Fusion>,
     /// For each root that another fusion reads, why the two are apart.
@@ -68,31 +63,54 @@ impl FusedGraph {
     }
 }
 
-/// The body of `it`, in which those of its `args` that are weights of `core` are weights too.
-fn with_weights(core: &Core, it: &Loop, args: &[NodeId]) -> Core {
-    let mut body = it.body.clone();
-    for (source, &arg) in body.interface.sources.iter_mut().zip(args).skip(it.carried + it.sliced) {
+/// A graph whose roots have been chosen, but not yet merged.
+struct Roots<'a> {
+    core: &'a Core,
+    costs: Costs<'a>,
+    flash_attentions: FlashAttentions,
+    /// By the left operand that each computes.
+    prologues: BTreeMap<NodeId, Arc<Prologue>>,
+    /// By node. The others are sources, constants and roots.
+    inlined: Vec<bool>,
+}
+
+impl<'a> Roots<'a> {
+    fn choose(core: &'a Core, costs: Costs<'a>) -> Roots<'a> {
+        let flash_attentions = FlashAttentions::find(core, costs);
+        let prologues = prologue::find(core, &flash_attentions, costs);
+        let inlined = inline::choose(core, &flash_attentions, &prologues, costs);
+        Roots { core, costs, flash_attentions, prologues, inlined }
+    }
+}
+
+/// Divides `core` into kernels. With fusion turned off, only views and constants join the node that reads them.
+pub fn fuse(core: Core, costs: Costs<'_>) -> Result<FusedGraph> {
+    let core = if costs.options.fuse { unroll::unroll_loops(core, costs)? } else { core };
+    Ok(fuse_as_it_stands(core, costs))
+}
+
+fn fuse_as_it_stands(core: Core, costs: Costs<'_>) -> FusedGraph {
+    let roots = Roots::choose(&core, costs);
+    let merge::Merged { fusions, boundaries } = merge::merge(&roots);
+    let inlined = roots.inlined;
+    let mut stored = vec![false; inlined.len()];
+    core.results().chain(boundaries.keys().copied()).for_each(|node| stored[node.index()] = true);
+    let precision = Precision::new(&core, &inlined, &stored, costs.options.strict);
+    let body = |id: NodeId| match &core[id].kind {
+        Kind::Loop(looped) => Some((id, fuse_as_it_stands(body_with_weights(&core, looped, &core[id].args), costs))),
+        _ => None,
+    };
+    let bodies = core.ids().filter_map(body).collect();
+    FusedGraph { core, fusions, boundaries, bodies, inlined, stored, precision }
+}
+
+/// The body of `looped`, in which those of its `args` that are weights of `core` are weights too.
+fn body_with_weights(core: &Core, looped: &Loop, args: &[NodeId]) -> Core {
+    let mut body = looped.body.clone();
+    for (source, &arg) in body.interface.sources.iter_mut().zip(args).skip(looped.carried + looped.sliced) {
         if core.is_weight(arg) {
             source.role = Role::Weight;
         }
     }
     body
-}
-
-/// Divides `core` into kernels. Without fusion, only views and constants join the node that reads them.
-pub fn fuse(core: Core, costs: Costs<'_>, options: &Options) -> FusedGraph {
-    let chains = chain::chains(&core, costs);
-    let taken = chains.iter().flat_map(|(id, chain)| chain.between.iter().chain([id])).copied().collect();
-    let prologues = if options.fuse { prologue::prologues(&core, costs.target, &taken) } else { BTreeMap::new() };
-    let inlined = inline::choose(&core, &chains, &prologues, costs, options.fuse);
-    let (fusions, boundaries) = merge::fusions(&core, &inlined, &chains, costs, options.fuse);
-    let mut stored = vec![false; inlined.len()];
-    core.results().chain(boundaries.keys().copied()).for_each(|node| stored[node.index()] = true);
-    let precision = Precision::new(&core, &inlined, &stored, options.strict);
-    let body = |id: NodeId| match &core[id].kind {
-        Kind::Loop(it) => Some((id, fuse(with_weights(&core, it, &core[id].args), costs, options))),
-        _ => None,
-    };
-    let bodies = core.ids().filter_map(body).collect();
-    FusedGraph { core, chains, prologues, fusions, boundaries, bodies, inlined, stored, precision }
 }

@@ -1,57 +1,79 @@
-//! Unrolls the loops whose iterations can share a kernel, as the steps of a stencil can.
+//! Fusion across the iterations of a loop.
+//!
+//! Eight steps of a stencil fuse into one kernel, just as one step does. So a loop of 100 such steps becomes one of 12
+//! iterations with eight steps in its body, and one of the 4 steps that are left.
 
-use super::fuse;
+use std::collections::HashMap;
+
+use super::{Roots, merge};
 use crate::cost::Costs;
 use crate::error::Result;
 use crate::ir::{Core, Kind, Loop, NodeId, OriginId, SourceId};
-use crate::options::Options;
 
 /// The numbers of iterations that are tried in one.
 const FACTORS: [usize; 3] = [8, 4, 2];
 
-/// `core` with several iterations in the body of each of its own loops where that takes no more kernels than one does.
-pub fn unrolled(core: &Core, costs: Costs<'_>, options: &Options) -> Result<Core> {
-    let kernels = |body: &Core| fuse(body.clone(), costs, options).fusions.len();
-    let mut parts = std::collections::HashMap::new();
-    let new = core.transform(|new, node, args| {
-        if let (Kind::TupleElement(at, _), Some(parts)) = (&node.kind, args.first().and_then(|whole| parts.get(whole)))
-        {
-            return Ok(Vec::as_slice(parts)[*at]);
-        }
-        let id = new.add(node.kind.clone(), args, node.origin)?;
-        let Kind::Loop(it) = &node.kind else { return Ok(id) };
-        let is_innermost = || !it.body.nodes().iter().any(|node| node.kind.is_tuple());
-        if it.sliced == 0 && it.body.outputs.len() == it.carried && is_innermost() {
-            let alone = kernels(&it.body);
-            for factor in FACTORS.into_iter().filter(|&factor| costs.count(&it.trips) >= factor as f64) {
-                let body = repeated(it, factor, node.origin)?;
-                if kernels(&body) <= alone {
-                    let (trips, rest) = it.trips.div_mod(&factor.into());
-                    let mut state = new.add_loop(Loop { trips, body, ..(**it).clone() }, args, node.origin)?;
-                    if rest != 0 {
-                        let args = [&state, &args[it.carried..]].concat();
-                        state = new.add_loop(Loop { trips: rest, ..(**it).clone() }, &args, node.origin)?;
-                    }
-                    parts.insert(id, state);
-                    break;
-                }
+/// `core` with several iterations in the body of each innermost loop, where that takes no more kernels than one does.
+pub fn unroll_loops(core: Core, costs: Costs<'_>) -> Result<Core> {
+    if !core.nodes().iter().any(|node| matches!(node.kind, Kind::Loop(_))) {
+        return Ok(core);
+    }
+    let core = core.map_bodies(|body| unroll_loops(body.clone(), costs))?;
+    // For each loop that is unrolled, its final state.
+    let mut states = HashMap::<NodeId, Vec<NodeId>>::new();
+    let unrolled = core.transform_by_id(|new, id, args| {
+        let node = &core[id];
+        match &node.kind {
+            Kind::TupleElement(at, _) if let Some(state) = states.get(&node.args[0]) => return Ok(state[*at]),
+            Kind::Loop(looped) => {
+                states.extend(add_unrolled(new, looped, args, node.origin, costs)?.map(|it| (id, it)))
             }
+            _ => {}
         }
-        Ok(id)
+        new.add(node.kind.clone(), args, node.origin)
     })?;
-    if parts.is_empty() { Ok(new) } else { new.pruned() }
+    unrolled.pruned()
 }
 
-/// The body that does `factor` iterations of `it`.
-fn repeated(it: &Loop, factor: usize, origin: OriginId) -> Result<Core> {
-    let mut body = it.body.emptied();
-    let types = it.argument_types().enumerate();
-    let mut args: Vec<NodeId> =
-        types.map(|(at, ty)| body.add(Kind::Source(SourceId::new(at), ty), &[], origin)).collect::<Result<_>>()?;
-    for _ in 0..factor {
-        let state = body.inline(&it.body, &args)?;
-        args[..it.carried].copy_from_slice(&state);
+/// Adds `looped` unrolled, if that pays, and returns its final state.
+fn add_unrolled(
+    core: &mut Core,
+    looped: &Loop,
+    args: &[NodeId],
+    origin: OriginId,
+    costs: Costs<'_>,
+) -> Result<Option<Vec<NodeId>>> {
+    let only_carries = looped.sliced == 0 && looped.body.outputs.len() == looped.carried;
+    if !only_carries || looped.body.nodes().iter().any(|node| node.kind.is_tuple()) {
+        return Ok(None);
     }
-    body.outputs = it.body.outputs.iter().zip(args).map(|((name, _), node)| (name.clone(), node)).collect();
+    let kernels = |body: &Core| merge::merge(&Roots::choose(body, costs)).fusions.len();
+    let of_one_iteration = kernels(&looped.body);
+    for factor in FACTORS.into_iter().filter(|&factor| costs.count(&looped.trips) >= factor as f64) {
+        let body = repeated(looped, factor, origin)?;
+        if kernels(&body) > of_one_iteration {
+            continue;
+        }
+        let (trips, rest) = looped.trips.div_mod(&factor.into());
+        let state = core.add_loop(Loop { trips, body, ..looped.clone() }, args, origin)?;
+        if rest == 0 {
+            return Ok(Some(state));
+        }
+        let args = [&state, &args[looped.carried..]].concat();
+        return core.add_loop(Loop { trips: rest, ..looped.clone() }, &args, origin).map(Some);
+    }
+    Ok(None)
+}
+
+/// The body that does `factor` iterations of `looped`.
+fn repeated(looped: &Loop, factor: usize, origin: OriginId) -> Result<Core> {
+    let mut body = looped.body.emptied();
+    let sources = looped.argument_types().enumerate().map(|(at, ty)| Kind::Source(SourceId::new(at), ty));
+    let mut args: Vec<NodeId> = sources.map(|source| body.add(source, &[], origin)).collect::<Result<_>>()?;
+    for _ in 0..factor {
+        let state = body.inline(&looped.body, &args)?;
+        args[..looped.carried].copy_from_slice(&state);
+    }
+    body.outputs = looped.body.outputs.iter().zip(args).map(|((name, _), node)| (name.clone(), node)).collect();
     body.pruned()
 }

@@ -65,6 +65,11 @@ impl Builder<'_> {
         if self[x].ty.dtype == dtype { Ok(x) } else { self.map(Func::Cast(dtype), &[x]) }
     }
 
+    /// `x`, written to memory in its own row-major order, whatever it is a view of.
+    pub fn copy(&mut self, x: NodeId) -> Result<NodeId> {
+        self.map(Func::Copy, &[x])
+    }
+
     /// `x` with `axes` reduced away. They are in ascending order, and there may be none.
     pub fn reduce(&mut self, reducer: Reducer, x: NodeId, axes: impl IntoIterator<Item = usize>) -> Result<NodeId> {
         let axes = Vec::from_iter(axes);

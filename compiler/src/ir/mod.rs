@@ -10,6 +10,7 @@ mod linalg;
 mod node;
 mod region;
 mod users;
+mod verify;
 mod view;
 mod watch;
 
@@ -175,14 +176,26 @@ impl Core {
         &self,
         mut copy: impl FnMut(&mut Core, NodeId, &[NodeId]) -> Result<NodeId>,
     ) -> Result<Core> {
+        self.rebuild(|new, id, moved| {
+            let args: Vec<_> = self[id].args.iter().map(|arg| moved[arg.index()]).collect();
+            copy(new, id, &args)
+        })
+    }
+
+    /// As [`Core::transform_by_id`], for a `copy` that needs the counterpart of any earlier live node, by position.
+    pub fn rebuild(&self, mut copy: impl FnMut(&mut Core, NodeId, &[NodeId]) -> Result<NodeId>) -> Result<Core> {
         let mut new = self.emptied();
         let mut moved = vec![NodeId::new(0); self.nodes.len()];
         for id in self.live() {
-            let args: Vec<_> = self[id].args.iter().map(|arg| moved[arg.index()]).collect();
-            moved[id.index()] = copy(&mut new, id, &args)?;
+            moved[id.index()] = copy(&mut new, id, &moved)?;
         }
         new.adopt_results(self, |node| moved[node.index()]);
         Ok(new)
+    }
+
+    /// Adds `node` of another graph, whose earlier nodes are at `moved` here.
+    pub fn add_like(&mut self, node: &Node, moved: &[NodeId]) -> Result<NodeId> {
+        self.add(node.kind.clone(), &Vec::from_iter(node.args.iter().map(|arg| moved[arg.index()])), node.origin)
     }
 }
 

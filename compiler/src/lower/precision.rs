@@ -5,15 +5,16 @@
 
 use crate::dtype::DType;
 use crate::ir::{Core, Kind, NodeId};
+use crate::patterns::half_of;
 use crate::scalar::{Approximation, Func, Reducer};
 
-/// The decisions for each node of a graph.
+/// The decisions for each node of a graph. The default decides nothing: it neither rounds, contracts nor approximates.
 #[derive(Debug, Default)]
 pub struct Precision {
     rounded: Vec<bool>,
     contracted: Vec<bool>,
-    is_squares: Vec<bool>,
-    quick: Vec<Option<Approximation>>,
+    sum_of_squares: Vec<bool>,
+    approximations: Vec<Option<Approximation>>,
 }
 
 /// How much error in a node is lost in the rounding of everything that is computed from it.
@@ -37,73 +38,30 @@ enum Least {
 impl Precision {
     /// Decides for `core`, given which of its nodes are `inlined` and which are `stored`.
     pub fn new(core: &Core, inlined: &[bool], stored: &[bool], strict: bool) -> Precision {
-        let mut rounded = stored.to_vec();
-        let mut uses = vec![0; stored.len()];
-        for id in core.ids().rev() {
-            let node = &core[id];
-            let tolerates_f32 = match node.kind {
-                Kind::View(_) | Kind::Gather(_) | Kind::Concat(_) => !rounded[id.index()],
-                Kind::Map(func) => is_smooth(func),
-                Kind::Reduce(reducer, _) => matches!(reducer, Reducer::Sum | Reducer::Prod),
-                _ => false,
-            };
-            for arg in &node.args {
-                rounded[arg.index()] |= !tolerates_f32;
-                uses[arg.index()] += 1;
-            }
-        }
+        let rounded = rounded(core, stored);
+        let least = least(core);
+        let users = core.users();
+        let is_private =
+            |id: NodeId, func: Func| core[id].kind == Kind::Map(func) && inlined[id.index()] && users.count(id) == 1;
+        let contracted: Vec<_> =
+            core.ids().map(|id| is_private(id, Func::Mul) && core[id].ty.dtype.is_float()).collect();
+        let mut sum_of_squares: Vec<bool> = Vec::with_capacity(stored.len());
         for id in core.ids() {
-            let node = &core[id];
-            let is_exact = matches!(node.kind, Kind::Map(Func::Cast(_) | Func::Bitcast(_)));
-            let computes = match node.kind {
-                Kind::TupleElement(..) => matches!(core[node.args[0]].kind, Kind::Attention(_)),
-                _ => matches!(node.kind, Kind::Map(_) | Kind::Reduce(..) | Kind::Scan(..) | Kind::Matmul),
-            };
-            rounded[id.index()] &= node.ty.dtype.is_half() && computes && !is_exact;
+            let is_square = contracted[id.index()] && least[id.index()] == Least::Zero;
+            let is_sum = is_private(id, Func::Add) && core[id].args.iter().all(|arg| sum_of_squares[arg.index()]);
+            sum_of_squares.push(!strict && !rounded[id.index()] && (is_square || is_sum));
         }
-        let is_lone_product = |id: NodeId| {
-            let (node, at) = (&core[id], id.index());
-            node.kind == Kind::Map(Func::Mul) && node.ty.dtype.is_float() && inlined[at] && uses[at] == 1
-        };
-        let (slack, least, is_offset) = (slack(core), least(core), is_offset(core));
-        let quick = |id: NodeId| {
-            let node = &core[id];
-            let slack = if strict { Slack::None } else { slack[id.index()] };
-            match node.kind {
-                _ if node.ty.dtype.computed_as() != DType::F32 => None,
-                Kind::Map(Func::Rsqrt) if least[node.args[0].index()] == Least::Normal => {
-                    Some(Approximation::NormalRsqrt)
-                }
-                Kind::Map(Func::Exp) if slack >= Slack::Ulps => Some(Approximation::Exp),
-                Kind::Map(Func::Exp) if !strict && is_shifted_half(core, node.args[0]) => Some(Approximation::Exp),
-                Kind::Map(Func::Div) if slack >= Slack::Ulps => {
-                    let is_plain = is_unit(core, node.args[0]) && least[node.args[1].index()] == Least::Normal;
-                    Some(if is_plain { Approximation::NormalReciprocal } else { Approximation::Div })
-                }
-                Kind::Map(Func::Tanh) if slack >= Slack::Bf16 => Some(Approximation::Tanh),
-                Kind::Map(Func::Erf) if slack >= Slack::Ulps && is_offset[id.index()] => Some(Approximation::OffsetErf),
-                _ => None,
-            }
-        };
-        let quick = core.ids().map(quick).collect();
-        let mut is_squares: Vec<bool> = Vec::with_capacity(uses.len());
-        for id in core.ids() {
-            let is_sum = || core[id].kind == Kind::Map(Func::Add) && inlined[id.index()] && uses[id.index()] == 1;
-            let is_square = is_lone_product(id) && least[id.index()] == Least::Zero;
-            let is_sum = is_sum() && core[id].args.iter().all(|arg| is_squares[arg.index()]);
-            is_squares.push(!strict && !rounded[id.index()] && (is_square || is_sum));
-        }
-        Precision { contracted: core.ids().map(is_lone_product).collect(), rounded, quick, is_squares }
+        Precision { approximations: approximations(core, &least, strict), rounded, contracted, sum_of_squares }
     }
 
     /// Whether `node` is a sum of squares that nothing else sees, so that they may be added to a constant one by one.
-    pub fn is_squares(&self, node: NodeId) -> bool {
-        self.is_squares.get(node.index()) == Some(&true)
+    pub fn is_sum_of_squares(&self, node: NodeId) -> bool {
+        self.sum_of_squares.get(node.index()) == Some(&true)
     }
 
-    /// The helper that computes the map `node` more quickly than its function does, if one may.
-    pub fn quick(&self, node: NodeId) -> Option<Approximation> {
-        *self.quick.get(node.index())?
+    /// The intrinsic that computes the map `node` more quickly than its function does, if one may.
+    pub fn approximation(&self, node: NodeId) -> Option<Approximation> {
+        *self.approximations.get(node.index())?
     }
 
     /// Whether `node` is a half that must be rounded, rather than passed on in `f32`.
@@ -117,17 +75,68 @@ impl Precision {
     }
 }
 
+/// For each node, whether it computes a half that is stored, or is read by something that would show extra precision.
+fn rounded(core: &Core, stored: &[bool]) -> Vec<bool> {
+    let mut must_be_exact = stored.to_vec();
+    for id in core.ids().rev() {
+        let tolerates_f32 = match core[id].kind {
+            Kind::View(_) | Kind::Gather(_) | Kind::Concat(_) => !must_be_exact[id.index()],
+            Kind::Map(func) => is_smooth(func),
+            Kind::Reduce(reducer, _) => matches!(reducer, Reducer::Sum | Reducer::Prod),
+            _ => false,
+        };
+        core[id].args.iter().for_each(|arg| must_be_exact[arg.index()] |= !tolerates_f32);
+    }
+    let computes_in_f32 = |id: NodeId| match core[id].kind {
+        Kind::TupleElement(..) => matches!(core[core[id].args[0]].kind, Kind::Attention(_)),
+        Kind::Map(func) => !is_conversion(func),
+        Kind::Reduce(..) | Kind::Scan(..) | Kind::Matmul => true,
+        _ => false,
+    };
+    core.ids().map(|id| must_be_exact[id.index()] && core[id].ty.dtype.is_half() && computes_in_f32(id)).collect()
+}
+
+/// By node.
+fn approximations(core: &Core, least: &[Least], strict: bool) -> Vec<Option<Approximation>> {
+    let slack = slack(core);
+    let is_offset = is_offset(core);
+    let approximation = |id: NodeId| {
+        let node = &core[id];
+        let slack = if strict { Slack::None } else { slack[id.index()] };
+        let is_normal = |position: usize| least[node.args[position].index()] == Least::Normal;
+        let Kind::Map(func) = node.kind else { return None };
+        Some(match func {
+            _ if node.ty.dtype.computed_as() != DType::F32 => return None,
+            Func::Rsqrt if is_normal(0) => Approximation::NormalRsqrt,
+            Func::Exp if slack >= Slack::Ulps || (!strict && is_shifted_half(core, node.args[0])) => Approximation::Exp,
+            Func::Div if slack >= Slack::Ulps && is_unit(core, node.args[0]) && is_normal(1) => {
+                Approximation::NormalReciprocal
+            }
+            Func::Div if slack >= Slack::Ulps => Approximation::Div,
+            Func::Tanh if slack >= Slack::Bf16 => Approximation::Tanh,
+            Func::Erf if slack >= Slack::Ulps && is_offset[id.index()] => Approximation::OffsetErf,
+            _ => return None,
+        })
+    };
+    core.ids().map(approximation).collect()
+}
+
+/// Whether the result is exactly a value of its type.
+fn is_conversion(func: Func) -> bool {
+    matches!(func, Func::Cast(_) | Func::Bitcast(_) | Func::Copy)
+}
+
 /// Whether extra precision in an operand changes the result by no more than rounding would.
 fn is_smooth(func: Func) -> bool {
     use Func::*;
-    let jumps = matches!(func, Floor | Ceil | Round | Trunc | Sign | FloorDiv | Rem | Fmod | Cast(_) | Bitcast(_));
-    !jumps && !func.is_comparison()
+    let jumps = matches!(func, Floor | Ceil | Round | Trunc | Sign | FloorDiv | Rem | Fmod);
+    !jumps && !is_conversion(func) && !func.is_comparison()
 }
 
 /// Whether `id` is a half less something, as in a softmax. The half's own rounding moves its exponential far more than
 /// an approximation does.
 fn is_shifted_half(core: &Core, id: NodeId) -> bool {
-    core[id].kind == Kind::Map(Func::Sub) && crate::patterns::half_of(core, core[id].args[0]).is_some()
+    core[id].kind == Kind::Map(Func::Sub) && half_of(core, core[id].args[0]).is_some()
 }
 
 /// Whether `id` is 1 or -1 throughout.
@@ -147,6 +156,7 @@ fn is_offset(core: &Core) -> Vec<bool> {
     is_offset
 }
 
+/// By node, from the results back.
 fn slack(core: &Core) -> Vec<Slack> {
     let of_dtype = |dtype| match dtype {
         DType::BF16 => Some(Slack::Bf16),
@@ -162,10 +172,10 @@ fn slack(core: &Core) -> Vec<Slack> {
         let passed = match node.kind {
             Kind::View(_) | Kind::Gather(_) | Kind::Concat(_) => own,
             Kind::Map(Func::Mul | Func::Div | Func::Neg | Func::Select) => own,
-            Kind::Map(Func::Cast(to)) if to.is_half() => own,
+            Kind::Map(Func::Cast(_) | Func::Copy) if node.ty.dtype.is_half() => own,
             Kind::Map(func) if is_smooth(func) => own.min(Slack::Ulps),
             Kind::Reduce(Reducer::Sum, _) => own.min(Slack::Ulps),
-            // The weights are rounded to the values' dtype.
+            // The probabilities are rounded to the values' dtype.
             Kind::Attention(_) => of_dtype(core[node.args[1]].ty.dtype).unwrap_or(Slack::None),
             _ => Slack::None,
         };
@@ -174,6 +184,7 @@ fn slack(core: &Core) -> Vec<Slack> {
     slack
 }
 
+/// By node.
 fn least(core: &Core) -> Vec<Least> {
     let mut least: Vec<Least> = Vec::with_capacity(core.nodes().len());
     for node in core.nodes() {

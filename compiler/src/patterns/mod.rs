@@ -1,12 +1,41 @@
 //! Read-only analyses of the core graph, which the passes, fusion and scheduling share.
 
+mod convolution;
+mod flash_attention;
+mod layout;
 mod unrolled;
 
+pub use convolution::{Convolution, ImageAxis};
+pub use flash_attention::{FlashAttention, FlashAttentions, Score, recomputed_probabilities};
+pub use layout::{MatrixLayout, vector_start, vector_width};
 pub use unrolled::{is_over_windows, unrolled_length};
 
+use crate::cost::Costs;
 use crate::dtype::DType;
 use crate::ir::{Core, Kind, NodeId};
 use crate::scalar::Func;
+use crate::size::{Shape, Size, Var};
+
+/// The variable that runs over the rows of a kernel's domain, or of a matmul's result.
+pub const ROW: Var = Var::new(0);
+/// The variable that runs over their columns.
+pub const COLUMN: Var = Var::new(1);
+/// The variable that runs over a batch of matmuls, or over the parts of a split row.
+pub const PART: Var = Var::new(3);
+/// The variable that a matmul sums over.
+pub const INNER: Var = Var::new(4);
+
+/// The most matmuls in one gated GEMM.
+pub const MAX_GATES: usize = 4;
+
+/// The index into a batch of matrices of `shape`, at matrix [`PART`] and the variables `row` and `column`.
+pub fn matrix_index(shape: &Shape, row: Var, column: Var) -> Vec<Size> {
+    let (batch, matrix) = shape.split_at(shape.len() - 2);
+    let batch = Shape::from(batch);
+    let mut index = batch.unflatten(&Size::index(PART, &batch.elements()));
+    index.extend([Size::index(row, &matrix[0]), Size::index(column, &matrix[1])]);
+    index
+}
 
 /// The half that holds every element of `node` exactly, if there is one: `node` is a half, or views or widens one.
 pub fn half_of(core: &Core, mut node: NodeId) -> Option<DType> {
@@ -15,4 +44,11 @@ pub fn half_of(core: &Core, mut node: NodeId) -> Option<DType> {
         node = core[node].args[0];
     }
     Some(core[node].ty.dtype)
+}
+
+/// The type in which generated kernels give the operands of `matmul` to the tensor cores, if they can.
+pub fn tensor_core_dtype(core: &Core, matmul: NodeId, costs: Costs<'_>) -> Option<DType> {
+    let operands = &core[matmul].args;
+    let half = half_of(core, operands[0]).filter(|&half| half_of(core, operands[1]) == Some(half));
+    Some(half.unwrap_or(core[operands[0]].ty.dtype)).filter(|&dtype| costs.instruction_family(dtype).is_some())
 }

@@ -10,7 +10,7 @@ use crate::scalar::{Func, Lane};
 
 pub fn map(func: Func, args: Vec<Strided>, dtype: DType) -> Result<Array> {
     match (func, dtype) {
-        (Func::Cast(_) | Func::Bitcast(_) | Func::Select, _) => copying(func, &args, dtype),
+        (Func::Cast(_) | Func::Bitcast(_) | Func::Copy | Func::Select, _) => copying(func, &args, dtype),
         (_, DType::F32) => in_place::<f32>(func, args),
         (_, DType::F64) => in_place::<f64>(func, args),
         _ => copying(func, &args, dtype),
@@ -31,7 +31,7 @@ fn copying(func: Func, args: &[Strided], dtype: DType) -> Result<Array> {
     Array::from_blocks(dtype, &args[0].shape, &|positions, out| {
         let block = |arg: usize| args[arg].block(positions.clone());
         match func {
-            Func::Cast(_) => block(0).cast_into(dtype, out),
+            Func::Cast(_) | Func::Copy => block(0).cast_into(dtype, out),
             Func::Bitcast(_) => args[0].copy(positions, out),
             Func::Select => select(block(0).as_bytes(), &block(1), &block(2), out),
             _ => with_lane!(args[0].dtype(), L => arithmetic::<L>(func, &block(0), args.get(1).map(|_| block(1)), out)),

@@ -5,12 +5,11 @@
 //! which the small identities saturate. Then `extract` moves from the form that was written to a cheaper one. Passes
 //! repeat while they gain. All is bounded by counts and never by the clock, so a graph always gives the same result.
 
-mod ahead;
 mod draft;
 mod extract;
 mod hoist;
 mod language;
-mod nature;
+pub(crate) mod nature;
 mod network;
 mod regrouping;
 mod rule;
@@ -18,7 +17,6 @@ mod rules;
 
 use std::collections::BTreeMap;
 
-pub use ahead::{Split, split};
 use egg::{Id, Language};
 pub use hoist::hoist_products;
 

@@ -32,6 +32,8 @@ macro_rules! functions {
             Cast(DType),
             /// Reads the same bits as another type of the same width. Neither is `Bool`.
             Bitcast(DType),
+            /// The value itself. Passes put it after a view to have that stored in its own order, and no rule removes it.
+            Copy,
         }
 
         impl Func {
@@ -43,6 +45,7 @@ macro_rules! functions {
                     $(Func::$variant => ($name, $arity, Takes::$takes, $cost),)*
                     Func::Cast(_) => ("cast", 1, Takes::Any, 1),
                     Func::Bitcast(_) => ("bitcast", 1, Takes::Numbers, 1),
+                    Func::Copy => ("copy", 1, Takes::Any, 1),
                 }
             }
         }

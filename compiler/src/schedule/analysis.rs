@@ -3,9 +3,8 @@
 use std::collections::BTreeSet;
 
 use super::elementwise::transpose::Transposition;
-use super::matmul::windows::Windows;
 use super::{COLUMN, Direction, NARROW_LIMIT, ROW};
-use crate::cost::{Costs, Library};
+use crate::cost::Costs;
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::fuse::{FusedGraph, Fusion, FusionKind, Level};
@@ -50,8 +49,6 @@ pub struct FusionAnalysis {
     pub reduces_broadcast: bool,
     /// How it transposes, if it is a map whose large reads are adjacent along another axis than its writes.
     pub transposition: Option<Transposition>,
-    /// What makes its matmul a convolution, if it is one and cuDNN may be called.
-    pub windows: Option<Windows>,
     /// Roughly the instructions that its maps have for each element.
     pub instructions: f64,
     /// A hash that is the same for fusions that do the same work, such as those of a model's layers.
@@ -143,10 +140,9 @@ impl FusionAnalysis {
             iotas: polynomials(true),
             loads,
             element_bytes,
-            is_multi_pass: fusion.is_chained(core),
+            is_multi_pass: fusion.is_multi_pass(core),
             reduces_broadcast,
             transposition: is_map.then(|| Transposition::find(fused, fusion, costs)).flatten(),
-            windows: costs.may_call(Library::Cudnn).then(|| Windows::of(fused, fusion, costs)).flatten(),
             instructions,
         }
     }
@@ -214,7 +210,7 @@ fn index_extents(
     let core = &fused.core;
     // A matmul's operands and an opaque node's arguments are walked in their own shapes.
     let first_operand = lowering.body.iter().count();
-    if matches!(fusion.kind, FusionKind::Matmul | FusionKind::Opaque) {
+    if fusion.kind.is_contraction() || fusion.kind == FusionKind::Opaque {
         let nodes = fusion.members.iter().map(|member| &core[member.node]);
         let heads = nodes.filter(|node| !matches!(node.kind, Kind::Map(_) | Kind::TupleElement(..)));
         for &arg in heads.flat_map(|node| &node.args) {
@@ -225,9 +221,9 @@ fn index_extents(
     // A broadcast that is reduced at once, and the probabilities of flash attention, are often too large for 32 bits.
     // Neither is in memory, so no position in one is formed unless a view takes it apart.
     let skips_broadcast = reduces_broadcast && has_separate_axes(&lowering.body, 0, 0);
-    let attention = fusion.members.iter().find(|member| fused.chains.contains_key(&member.node));
+    let attention = if let FusionKind::Attention(problem) = &fusion.kind { Some(problem) } else { None };
     let attention = attention.filter(|_| has_separate_axes(&lowering.body, first_operand, 1));
-    let probabilities = attention.map(|member| &core[core[member.node].args[0]].ty.shape);
+    let probabilities = attention.map(|problem| &core[core[problem.lead].args[0]].ty.shape);
     let is_skipped = |node: NodeId| {
         skips_broadcast || probabilities.is_some_and(|shape| shape.elements() == core[node].ty.shape.elements())
     };

@@ -241,7 +241,8 @@ impl<'a> Builder<'a> {
             let nodes = self.lowering.computed.iter().filter(|&&node| is_wanted(&core[node].kind));
             nodes.map(|&node| core.origin(node).op.as_str()).collect()
         };
-        let arithmetic = words(|kind| !matches!(kind, Kind::View(_) | Kind::Fill(..) | Kind::Map(Func::Cast(_))));
+        let arithmetic =
+            words(|kind| !matches!(kind, Kind::View(_) | Kind::Fill(..) | Kind::Map(Func::Cast(_) | Func::Copy)));
         let words = if arithmetic.is_empty() { words(|_| true) } else { arithmetic };
         if words.is_empty() { "copy".into() } else { Vec::from_iter(words.into_iter().take(MAX_LABEL_WORDS)).join("_") }
     }
@@ -251,7 +252,7 @@ impl<'a> Builder<'a> {
         let node = &self.core()[id];
         let operand = || &self.core()[node.args[0]].ty.shape;
         match node.kind {
-            Kind::Map(Func::Cast(_) | Func::Bitcast(_)) => Size::ZERO,
+            Kind::Map(Func::Cast(_) | Func::Copy | Func::Bitcast(_)) => Size::ZERO,
             Kind::Map(_) => node.ty.shape.elements().minimum(points),
             Kind::Reduce(..) => operand().elements().minimum(points),
             // A matmul that is a member is the template's work. This one is inlined, and so spelled out in the body.

@@ -7,7 +7,7 @@ use crate::dtype::DType;
 use crate::scalar::{Body, Store};
 use crate::size::{Size, Var};
 
-pub use crate::fuse::{COLUMN, INNER, PART, ROW};
+pub use crate::patterns::{COLUMN, INNER, PART, ROW};
 
 /// The variable that runs over a vector: the adjacent elements which one thread handles together.
 pub const ELEMENT: Var = Var::new(2);

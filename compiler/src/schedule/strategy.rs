@@ -42,7 +42,7 @@ pub enum Strategy {
     Elementwise(elementwise::ElementwiseStrategy),
     Reduce(reduce::ReduceStrategy),
     Matmul(matmul::MatmulStrategy),
-    Attention(attention::Variant),
+    Attention(attention::AttentionStrategy),
     Scatter(scatter::ScatterStrategy),
     Scan(scan::ScanStrategy),
     Sort(sort::SortStrategy),
@@ -113,13 +113,11 @@ impl<'a> Job<'a> {
         let wide_indices = self.analysis.needs_wide_indices(self.costs.sizes).map_err(|error| error.at(location))?;
         let general = Assumptions { wide_indices, multiples: BTreeSet::new() };
         let specialised = Assumptions { wide_indices, multiples: self.multiples() };
-        let strategies = match self.fusion.kind {
+        let strategies = match &self.fusion.kind {
             FusionKind::Elementwise | FusionKind::Stencil => wrap(elementwise::candidates(self), Strategy::Elementwise),
             FusionKind::Reduction => wrap(reduce::candidates(&Builder::new(self, &specialised)), Strategy::Reduce),
-            FusionKind::Matmul if let Some(problem) = attention::Problem::of(self) => {
-                wrap(attention::candidates(self, &problem), Strategy::Attention)
-            }
-            FusionKind::Matmul => wrap(matmul::candidates(self, cache), Strategy::Matmul),
+            FusionKind::Matmul(problem) => wrap(matmul::candidates(self, problem, cache), Strategy::Matmul),
+            FusionKind::Attention(problem) => wrap(attention::candidates(self, problem), Strategy::Attention),
             FusionKind::Opaque => self.opaque_candidates()?,
         };
         let variant = |strategy: Strategy| FusionVariant {
@@ -158,8 +156,13 @@ impl<'a> Job<'a> {
         match &variant.strategy {
             Strategy::Elementwise(strategy) => elementwise::build(builder, strategy),
             Strategy::Reduce(strategy) => reduce::build(builder, strategy),
-            Strategy::Matmul(strategy) => matmul::build(builder, strategy),
-            Strategy::Attention(strategy) => attention::build(builder, strategy),
+            Strategy::Matmul(strategy) if let FusionKind::Matmul(problem) = &self.fusion.kind => {
+                matmul::build(builder, problem, strategy)
+            }
+            Strategy::Attention(strategy) if let FusionKind::Attention(problem) = &self.fusion.kind => {
+                attention::build(builder, problem, strategy)
+            }
+            Strategy::Matmul(_) | Strategy::Attention(_) => unreachable!("a strategy is for its own kind of fusion"),
             Strategy::Scatter(strategy) => scatter::build(builder, strategy),
             Strategy::Scan(strategy) => scan::build(builder, strategy),
             Strategy::Sort(strategy) => sort::build(builder, strategy),

@@ -24,6 +24,7 @@ const ORDER: &[&str] = &[
     "rewrite",
     "differentiate",
     "patterns",
+    "passes",
     "lower",
     "fuse",
     "schedule",

@@ -6,7 +6,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use blake3::Hash;
-use symfuse_templates::{EMULATED, EMULATED_TILES, EMULATOR, EMULATOR_EXTRAS, HELPERS, TYPES, USERS};
+use symfuse_templates::{EMULATED, EMULATED_TENSOR_CORES, EMULATOR, EMULATOR_EXTRAS, HELPERS, TYPES, USERS};
 
 use super::{Source, Toolchain, digest, entry, fingerprint};
 use crate::device::ErrorKind;
@@ -65,7 +65,7 @@ impl HostCompiler {
         let added = env::var("CXXFLAGS").unwrap_or_default();
         let flags: Vec<_> = features().into_iter().chain(added.split_whitespace()).collect();
         let options = [FLAGS, LIBRARIES, &flags].concat().join(" ");
-        let prelude = [TYPES, EMULATOR, EMULATED, HELPERS, EMULATED_TILES, EMULATOR_EXTRAS, USERS].concat();
+        let prelude = [TYPES, EMULATOR, EMULATED, HELPERS, EMULATED_TENSOR_CORES, EMULATOR_EXTRAS, USERS].concat();
         let parts = [fingerprint(&path)?, options, prelude];
         let flags = flags.into_iter().map(String::from).collect();
         Ok(HostCompiler { identity: digest(parts.iter().map(String::as_bytes)), flags, path })
@@ -98,7 +98,7 @@ impl Toolchain for HostCompiler {
             unit += &with_dynamic_shared(&source.numbered());
             unit.extend(names.iter().map(|name| entered(name)));
         } else {
-            unit = [TYPES, EMULATOR, EMULATED, HELPERS, EMULATED_TILES].join("\n");
+            unit = [TYPES, EMULATOR, EMULATED, HELPERS, EMULATED_TENSOR_CORES].join("\n");
             unit.extend(kernels.iter().map(|kernel| kernel.numbered() + &entered(kernel.name)));
         }
         let folder = tempfile::tempdir().map_err(Error::io(env::temp_dir()))?;

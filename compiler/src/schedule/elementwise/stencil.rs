@@ -6,7 +6,7 @@
 //! ends of a warp are a halo, and have no results.
 
 use crate::dtype::DType;
-use crate::fuse::{FusionKind, Pipeline, STENCIL_LANES};
+use crate::fuse::{FusionKind, Pipeline, STENCIL_VECTOR_WIDTH, Shift};
 use crate::ir::NodeId;
 use crate::lower::Place;
 use crate::scalar::Variable;
@@ -16,7 +16,7 @@ use crate::schedule::{
 use crate::size::{Shape, Size};
 
 const THREADS: u32 = 128;
-const VECTOR_WIDTH: u32 = STENCIL_LANES as u32;
+const VECTOR_WIDTH: u32 = STENCIL_VECTOR_WIDTH as u32;
 /// How many rows ahead of its loads a warp prefetches.
 const PREFETCH_DISTANCE: u32 = 6;
 /// About the warps that a multiprocessor holds at once, given the registers of the windows.
@@ -74,7 +74,12 @@ fn has_many_shifts(job: Job<'_>) -> bool {
     let columns = job.head().1.ty.shape.last().map_or(0.0, |extent| job.costs.count(extent));
     let is_large = job.costs.count(&job.fusion.domain.rows) >= 16.0 * job.costs.target.threads() as f64;
     let shifts = |pipeline: Pipeline| {
-        pipeline.0.values().flat_map(|stage| &stage.reads).filter(|(_, shift)| *shift != [0, 0]).count()
+        pipeline
+            .0
+            .values()
+            .flat_map(|stage| &stage.reads)
+            .filter(|(_, shift)| shift.down != 0 || shift.right != 0)
+            .count()
     };
     is_large && columns >= 256.0 && job.fusion.pipeline(&job.fused.core).map_or(0, shifts) >= 4
 }
@@ -174,9 +179,9 @@ fn stage(builder: &mut Builder<'_>, pipeline: &Pipeline, images: &Images, node: 
     let column = images.column();
     let index = images.index(&column, [0, 0]);
     builder.lowering.forget_members();
-    for &(read, shift @ [down, right]) in &stage.reads {
+    for &(read, Shift { down, right }) in &stage.reads {
         let age = pipeline.age(stage, read, down);
-        builder.lowering.provide(read, images.index(&column, shift), window(read, age, right));
+        builder.lowering.provide(read, images.index(&column, [down, right]), window(read, age, right));
     }
 
     let mut source = None;

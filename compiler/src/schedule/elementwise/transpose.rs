@@ -8,6 +8,7 @@ use crate::cost::Costs;
 use crate::dtype::DType;
 use crate::fuse::{FusedGraph, Fusion};
 use crate::ir::NodeId;
+use crate::lower::LoadSite;
 use crate::scalar::Variable;
 use crate::schedule::analysis::{L1_RESIDENT_BYTES, stride};
 use crate::schedule::{Builder, COLUMN, Instance, Job, PART, ROW, Slot, Task, Template, parameters, vector_element};
@@ -72,7 +73,7 @@ fn large_reads(fused: &FusedGraph, fusion: &Fusion, position: &Size, costs: Cost
         let value = lowering.compute(member.node, &index);
         lowering.define(member.node, value);
     }
-    let reads = lowering.sites.into_iter().filter_map(|(node, index, is_guarded)| {
+    let reads = lowering.sites.into_iter().filter_map(|LoadSite { node, index, is_guarded }| {
         let ty = &fused.core[node].ty;
         let offset = ty.shape.flatten(&index);
         let is_direct = !is_guarded && offset.vars().is_subset(&position.vars());

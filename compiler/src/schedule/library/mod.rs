@@ -21,6 +21,7 @@ pub use matmul::{Epilogue, Matmul, Strided};
 use serde::{Deserialize, Serialize};
 
 use crate::cost::Costs;
+use crate::dtype::DType;
 use crate::error::Result;
 use crate::ir::Factor;
 use crate::size::Size;
@@ -45,11 +46,11 @@ pub enum Routine<N> {
 type Evaluate<'a> = &'a dyn Fn(&Size) -> Result<u64>;
 
 impl<N> Routine<N> {
-    /// Whether it multiplies halves, which the libraries do on the tensor cores.
-    pub fn multiplies_halves(&self) -> bool {
+    /// The dtype of its operands, if its work is a matmul, which a library may do on the tensor cores.
+    pub fn matmul_dtype(&self) -> Option<DType> {
         match self {
-            Routine::Matmul(Matmul { dtype, .. }) | Routine::Convolution(Convolution { dtype, .. }) => dtype.is_half(),
-            Routine::Factorisation(_) | Routine::Trsm(_) => false,
+            Routine::Matmul(Matmul { dtype, .. }) | Routine::Convolution(Convolution { dtype, .. }) => Some(*dtype),
+            Routine::Factorisation(_) | Routine::Trsm(_) => None,
         }
     }
 

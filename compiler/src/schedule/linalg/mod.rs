@@ -11,8 +11,7 @@ use self::blocked::Blocked;
 use self::matrices::{Access, Matrices, MatrixAccess};
 use super::opaque::TaskSequence;
 use super::{
-    Builder, COLUMN, Call, Factorisation, Job, PART, ROW, Routine, Stored, Strided, Task, Template, Tensor, Trsm, map,
-    matmul, parameters,
+    Builder, Call, Factorisation, Job, Routine, Stored, Strided, Task, Template, Tensor, Trsm, map, matmul, parameters,
 };
 use crate::cost::Library;
 use crate::dtype::DType;
@@ -180,11 +179,8 @@ impl<'a> LinalgProblem<'a> {
 
     /// Where the `n` by `n` `matrices` lie. They are copied only if strides cannot describe them.
     fn strided_in_memory(&self, sequence: &mut TaskSequence<'_>, matrices: NodeId) -> (Stored, Strided) {
-        let mut index = self.batch_shape.unflatten(&Size::index(PART, &self.batch));
-        index.extend([Size::index(ROW, &self.n), Size::index(COLUMN, &self.n)]);
-        let axes = [(ROW, &self.n), (COLUMN, &self.n)];
-        if let Some((place, ty, layout)) = matmul::in_memory(sequence.job(), matrices, &index, axes) {
-            return (Stored { place, ty }, layout);
+        if let Some(operand) = matmul::strided_operand(sequence.job(), matrices) {
+            return (Stored { place: operand.place, ty: operand.ty }, operand.strided);
         }
         let copy = Stored { place: sequence.scratch_place(), ty: sequence.job().fused.core[matrices].ty.clone() };
         sequence.tasks.push(map::build_copy(sequence.builder(), matrices, copy.place));

@@ -1,170 +1,158 @@
-//! Hands large products to cuBLASLt, and convolutions to cuDNN. What a library cannot take, before or after, becomes a map.
+//! Hands large matmuls to cuBLASLt. What the library cannot take, before or after, becomes an elementwise kernel.
+//!
+//! In `relu(x @ w + b)` it adds the bias only if that is all there is. Here it writes `x @ w`, and a map does the rest.
 
 use std::collections::BTreeSet;
 
-use super::epilogue;
-use crate::cost::Work;
+use super::cublaslt_epilogue::{self, MatchedEpilogue};
+use crate::cost::{Library, MatmulExtents, Work};
 use crate::dtype::DType;
+use crate::fuse::MatmulProblem;
 use crate::ir::{Core, Kind, NodeId, Type, View};
 use crate::lower::Place;
-use crate::scalar::{Expr, Load};
-use crate::schedule::matmul::simt::Problem;
-use crate::schedule::{Builder, COLUMN, Call, INNER, Job, Matmul, PART, ROW, Routine, Strided, Task, map};
+use crate::patterns::{MatrixLayout, matrix_index};
+use crate::schedule::{
+    Assumptions, Builder, COLUMN, Call, Epilogue, INNER, Job, Matmul, PART, Precomputed, ROW, Routine, Strided, Task, map,
+};
 use crate::size::{Size, Var};
 
-/// Below this many flops the generated product is as quick, and saves the launch of its epilogue.
+/// Below this many flops the generated matmul is as quick, and saves the launch of its epilogue.
 pub const MIN_FLOPS: f64 = 2e7;
-/// The share of a generated kernel's time that the library takes for a large product of halves, and its own overhead.
-const LIBRARY_SHARE: f64 = 0.94;
-const OVERHEAD: f64 = 2e-6;
-/// From this many flops on, it keeps this share of the tensor cores of `sm_90` busy.
-const LARGE_FLOPS: f64 = 8e9;
-/// The library counts rows and matrices in 32 bits, and launches a batch along a grid axis of 16.
+/// The library counts in 32 bits, and launches a batch along a grid axis of 16.
 const MAX_EXTENT: f64 = i32::MAX as f64;
 const MAX_BATCH: f64 = 65535.0;
 
-pub fn is_worthwhile(job: Job<'_>) -> bool {
-    let (problem, costs) = (Problem::of(job), job.costs);
-    let fits = problem.extents.iter().all(|extent| costs.count(extent) <= MAX_EXTENT);
-    costs.may_call(crate::cost::Library::CublasLt)
-        && job.fused.core[problem.node].ty.dtype.is_float()
+/// An operand where a library can read it.
+pub struct StridedOperand {
+    pub place: Place,
+    pub ty: Type,
+    pub strided: Strided,
+}
+
+pub fn is_worthwhile(job: Job<'_>, problem: &MatmulProblem) -> bool {
+    let costs = job.costs;
+    costs.may_call(Library::CublasLt)
+        && job.fused.core[problem.nodes[0]].ty.dtype.is_float()
         && costs.count(&problem.flops()) >= MIN_FLOPS
-        && costs.count(&problem.extents[0]) <= MAX_BATCH
-        && fits
+        && costs.count(&problem.extents.batch) <= MAX_BATCH
+        && problem.extents.all().iter().all(|extent| costs.count(extent) <= MAX_EXTENT)
 }
 
-/// Whether the library and a map after it are likely to beat a generated kernel that takes `seconds`, or has
-/// to compute its operands one element at a time.
-pub fn is_quicker(builder: &Builder<'_>, seconds: Option<f64>) -> bool {
-    let job = builder.job;
-    let (core, problem) = (&job.fused.core, Problem::of(job));
-    let ([_, m, n, k], [left, right]) = (&problem.extents, problem.operands(core));
-    let operands = [(left, [(ROW, m), (INNER, k)]), (right, [(INNER, k), (COLUMN, n)])];
-    let is_direct = operands.into_iter().all(|((node, index), axes)| in_memory(job, node, &index, axes).is_some());
-    let is_bare = epilogue::of(builder.restarted(), &problem).is_some()
-        || job.fusion.members.iter().all(|member| is_reshaped(core, member.node, problem.node));
-    let passes = 2.0 * job.costs.bytes(core[problem.node].ty.dtype, &job.fusion.domain.rows)
-        + job.analysis.loads.iter().map(|load| load.bytes).sum::<f64>();
-    let epilogue = if is_bare { 0.0 } else { job.costs.seconds(Work { bytes: passes, flops: 0.0, launches: 2.0 }) };
-    // The library's best kernels only show their worth on large products, where it has a tile to suit any shape.
-    let (flops, results) = (job.costs.count(&problem.flops()), job.costs.count(&job.fusion.domain.rows));
-    let target = job.costs.target;
-    let is_large = flops >= LARGE_FLOPS && core[problem.node].ty.dtype.is_half();
-    let at_peak = |share| 2.0 * OVERHEAD + flops / (share * target.tensor_core_flops()) + results / target.bandwidth;
-    let at_best =
-        target.architecture().calibration.library_peak_share.filter(|_| is_large).map_or(f64::INFINITY, at_peak);
+/// Whether the library and a map after it are likely to beat a generated kernel that takes `seconds`, or that has to
+/// compute its operands one element at a time.
+pub fn is_quicker(job: Job<'_>, problem: &MatmulProblem, seconds: Option<f64>) -> bool {
+    let core = &job.fused.core;
+    let matmul = problem.nodes[0];
+    if core[matmul].args.iter().any(|&operand| strided_operand(job, operand).is_none()) {
+        return false;
+    }
+    let Some(generated) = seconds else { return true };
     // At a new size it may have to load another kernel, which takes milliseconds.
-    let is_fixed = problem.extents.iter().all(|extent| extent.as_constant().is_some());
-    let wins = |seconds: f64| is_fixed && at_best.min(OVERHEAD + LIBRARY_SHARE * seconds) + epilogue < seconds;
-    is_direct && seconds.is_none_or(wins)
+    if problem.extents.all().iter().any(|extent| extent.as_constant().is_none()) {
+        return false;
+    }
+    let dtype = core[matmul].ty.dtype;
+    let needs_no_map = job.fusion.members.iter().all(|member| is_reshaped(core, member.node, matmul))
+        || cublaslt_epilogue::recognise(Builder::new(job, &Assumptions::default()), problem).is_some();
+    let loaded: f64 = job.analysis.loads.iter().map(|load| load.bytes).sum();
+    let map = Work { bytes: 2.0 * job.costs.bytes(dtype, &job.fusion.domain.rows) + loaded, flops: 0.0, launches: 2.0 };
+    let library = job.costs.cublaslt_seconds(&problem.extents.map(|size| job.costs.count(size)), dtype, generated);
+    library + if needs_no_map { 0.0 } else { job.costs.seconds(map) } < generated
 }
 
-pub fn build<'a>(builder: impl Fn() -> Builder<'a>) -> Vec<Task> {
-    let job = builder().job;
-    let (core, problem) = (&job.fused.core, Problem::of(job));
-    let [batch, m, n, k] = &problem.extents;
-    let (mut tasks, mut reads) = (Vec::new(), Vec::new());
-    let [left, right] = problem.operands(core);
-    let operands = [(left, [(ROW, m), (INNER, k)]), (right, [(INNER, k), (COLUMN, n)])].map(|((node, index), axes)| {
-        let (place, ty, strided) = in_memory(job, node, &index, axes).unwrap_or_else(|| {
-            let (place, [(_, rows), (_, columns)]) = (Place::Scratch(problem.node, 1 + reads.len()), axes);
-            tasks.push(map::build_copy(builder(), node, place));
-            (place, core[node].ty.clone(), Strided::dense(rows, columns))
+pub fn build(builder: Builder<'_>, problem: &MatmulProblem) -> Vec<Task> {
+    let job = builder.job;
+    let core = builder.core();
+    let matmul = problem.nodes[0];
+    let ty = &core[matmul].ty;
+    let mut tasks = Vec::new();
+    let mut reads = Vec::new();
+    let operands = [0, 1].map(|position| {
+        let node = core[matmul].args[position];
+        let operand = strided_operand(job, node).unwrap_or_else(|| {
+            let place = Place::Scratch(matmul, 1 + position);
+            let ty = core[node].ty.clone();
+            let matrix = &ty.shape[ty.shape.len() - 2..];
+            tasks.push(map::build_copy(builder.restarted(), node, place));
+            StridedOperand { place, strided: Strided::dense(&matrix[0], &matrix[1]), ty }
         });
-        reads.push((place, ty));
-        strided
+        reads.push((operand.place, operand.ty));
+        operand.strided
     });
 
-    let (result, epilogue) = epilogue::of(builder(), &problem).unzip();
-    let home = result.or_else(|| home(job, problem.node));
-    let (place, ty) = (home.map_or(Place::Scratch(problem.node, 0), Place::Node), &core[problem.node].ty);
-    let epilogue = epilogue.unwrap_or(Epilogue::NONE).map(|addend| {
+    let matched = cublaslt_epilogue::recognise(builder.restarted(), problem);
+    let home = matched.as_ref().map(|matched| matched.result).or_else(|| home(job, matmul));
+    let computed = matched.as_ref().map_or_else(|| BTreeSet::from([matmul]), |matched| matched.nodes.clone());
+    let epilogue = matched.map_or(Epilogue::NONE, |MatchedEpilogue { epilogue, .. }| epilogue).map(|addend| {
         reads.push(addend.clone());
         reads.len() - 1
     });
+    // The result may take the place of a residual that is of its size, and is no operand too.
     let is_spare = |&at: &usize| {
-        let (own, whole) = &reads[at];
-        whole.shape.elements() == ty.shape.elements() && reads.iter().filter(|(other, _)| other == own).count() == 1
+        let (place, whole) = &reads[at];
+        whole.shape.elements() == ty.shape.elements() && reads.iter().filter(|(other, _)| other == place).count() == 1
     };
-    let in_place = epilogue.residual.filter(is_spare).map(|at| (at, 0)).into_iter().collect();
+    let MatmulExtents { batch, m, n, .. } = &problem.extents;
     let tf32 = job.costs.allows_tf32() && ty.dtype == DType::F32;
-    let origins: BTreeSet<_> = match result {
-        Some(_) => computed(builder()).into_iter().map(|node| core[node].origin).collect(),
-        None => [core[problem.node].origin].into(),
-    };
     let [a, b] = operands;
-    let matmul = Matmul {
-        dtype: ty.dtype,
-        batch: batch.clone(),
-        m: m.clone(),
-        n: n.clone(),
-        k: k.clone(),
-        a,
-        b,
-        epilogue,
-        tf32,
-    };
+    let call =
+        Matmul { dtype: ty.dtype, batch: batch.clone(), m: m.clone(), n: n.clone(), k: k.clone(), a, b, epilogue, tf32 };
     tasks.push(Task {
-        call: Call::Library(Box::new(Routine::Matmul(matmul))),
+        call: Call::Library(Box::new(Routine::Matmul(call))),
+        in_place: epilogue.residual.filter(is_spare).map(|at| (at, 0)).into_iter().collect(),
         reads,
-        writes: vec![(place, ty.clone())],
-        in_place,
+        writes: vec![(home.map_or(Place::Scratch(matmul, 0), Place::Node), ty.clone())],
         flops: problem.flops() + batch * m * n * epilogue.addends().count(),
-        origins: origins.into_iter().collect(),
+        origins: Vec::from_iter(computed.into_iter().map(|node| core[node].origin).collect::<BTreeSet<_>>()),
     });
-    tasks.extend(finish(builder(), problem.node, home, None));
+    tasks.extend(rest_of_fusion(builder, matmul, home, None));
     tasks
 }
 
-/// The fusion's product, and the nodes of its epilogue.
-fn computed(mut builder: Builder<'_>) -> BTreeSet<NodeId> {
-    builder.stores_at(&Size::index(ROW, &builder.domain().rows));
-    builder.lowering.computed
-}
-
-/// A stored member that is `product` in another shape, into which the library can write it.
-pub fn home(job: Job<'_>, product: NodeId) -> Option<NodeId> {
+/// A stored member that is `matmul` in another shape, into which a library can write it.
+pub fn home(job: Job<'_>, matmul: NodeId) -> Option<NodeId> {
     let mut members = job.fusion.members.iter().map(|member| member.node);
-    members.find(|&node| job.fused.is_stored(node) && is_reshaped(&job.fused.core, node, product))
+    members.find(|&node| job.fused.is_stored(node) && is_reshaped(&job.fused.core, node, matmul))
 }
 
-/// The map that computes what is left of the fusion, if anything is, once the library has written `home`, or else the
-/// first scratch tensor of `product`. `offset` is where each element of that lies, if they are not in row-major order.
-pub fn finish(mut builder: Builder<'_>, product: NodeId, home: Option<NodeId>, offset: Option<Size>) -> Option<Task> {
-    let (job, place) = (builder.job, home.map_or(Place::Scratch(product, 0), Place::Node));
-    builder.precomputed.push(Precomputed { node: product, place, position: offset });
+/// The map that computes what is left of the fusion, if anything is, once a library has written `home`, or else the first
+/// scratch tensor of `matmul`. `position` is where each element of that lies, if they are not in row-major order.
+pub fn rest_of_fusion(
+    mut builder: Builder<'_>,
+    matmul: NodeId,
+    home: Option<NodeId>,
+    position: Option<Size>,
+) -> Option<Task> {
+    let job = builder.job;
+    let place = home.map_or(Place::Scratch(matmul, 0), Place::Node);
+    builder.precomputed.push(Precomputed { node: matmul, place, position });
     builder.precomputed.extend(home.map(|node| Precomputed { node, place, position: None }));
     let is_left = job.fusion.members.iter().any(|member| job.fused.is_stored(member.node) && Some(member.node) != home);
     is_left.then(|| map::build(builder))
 }
 
-/// Whether `node` has the elements of `of` in the same order.
-fn is_reshaped(core: &Core, node: NodeId, of: NodeId) -> bool {
-    let (from, to) = (&core[of].ty.shape, &core[node].ty.shape);
-    let in_order = |view: &View| view.mask.is_empty() && from.flatten(&view.index) == to.flatten(&to.indices());
-    let whole = core[node].args == [of] && from.elements() == to.elements();
-    node == of || (whole && matches!(&core[node].kind, Kind::View(view) if in_order(view)))
+/// Whether `node` has the elements of `original` in the same order.
+fn is_reshaped(core: &Core, node: NodeId, original: NodeId) -> bool {
+    let from = &core[original].ty.shape;
+    let to = &core[node].ty.shape;
+    let keeps_order = |view: &View| view.mask.is_empty() && from.flatten(&view.index) == to.flatten(&to.indices());
+    let is_whole = core[node].args == [original] && from.elements() == to.elements();
+    node == original || (is_whole && matches!(&core[node].kind, Kind::View(view) if keeps_order(view)))
 }
 
-/// Where the matrices of `node` lie, if strides can describe that. `axes` are the variables and extents of its rows
-/// and columns in `index`.
-pub fn in_memory(
-    job: Job<'_>,
-    node: NodeId,
-    index: &[Size],
-    axes: [(Var, &Size); 2],
-) -> Option<(Place, Type, Strided)> {
-    let mut lowering = job.fused.lowering(job.fusion);
-    let value = lowering.read(node, index);
-    let Expr::Load(Load { slot, offset, guard: None }) = &lowering.body[value].expr else { return None };
-    let (start, strides) = offset.as_strided(INNER.index() + 1)?;
-    let [rows, columns] = axes.map(|(var, extent)| (&strides[var.index()], extent));
-    let layout = |(stride, count): (&Size, &Size), (step, length): (&Size, &Size), transposed| {
-        let leading = if *count == 1 { length } else { stride };
-        let batch_stride = strides[PART.index()].clone();
-        let legal = (*step == 1 || *length == 1) && length.at_most(leading) && batch_stride.is_nonnegative();
-        legal.then(|| Strided { start: start.clone(), transposed, leading: leading.clone(), batch_stride })
-    };
-    let strided = layout(rows, columns, false).or_else(|| layout(columns, rows, true))?;
-    lowering.reads.get_index(*slot).map(|(place, ty)| (*place, ty.clone(), strided))
+/// Where the matrices of `node` lie, if BLAS's strides can describe that.
+pub fn strided_operand(job: Job<'_>, node: NodeId) -> Option<StridedOperand> {
+    let Type { dtype, shape } = &job.fused.core[node].ty;
+    let load = job.fused.lowering(job.fusion).plain_load(node, &matrix_index(shape, ROW, COLUMN), *dtype)?;
+    let axis = |var: Var, from_end: usize| (var, &shape[shape.len() - from_end]);
+    let layout = MatrixLayout::of(&load.offset, axis(ROW, 2), axis(COLUMN, 1)).filter(|_| load.guard.is_none())?;
+    let (start, strides) = layout.start.as_strided(INNER.index() + 1)?;
+    let batch_stride = Some(strides[PART.index()].clone()).filter(Size::is_nonnegative)?;
+    let transposed = layout.leading_dimension().is_none();
+    let leading = if transposed { layout.transposed() } else { layout }.leading_dimension()?.clone();
+    Some(StridedOperand {
+        place: load.place,
+        ty: load.ty,
+        strided: Strided { start, transposed, leading, batch_stride },
+    })
 }

@@ -1,34 +1,98 @@
-//! Schedules products of halves with few rows, whose time is that of reading the matrices on the right.
+//! Schedules GEMVs: matmuls of halves with up to 32 rows, whose time is that of reading the matrices on the right.
+//!
+//! The kernel swaps the operands' roles, so that 16 columns of the right operand are the 16 rows of one `mma.sync`, and a
+//! group of 8 rows of the left are its 8 columns. A decoding step's `[1, 4096] @ [4096, 4096]` has 256 such tiles.
 
-use crate::cost::SKINNY_ROWS;
+use super::matrices::MatrixSource;
+use super::operand::MatmulOperand;
+use super::typical_extents;
+use crate::cost::{GEMV_ROWS, MatmulExtents};
 use crate::dtype::DType;
-use crate::fuse::Prologue;
+use crate::fuse::{MatmulProblem, Prologue};
 use crate::ir::NodeId;
 use crate::lower::Place;
-use crate::scalar::Expr;
-use crate::schedule::matmul::dots::Dots;
-use crate::schedule::matmul::tiles::Stack;
+use crate::scalar::{Expr, Variable};
 use crate::schedule::{
-    Argument, Arguments, Builder, COLUMN, ELEMENT, Instance, PART, ROW, Skeleton, Slot, Task, fills,
+    Builder, COLUMN, ELEMENT, Instance, Job, Known, PART, ROW, Slot, Task, Template, WARP, parameters,
 };
 use crate::size::Size;
 
 const WARPS: u32 = 8;
-/// The lines of the right operands that one instruction multiplies. The products share them.
+const THREADS: u32 = WARPS * WARP;
+/// The halves in a vector.
+const VECTOR_WIDTH: u32 = 8;
+/// The columns of the right operands that one instruction multiplies. The matmuls share them.
 const LINES: u32 = 16;
-/// The steps of the inner axis in a stage.
-const DEPTH: u32 = 64 * WARPS;
-const STAGE_BYTES: u32 = LINES * DEPTH * 2;
-/// The shared memory in which the warps add up eight rows, and the rest that a block needs.
-const PARTIAL_BYTES: u32 = WARPS * 8 * 20 * 4;
+/// The terms in a stage.
+const TILE_K: u32 = 64 * WARPS;
+const STAGE_BYTES: u32 = LINES * TILE_K * 2;
+/// The words in which a warp leaves its sums for one row. The padding spreads the rows over the banks.
+const PARTIAL_STRIDE: u32 = LINES + 4;
+/// The halves after each row that a prologue leaves in shared memory, for the same reason.
+const PROLOGUE_PADDING: u32 = 32;
+/// The rest of the shared memory that a block needs.
 const SPARE_BYTES: u32 = 3 << 10;
-/// The eights of rows, over all stages, for which a thread holds its part of the left operand.
-const HELD_EIGHTS: u32 = 4;
+/// The groups of 8 rows, over all stages, for which a thread holds its part of the left operand.
+const HELD_ROW_GROUPS: u32 = 4;
+
+parameters! {
+    struct Gemv for Template::new("matmul/gemv").on_tensor_cores() => {
+        batch: Size,
+        m: Size,
+        n: Size,
+        k: Size,
+        dtype: DType,
+        warps: u32,
+        /// The columns that each matmul has in a tile.
+        tile_n: u32,
+        tile_k: u32,
+        stages: u32,
+        row_groups: u32,
+        /// The main loops, of which the kernel takes the first that has rows enough.
+        branches: Vec<Branch>,
+        /// The left operand, unless there is a prologue.
+        left: Option<MatrixSource>,
+        prologue: Option<PrologueWork>,
+        /// The distance between its rows, wherever they are.
+        left_stride: Size,
+        rights: Vec<MatrixSource>,
+        /// Whether those are all weights.
+        is_frozen: bool,
+        partial_stride: u32,
+        /// The results that a thread finishes in each tile.
+        passes: u32,
+        /// The type of each load of the epilogue's that is made before the main loop.
+        preloaded: Vec<DType>,
+        /// Makes those loads.
+        preloads: Slot,
+        /// Does the rest of the fusion with `results`, at `row` and `column`.
+        epilogue: Slot,
+    }
+
+    struct Branch => {
+        row_groups: u32,
+        unroll: u32,
+    }
+
+    /// Each slot sets `elements`, for vector `column` of a `row` of the left operand.
+    struct PrologueWork => {
+        /// The threads that share a row.
+        team: u32,
+        /// The vectors in a row.
+        vectors: u32,
+        /// The halves that the operand takes in shared memory.
+        elements: u32,
+        /// The terms of each sum, which may read the `totals` of those before.
+        sums: Vec<Slot>,
+        /// The operand itself.
+        work: Slot,
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Variant {
-    /// The rows, in eights.
-    eights: u32,
+pub struct GemvConfig {
+    /// The rows, in groups of 8.
+    row_groups: u32,
     /// The most stages for which the left operand is loaded at once.
     unroll: u32,
     /// The stages that are in shared memory or on their way.
@@ -37,119 +101,136 @@ pub struct Variant {
     resident: u32,
 }
 
-/// The prologue of the products' left operand, if it has one.
-pub fn prologue<'a>(builder: &Builder<'a>, dots: &Dots) -> Option<&'a Prologue> {
-    builder.job.fused.prologues.get(&builder.core()[dots.nodes[0]].args[0])
+fn tile_n(problem: &MatmulProblem) -> u32 {
+    LINES / (problem.nodes.len() as u32).next_power_of_two()
 }
 
-fn suits(builder: &Builder<'_>, dots: &Dots) -> bool {
-    let is_stack = |operand| dots.stack(builder, operand, false).is_some();
-    let is_even = dots.dtype.is_half() && dots.extents[3].exact_div(&8.into()).is_some();
-    prologue(builder, dots).is_some() || (is_even && dots.operands(builder).into_iter().all(is_stack))
+fn has_aligned_operands(job: Job<'_>, problem: &MatmulProblem) -> bool {
+    problem.tensor_core_dtype.is_some_and(DType::is_half)
+        && problem.extents.k.exact_div(&VECTOR_WIDTH.into()).is_some()
+        && MatmulOperand::all(problem, &job.fused.core).iter().all(|operand| operand.aligned(job).is_some())
 }
 
-/// The columns that each product has in a tile.
-fn columns(dots: &Dots) -> u32 {
-    LINES / (dots.nodes.len() as u32).next_power_of_two()
-}
-
-/// The first leaves room for the blocks of the next kernel, which fetch their weights while they wait.
-pub fn candidates(builder: &Builder<'_>, dots: &Dots) -> Vec<Variant> {
-    let ([batch, m, n, k], target) = (dots.typical(builder.job.costs), builder.job.costs.target);
-    if m > SKINNY_ROWS || !suits(builder, dots) {
+/// The first leaves room for the blocks of the next kernel, which load their weights while they wait.
+pub fn candidates(job: Job<'_>, problem: &MatmulProblem) -> Vec<GemvConfig> {
+    let MatmulExtents { batch, m, n, k } = typical_extents(problem, job.costs);
+    if m > GEMV_ROWS || (problem.prologue.is_none() && !has_aligned_operands(job, problem)) {
         return Vec::new();
     }
-    let (eights, steps) = ((m as u32).div_ceil(8).next_power_of_two(), (k / f64::from(DEPTH)).ceil().max(1.0));
-    let unroll = HELD_EIGHTS.min(steps as u32);
-    let rounds = (batch * (n / f64::from(columns(dots))).ceil() / f64::from(target.multiprocessors)).ceil().max(1.0);
-    let kept = prologue(builder, dots).map_or(0, |_| (m * (2.0 * k + 64.0)) as u32);
-    let fixed = kept + eights * PARTIAL_BYTES + SPARE_BYTES;
-    let variant = |(stages, resident): (u32, u32)| {
-        let room = (target.shared_bytes / resident).saturating_sub(fixed) / STAGE_BYTES;
-        let needed = (steps * (rounds / f64::from(resident)).ceil()) as u32;
-        Variant { eights, unroll, stages: stages.min(needed).min(room).max(1), resident }
+    let target = job.costs.target;
+    let row_groups = (m as u32).div_ceil(8).next_power_of_two();
+    let steps = (k / f64::from(TILE_K)).ceil().max(1.0);
+    let tiles = batch * (n / f64::from(tile_n(problem))).ceil();
+    let waves = (tiles / f64::from(target.multiprocessors)).ceil().max(1.0);
+    let prologue_bytes = problem.prologue.as_ref().map_or(0, |_| (2.0 * m * (k + f64::from(PROLOGUE_PADDING))) as u32);
+    let static_bytes = prologue_bytes + WARPS * row_groups * 8 * PARTIAL_STRIDE * 4 + SPARE_BYTES;
+    let config = |stages: u32, resident: u32| {
+        let room = (target.shared_bytes / resident).saturating_sub(static_bytes) / STAGE_BYTES;
+        let needed = (steps * (waves / f64::from(resident)).ceil()) as u32;
+        let stages = stages.min(needed).min(room).max(1);
+        GemvConfig { row_groups, unroll: HELD_ROW_GROUPS.min(steps as u32), stages, resident }
     };
-    let resident = if rounds >= 2.0 || eights > 1 { 2 } else { 1 };
-    [(4, resident), (4, 3 - resident), (6, 1), (2, 2)].map(variant).into()
+    let resident = if waves >= 2.0 || row_groups > 1 { 2 } else { 1 };
+    vec![config(4, resident), config(4, 3 - resident), config(6, 1), config(2, 2)]
 }
 
-pub fn build(mut builder: Builder<'_>, &Variant { eights, unroll, stages, resident }: &Variant) -> Vec<Task> {
-    let (job, dots) = (builder.job, Dots::of(&builder).expect("only halves are scheduled as skinny"));
-    let ([batch, m, n, k], columns) = (&dots.extents, columns(&dots));
-    let (operands, mut tasks, mut is_frozen) = (dots.operands(&builder), Vec::new(), true);
-    let prologue = prologue(&builder, &dots).map(|it| computed_left(&mut builder, &dots, it));
-    let sources = operands.iter().enumerate().skip(prologue.is_some().into()).map(|(at, &operand)| {
-        let (extents, scratch) = (dots.lines(operand, false), Place::Scratch(dots.nodes[0], at));
-        let index = dots.index(&builder, operand, false, Size::index(COLUMN, k));
-        let stack = Stack::of(builder.restarted(), (operand.node, &index), (dots.dtype, extents), scratch, &mut tasks);
-        is_frozen &= !operand.is_right || stack.is_frozen(&job.fused.core);
-        stack.source(&mut builder, 0, None)
-    });
-    let mut sources: Vec<_> = sources.collect();
-    let left = prologue.unwrap_or_else(|| [sources.remove(0), fills! { is_computed: false }].concat());
-    let earlier = builder.lowering.body.iter().count();
+pub fn build(mut builder: Builder<'_>, problem: &MatmulProblem, config: &GemvConfig) -> Vec<Task> {
+    let job = builder.job;
+    let core = builder.core();
+    let MatmulExtents { batch, m, n, k } = problem.extents.clone();
+    let operands = MatmulOperand::all(problem, core);
+    let mut tasks = Vec::new();
+    let mut aligned =
+        |at: usize| operands[at].request(core).find_or_copy(&builder, Place::Scratch(problem.nodes[0], at), &mut tasks);
+    let left = problem.prologue.is_none().then(|| aligned(0));
+    let rights: Vec<_> = (1..operands.len()).map(aligned).collect();
+
+    let prologue = problem.prologue.as_ref().map(|prologue| prologue_work(&mut builder, problem, prologue));
+    let left_stride = left.as_ref().map_or_else(|| &k + PROLOGUE_PADDING, |left| left.row_stride.clone());
+    let left = left.map(|left| left.source(&mut builder));
+    let is_frozen = rights.iter().all(|right| right.is_frozen(core));
+    let rights = rights.iter().map(|right| right.source(&mut builder)).collect();
     builder.share_reads();
 
-    builder.products = (0..dots.nodes.len()).map(|at| builder.variable(format!("product[{at}]"), DType::F32)).collect();
-    let position = (Size::index(PART, batch) * m + Size::index(ROW, m)) * n + Size::index(COLUMN, n);
+    let before_epilogue = builder.lowering.body.iter().count();
+    let result = |at| builder.variable(Variable::new("results").index(at), DType::F32);
+    builder.products = (0..problem.nodes.len()).map(result).collect();
+    let position = (Size::index(PART, &batch) * &m + Size::index(ROW, &m)) * &n + Size::index(COLUMN, &n);
     let mut epilogue = Slot::new(1).store(builder.stores_at(&position));
 
-    // What the epilogue reads is on its way while the product is computed.
-    let (body, mut loads, mut held) = (&builder.lowering.body, Slot::new(1), Vec::new());
-    let is_late =
-        body.fold(|value, operands| operands.fold(matches!(value.expr, Expr::Variable(_)), |any, late| any || late));
-    for (id, value) in
-        body.iter().skip(earlier).filter(|(id, value)| matches!(value.expr, Expr::Load(_)) && !is_late[id.index()])
-    {
-        let name = format!("held{}[pass]", held.len());
-        held.push(value.dtype.computed_as());
-        loads = loads.assign(&name, id);
-        epilogue.known.push((id, crate::schedule::Known::Variable(name.into())));
+    // The epilogue's loads that need no result are made before the main loop.
+    let body = &builder.lowering.body;
+    let needs_result =
+        body.fold(|value, operands| operands.fold(matches!(value.expr, Expr::Variable(_)), |any, next| any || next));
+    let mut preloads = Slot::new(1);
+    let mut preloaded = Vec::new();
+    for (id, value) in body.iter().skip(before_epilogue) {
+        if matches!(value.expr, Expr::Load(_)) && !needs_result[id.index()] {
+            let variable = Variable::new("preloaded").numbered(preloaded.len()).at("pass");
+            preloaded.push(value.dtype.computed_as());
+            preloads = preloads.assign(variable.clone(), id);
+            epilogue.known.push((id, Known::Variable(variable)));
+        }
     }
 
     // If the rows are symbolic, the kernel branches on how many there are: fewer can be loaded further ahead.
-    let fewest = if m.as_constant().is_some() { eights } else { 1 };
-    let ways = (fewest..=eights).filter(|it| it.is_power_of_two());
-    let ways: Argument = ways.map(|eights| fills! { eights, unroll: unroll.min(HELD_EIGHTS / eights) }).collect();
-    let fills = fills! {
-        batch, m, n, k, eights, ways, stages, columns, loads, epilogue, left, is_frozen,
-        half: dots.dtype,
+    let fewest = if m.as_constant().is_some() { config.row_groups } else { 1 };
+    let branch = |row_groups| Branch { row_groups, unroll: config.unroll.min(HELD_ROW_GROUPS / row_groups) };
+    let tile_n = tile_n(problem);
+    let blocks = (&batch * n.ceil_div(&tile_n.into())).minimum(&job.per_multiprocessor(config.resident).into());
+    let parameters = Gemv {
+        batch,
+        m,
+        n,
+        k,
+        dtype: operands[0].dtype,
         warps: WARPS,
-        passes: (8 * eights * columns).div_ceil(32 * WARPS),
-        held: held.into_iter().collect::<Argument>(),
-        rights: sources.into_iter().collect::<Argument>(),
+        tile_n,
+        tile_k: TILE_K,
+        stages: config.stages,
+        row_groups: config.row_groups,
+        branches: (fewest..=config.row_groups).filter(|groups| groups.is_power_of_two()).map(branch).collect(),
+        left,
+        prologue,
+        left_stride,
+        rights,
+        is_frozen,
+        partial_stride: PARTIAL_STRIDE,
+        passes: (8 * config.row_groups * tile_n).div_ceil(THREADS),
+        preloaded,
+        preloads,
+        epilogue,
     };
-    let filled =
-        Instance { pointwise: true, shared_bytes: stages * STAGE_BYTES, ..Instance::new("matmul/gemv", fills) };
-    let blocks = (batch * n.ceil_div(&columns.into())).minimum(&(job.costs.target.multiprocessors * resident).into());
-    builder.flops = dots.flops();
-    let task = builder.finish(Skeleton::Instance(filled), blocks, 32 * WARPS, &job.fusion.domain.rows);
-    tasks.into_iter().chain([task]).collect()
+    let instance = Instance { pointwise: true, shared_bytes: config.stages * STAGE_BYTES, ..Instance::of(parameters) };
+    builder.flops = problem.flops();
+    tasks.push(builder.finish(instance, blocks, THREADS, &job.fusion.domain.rows));
+    tasks
 }
 
-/// The work on vector `COLUMN` of a row of the left operand: for each of its sums, and then for the operand itself.
-fn computed_left(builder: &mut Builder<'_>, dots: &Dots, prologue: &Prologue) -> Arguments {
-    let (core, [_, m, _, k]) = (builder.core(), &dots.extents);
+fn prologue_work(builder: &mut Builder<'_>, problem: &MatmulProblem, prologue: &Prologue) -> PrologueWork {
+    let core = builder.core();
+    let MatmulExtents { m, k, .. } = &problem.extents;
+    let width = Size::from(VECTOR_WIDTH);
     let position =
-        Size::index(ROW, m) * k + Size::index(COLUMN, &k.floor_div(&8.into())) * 8 + Size::index(ELEMENT, &8.into());
+        Size::index(ROW, m) * k + Size::index(COLUMN, &k.floor_div(&width)) * &width + Size::index(ELEMENT, &width);
     let elements = |builder: &mut Builder<'_>, node: NodeId| {
         let value = builder.lowering.read(node, &core[node].ty.shape.unflatten(&position));
-        Slot::new(8).assign("elements[element]", value)
+        Slot::new(VECTOR_WIDTH).assign(Variable::new("elements").at_element(), value)
     };
-    let sums = prologue.sums.iter().enumerate().map(|(at, &sum)| {
-        let (terms, total) =
-            (elements(builder, core[sum].args[0]), builder.variable(format!("totals[{at}]"), DType::F32));
+    let mut sums = Vec::new();
+    for (at, &sum) in prologue.sums.iter().enumerate() {
+        sums.push(elements(builder, core[sum].args[0]));
+        let total = builder.variable(Variable::new("totals").index(at), DType::F32);
         builder.lowering.define(sum, total);
-        terms
-    });
-    let sums: Argument = sums.collect();
-    let (rows, length) = (m.as_constant().unwrap_or(0), k.as_constant().unwrap_or(0));
-    fills! {
-        sums, rows,
-        is_computed: true,
-        team: if rows <= 2 { 32 * WARPS } else { 32 },
-        vectors: length / 8,
-        row_stride: length + 32,
-        work: elements(builder, core[dots.nodes[0]].args[0]),
+    }
+    // A prologue's sizes are constants.
+    let rows = m.as_constant().unwrap_or(0) as u32;
+    let length = k.as_constant().unwrap_or(0) as u32;
+    PrologueWork {
+        team: if rows <= 2 { THREADS } else { WARP },
+        vectors: length / VECTOR_WIDTH,
+        elements: rows * (length + PROLOGUE_PADDING),
+        sums,
+        work: elements(builder, core[problem.nodes[0]].args[0]),
     }
 }

@@ -1,29 +1,43 @@
 //! Schedules matmuls and convolutions with their epilogues.
+//!
+//! | Strategy | For |
+//! | --- | --- |
+//! | `tensor_core` | halves and TF32, with any views of the operands and any epilogue |
+//! | `gemv` | halves with few rows, whose time is that of reading the right operand |
+//! | `simt` | any other dtype |
+//! | `cublaslt`, `cudnn` | large plain matmuls and convolutions, where the libraries are installed |
 
 mod cublaslt;
+mod cublaslt_epilogue;
 mod cudnn;
-mod dots;
-mod epilogue;
 mod gemv;
+pub mod matrices;
+mod operand;
 mod simt;
 mod split_k;
 mod tensor_core;
-pub mod tiles;
-pub mod windows;
+pub mod warpgroup;
 
 use std::collections::HashMap;
 
-pub use cublaslt::in_memory;
+pub use cublaslt::strided_operand;
 
-use crate::schedule::{Assumptions, Builder, Job, Task};
+use super::{Builder, Job, Task};
+use crate::cost::{Costs, GEMV_ROWS, MatmulExtents};
+use crate::fuse::MatmulProblem;
+
+/// Symbolic rows fall into four ranges, so that there are no more variants than that. These are samples of each, which
+/// ends at its greatest. The first sample is typical.
+const ROW_RANGES: [&[f64]; 4] =
+    [&[GEMV_ROWS], &[128.0, 64.0, 256.0], &[640.0, 384.0, 1024.0, 1536.0], &[8192.0, 2048.0, 3072.0, 5120.0]];
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum MatmulStrategy {
-    Simt(simt::Variant),
-    Gemv(gemv::Variant),
-    TensorCore(tensor_core::Variant),
+    Simt(simt::SimtConfig),
+    Gemv(gemv::GemvConfig),
+    TensorCore(tensor_core::GemmConfig),
     CublasLt,
-    Cudnn(cudnn::Variant),
+    Cudnn { channels_last: bool },
 }
 
 impl MatmulStrategy {
@@ -36,47 +50,67 @@ impl MatmulStrategy {
 /// The candidates found so far at one set of sizes, by signature. Like layers share them, since they are slow to find.
 pub type CandidateCache = HashMap<u64, Vec<MatmulStrategy>>;
 
-pub fn candidates(job: Job<'_>, cache: &mut CandidateCache) -> Vec<MatmulStrategy> {
-    let others = cache.entry(job.analysis.signature).or_insert_with(|| products(job));
-    let mut cudnn = cudnn::candidates(job).into_iter().map(MatmulStrategy::Cudnn).peekable();
-    let first = cudnn.next_if(|_| cudnn::is_default(job, others));
-    first.into_iter().chain(others.iter().cloned()).chain(cudnn).collect()
+pub fn candidates(job: Job<'_>, problem: &MatmulProblem, cache: &mut CandidateCache) -> Vec<MatmulStrategy> {
+    let as_matmul = cache.entry(job.analysis.signature).or_insert_with(|| match problem.tensor_core_dtype {
+        Some(_) => tensor_core_candidates(job, problem),
+        None => simt_candidates(job, problem),
+    });
+    let mut cudnn = cudnn::candidates(job, problem).into_iter().peekable();
+    let first = cudnn.next_if(|_| cudnn::is_default(job, problem));
+    first.into_iter().chain(as_matmul.iter().cloned()).chain(cudnn).collect()
 }
 
-fn products(job: Job<'_>) -> Vec<MatmulStrategy> {
-    let builder = Builder::new(job, &Assumptions::default());
-    let mut library = cublaslt::is_worthwhile(job).then_some(MatmulStrategy::CublasLt);
-    let Some(dots) = dots::Dots::of(&builder) else {
-        let generated = simt::candidates(job).into_iter().map(MatmulStrategy::Simt);
-        let first = library.take_if(|_| !simt::is_small(job));
-        return first.into_iter().chain(generated).chain(library).collect();
-    };
-    let skinny = gemv::candidates(&builder, &dots);
-    if gemv::prologue(&builder, &dots).is_some() {
-        return skinny.into_iter().map(MatmulStrategy::Gemv).collect();
+fn simt_candidates(job: Job<'_>, problem: &MatmulProblem) -> Vec<MatmulStrategy> {
+    let mut library = cublaslt::is_worthwhile(job, problem).then_some(MatmulStrategy::CublasLt);
+    let first = library.take_if(|_| !simt::is_small(job, problem));
+    first
+        .into_iter()
+        .chain(simt::candidates(job, problem).into_iter().map(MatmulStrategy::Simt))
+        .chain(library)
+        .collect()
+}
+
+fn tensor_core_candidates(job: Job<'_>, problem: &MatmulProblem) -> Vec<MatmulStrategy> {
+    let mut generated: Vec<_> = gemv::candidates(job, problem).into_iter().map(MatmulStrategy::Gemv).collect();
+    if problem.prologue.is_some() {
+        return generated;
     }
-    let (tiled, seconds) = tensor_core::candidates(&builder, &dots);
-    library = library.filter(|_| dots.nodes.len() == 1 && job.fused.core[dots.nodes[0]].ty.dtype == dots.dtype);
-    let first = library.take_if(|_| skinny.is_empty() && cublaslt::is_quicker(&builder, seconds));
-    // A wide product has tiles enough for the whole GPU, and those read the left operand less often.
-    let [_, m, n, _] = dots.typical(job.costs);
-    let is_wide = m > 8.0 && n * dots.nodes.len() as f64 >= 96.0 * f64::from(job.costs.target.multiprocessors);
-    let mut generated: Vec<_> = skinny
-        .iter()
-        .copied()
-        .map(MatmulStrategy::Gemv)
-        .chain(tiled.into_iter().map(MatmulStrategy::TensorCore))
-        .collect();
-    generated.rotate_left(if is_wide { skinny.len() } else { 0 });
+    let gemvs = generated.len();
+    let tiled = tensor_core::candidates(job, problem);
+    generated.extend(tiled.configs.into_iter().map(MatmulStrategy::TensorCore));
+    // A wide matmul has tiles enough for the whole GPU, and those read the left operand less often.
+    let MatmulExtents { m, n, .. } = typical_extents(problem, job.costs);
+    if m > 8.0 && n * problem.nodes.len() as f64 >= f64::from(job.per_multiprocessor(96)) {
+        generated.rotate_left(gemvs);
+    }
+
+    let is_plain =
+        problem.nodes.len() == 1 && Some(job.fused.core[problem.nodes[0]].ty.dtype) == problem.tensor_core_dtype;
+    let mut library = (is_plain && cublaslt::is_worthwhile(job, problem)).then_some(MatmulStrategy::CublasLt);
+    let first = library.take_if(|_| gemvs == 0 && cublaslt::is_quicker(job, problem, tiled.seconds));
     first.into_iter().chain(generated).chain(library).collect()
 }
 
-pub fn build(builder: Builder<'_>, strategy: &MatmulStrategy) -> Vec<Task> {
+pub fn build(builder: Builder<'_>, problem: &MatmulProblem, strategy: &MatmulStrategy) -> Vec<Task> {
     match strategy {
-        MatmulStrategy::Simt(it) => simt::build(builder, it),
-        MatmulStrategy::Gemv(it) => gemv::build(builder, it),
-        MatmulStrategy::TensorCore(it) => tensor_core::build(builder, it),
-        MatmulStrategy::CublasLt => cublaslt::build(|| builder.restarted()),
-        MatmulStrategy::Cudnn(it) => cudnn::build(|| builder.restarted(), *it),
+        MatmulStrategy::Simt(config) => simt::build(builder, problem, config),
+        MatmulStrategy::Gemv(config) => gemv::build(builder, problem, config),
+        MatmulStrategy::TensorCore(config) => tensor_core::build(builder, problem, config),
+        MatmulStrategy::CublasLt => cublaslt::build(builder, problem),
+        MatmulStrategy::Cudnn { channels_last } => cudnn::build(builder, problem, *channels_last),
     }
+}
+
+/// The numbers of rows at which a kernel should do well, the typical one first.
+fn likely_rows(problem: &MatmulProblem, costs: Costs<'_>) -> Vec<f64> {
+    let m = costs.count(&problem.extents.m);
+    if problem.extents.m.symbols().is_empty() {
+        return vec![m];
+    }
+    ROW_RANGES.into_iter().find(|rows| rows.iter().any(|&most| m <= most)).unwrap_or(ROW_RANGES[3]).to_vec()
+}
+
+/// The extents that a kernel is chosen by.
+fn typical_extents(problem: &MatmulProblem, costs: Costs<'_>) -> MatmulExtents<f64> {
+    MatmulExtents { m: likely_rows(problem, costs)[0], ..problem.extents.map(|size| costs.count(size)) }
 }

@@ -1,141 +1,166 @@
-//! Schedules the portable matrix product, which takes any dtype, any view of its operands and any epilogue.
+//! Schedules the matmul without tensor cores, which takes any dtype, any views of its operands and any epilogue.
+//!
+//! A large matmul gets tiles of 64 by 64, with 4 by 4 results to a thread. A smaller one has to find its parallelism in
+//! the inner axis: first among the warps of a block (sliced-K), and then among blocks (split-K).
 
+use super::split_k::Partials;
+use crate::cost::MatmulExtents;
 use crate::dtype::DType;
-use crate::ir::{Core, Kind, NodeId};
+use crate::fuse::MatmulProblem;
+use crate::patterns::matrix_index;
+use crate::scalar::Variable;
 use crate::schedule::analysis::runs_along;
-use crate::schedule::matmul::split_k::Partials;
-use crate::schedule::{Argument, Builder, COLUMN, INNER, Instance, Job, PART, ROW, Skeleton, Slot, Task, fills};
-use crate::size::{Shape, Size};
+use crate::schedule::{Builder, COLUMN, INNER, Instance, Job, PART, ROW, Slot, Task, Template, parameters};
+use crate::size::Size;
 
-/// The steps of the inner axis that are in shared memory at once. Warps that share it have half as many each.
-const DEPTH: u32 = 16;
-/// The fewest steps of the inner axis that are worth a block of their own.
+/// The terms that are in shared memory at once. Warps that share them have half as many each.
+const TILE_K: u32 = 16;
+/// The fewest terms that are worth a block of their own.
 const MIN_SHARE: f64 = 128.0;
-/// Below this many flops a product's time is mostly latency.
+/// Below this many flops a matmul's time is mostly latency.
 const SMALL_FLOPS: f64 = 2.5e8;
 
-/// The product of a fusion, and its extents.
-pub struct Problem {
-    pub node: NodeId,
-    /// `[batch, m, n, k]`.
-    pub extents: [Size; 4],
-    batch_shape: Shape,
-}
-
-impl Problem {
-    pub fn of(job: Job<'_>) -> Problem {
-        let core = &job.fused.core;
-        let mut members = job.fusion.members.iter().map(|member| member.node);
-        let node = members.find(|&node| core[node].kind == Kind::Matmul).expect("a product fusion has a product");
-        let (result, left) = (&core[node].ty.shape, &core[core[node].args[0]].ty.shape);
-        let (batch, matrix) = result.split_at(result.len() - 2);
-        let batch_shape: Shape = batch.iter().collect();
-        let extents = [batch_shape.elements(), matrix[0].clone(), matrix[1].clone(), left[left.len() - 1].clone()];
-        Problem { node, extents, batch_shape }
+parameters! {
+    struct SimtGemm for Template::new("matmul/simt") => {
+        m: Size,
+        n: Size,
+        k: Size,
+        /// The type of the sums.
+        dtype: DType,
+        tile_m: u32,
+        tile_n: u32,
+        tile_k: u32,
+        square: u32,
+        slices: u32,
+        split_k: u32,
+        /// The left one and the right one.
+        operands: Vec<SimtOperand>,
+        /// Does the rest of the fusion with `result`, at `row` and `column`.
+        epilogue: Slot,
     }
 
-    pub fn flops(&self) -> Size {
-        self.extents.iter().product::<Size>() * 2
-    }
-
-    /// The two operands, each with its index at an arbitrary [`PART`], [`ROW`], [`COLUMN`] and [`INNER`].
-    pub fn operands(&self, core: &Core) -> [(NodeId, Vec<Size>); 2] {
-        let [batch, row, column, inner] = self.point();
-        let at = |a: &Size, b: &Size| [self.batch_shape.unflatten(&batch), vec![a.clone(), b.clone()]].concat();
-        [(core[self.node].args[0], at(&row, &inner)), (core[self.node].args[1], at(&inner, &column))]
-    }
-
-    fn point(&self) -> [Size; 4] {
-        std::array::from_fn(|at| Size::index([PART, ROW, COLUMN, INNER][at], &self.extents[at]))
-    }
-
-    fn blocks(&self, variant: &Variant) -> Size {
-        let ([batch, m, n, _], [rows, columns]) = (&self.extents, variant.sides().map(Size::from));
-        batch * m.ceil_div(&rows) * n.ceil_div(&columns) * variant.splits
+    struct SimtOperand => {
+        /// Its array in shared memory.
+        tile: Variable,
+        /// Its rows or its columns in a tile.
+        side: u32,
+        /// Whether adjacent threads should load along the inner axis.
+        is_along_inner: bool,
+        /// Sets `value` to its element at `inner`, and `row` or `column`.
+        work: Slot,
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Variant {
+pub struct SimtConfig {
     /// The side of the square of results that a thread computes.
     square: u32,
     /// The warps that share the inner axis of a small tile, or 1 if a square of threads has a large one.
     slices: u32,
     /// The blocks that share it.
-    splits: u32,
+    split_k: u32,
 }
 
-impl Variant {
-    /// The threads down a tile and across it.
-    fn grid(&self) -> [u32; 2] {
-        if self.slices > 1 { [8, 4] } else { [16, 16] }
+impl SimtConfig {
+    const fn new(square: u32, slices: u32) -> SimtConfig {
+        SimtConfig { square, slices, split_k: 1 }
     }
 
-    fn sides(&self) -> [u32; 2] {
-        self.grid().map(|threads| threads * self.square)
+    fn tile_m(&self) -> u32 {
+        self.square * if self.slices > 1 { 8 } else { 16 }
+    }
+
+    fn tile_n(&self) -> u32 {
+        self.square * if self.slices > 1 { 4 } else { 16 }
+    }
+
+    fn threads(&self) -> u32 {
+        self.tile_m() * self.tile_n() / self.square.pow(2) * self.slices
+    }
+
+    fn blocks(&self, problem: &MatmulProblem) -> Size {
+        let MatmulExtents { batch, m, n, .. } = &problem.extents;
+        batch * m.ceil_div(&self.tile_m().into()) * n.ceil_div(&self.tile_n().into()) * self.split_k
     }
 }
 
 /// Whether this kernel is likely to be quicker than a library's and an epilogue after it.
-pub fn is_small(job: Job<'_>) -> bool {
-    let problem = Problem::of(job);
-    let blocks = job.costs.count(&problem.blocks(&Variant { square: 4, slices: 16, splits: 1 }));
-    job.fused.core[problem.node].ty.dtype == DType::F32
+pub fn is_small(job: Job<'_>, problem: &MatmulProblem) -> bool {
+    job.fused.core[problem.nodes[0]].ty.dtype == DType::F32
         && job.costs.count(&problem.flops()) < SMALL_FLOPS
-        && blocks <= f64::from(job.costs.target.multiprocessors)
+        && job.costs.count(&SimtConfig::new(4, 16).blocks(problem)) <= f64::from(job.costs.target.multiprocessors)
 }
 
-/// A larger tile reuses more of what it loads, but may idle the GPU. Then warps share the inner axis, and then blocks.
-pub fn candidates(job: Job<'_>) -> Vec<Variant> {
-    let (problem, multiprocessors) = (Problem::of(job), f64::from(job.costs.target.multiprocessors));
-    let variant = |(square, slices)| Variant { square, slices, splits: 1 };
-    let blocks = |tile| job.costs.count(&problem.blocks(&variant(tile)));
-    let inner = job.costs.count(&problem.extents[3]);
+/// A larger tile reuses more of what it loads, but may idle the GPU.
+pub fn candidates(job: Job<'_>, problem: &MatmulProblem) -> Vec<SimtConfig> {
     // Every warp's sums must fit in shared memory.
-    let slices = if job.fused.core[problem.node].ty.dtype.bytes() > 4 { 8 } else { 16 };
-    let [large, medium, small, tiny] = [(4, 1), (2, 1), (4, slices), (4, slices / 2)];
-    let order = match () {
-        _ if blocks(large) >= multiprocessors && blocks(medium) > blocks(large) => [large, medium, tiny],
-        _ if inner < f64::from(4 * DEPTH) => [medium, large, tiny],
-        _ if blocks(small) <= 2.0 * multiprocessors => [small, tiny, medium],
-        _ => [tiny, medium, large],
+    let slices = if job.fused.core[problem.nodes[0]].ty.dtype.bytes() > 4 { 8 } else { 16 };
+    let large = SimtConfig::new(4, 1);
+    let medium = SimtConfig::new(2, 1);
+    let sliced = SimtConfig::new(4, slices);
+    let half_sliced = SimtConfig::new(4, slices / 2);
+
+    let multiprocessors = f64::from(job.costs.target.multiprocessors);
+    let blocks = |config: SimtConfig| job.costs.count(&config.blocks(problem));
+    let k = job.costs.count(&problem.extents.k);
+    let unsplit = match () {
+        _ if blocks(large) >= multiprocessors && blocks(medium) > blocks(large) => [large, medium, half_sliced],
+        _ if k < f64::from(4 * TILE_K) => [medium, large, half_sliced],
+        _ if blocks(sliced) <= 2.0 * multiprocessors => [sliced, half_sliced, medium],
+        _ => [half_sliced, medium, large],
     };
-    let pays =
-        |&splits: &u32| (blocks(small) / multiprocessors / 2.0).max(MIN_SHARE / inner) * f64::from(splits) <= 1.0;
-    let split = [64, 16, 4].iter().copied().find(pays).filter(|_| inner >= 8.0 * MIN_SHARE);
-    split.map(|splits| Variant { splits, ..variant(small) }).into_iter().chain(order.map(variant)).collect()
+    let pays = |&splits: &u32| (blocks(sliced) / multiprocessors / 2.0).max(MIN_SHARE / k) * f64::from(splits) <= 1.0;
+    let split_k = [64, 16, 4].into_iter().find(pays).filter(|_| k >= 8.0 * MIN_SHARE);
+    split_k.map(|split_k| SimtConfig { split_k, ..sliced }).into_iter().chain(unsplit).collect()
 }
 
-pub fn build(mut builder: Builder<'_>, variant: &Variant) -> Vec<Task> {
-    let (&Variant { square, slices, splits }, [down, across]) = (variant, variant.grid());
-    let problem = Problem::of(builder.job);
-    let hints = builder.core().interface.hints();
-    let names = [["a", "row", "top", "m"], ["b", "column", "left", "n"]];
-    let operands = problem.operands(builder.core()).into_iter().zip(names).zip(variant.sides());
-    let operands = operands.map(|(((node, index), names), side)| {
-        let (value, [tile, axis, corner, extent]) = (builder.lowering.read(node, &index), names);
-        let inner_is_fastest = runs_along(&builder.lowering.body[value].expr, INNER, &hints);
-        fills! { tile, side, axis, corner, extent, inner_is_fastest, work: Slot::new(1).assign("element", value) }
-    });
-    let operands: Argument = operands.collect();
-    let ([part, row, column, _], [batch, m, n, k]) = (problem.point(), &problem.extents);
-    let (element, position) = (builder.core()[problem.node].ty.dtype.computed_as(), (part * m + row) * n + column);
-    let partials = Partials::new(element, splits, batch * m * n);
-    let epilogue = match &partials {
-        None => Slot::new(1).store(builder.stores_at(&position)),
+pub fn build(mut builder: Builder<'_>, problem: &MatmulProblem, config: &SimtConfig) -> Vec<Task> {
+    let job = builder.job;
+    let core = builder.core();
+    let matmul = problem.nodes[0];
+    let hints = core.interface.hints();
+    let mut operand = |position: usize, [row, column]: [_; 2], tile, side| {
+        let node = core[matmul].args[position];
+        let value = builder.lowering.read(node, &matrix_index(&core[node].ty.shape, row, column));
+        let is_along_inner = runs_along(&builder.lowering.body[value].expr, INNER, &hints);
+        let work = Slot::new(1).assign(Variable::new("value"), value);
+        SimtOperand { tile: Variable::new(tile), side, is_along_inner, work }
+    };
+    let operands =
+        vec![operand(0, [ROW, INNER], "a", config.tile_m()), operand(1, [INNER, COLUMN], "b", config.tile_n())];
+
+    let MatmulExtents { batch, m, n, k } = problem.extents.clone();
+    let dtype = core[matmul].ty.dtype.computed_as();
+    let position = (Size::index(PART, &batch) * &m + Size::index(ROW, &m)) * &n + Size::index(COLUMN, &n);
+    let partials = Partials::new(problem, dtype, config.split_k);
+    let stores = match &partials {
+        None => {
+            builder.products = vec![builder.variable(Variable::new("result"), core[matmul].ty.dtype)];
+            builder.stores_at(&position)
+        }
         Some(partials) => {
-            let sum = builder.variable("product", element);
-            builder.lowering.computed.insert(problem.node);
-            Slot::new(1).store([partials.store(&mut builder, problem.node, &position, sum)])
+            let sum = builder.variable(Variable::new("result"), dtype);
+            builder.lowering.computed.insert(matmul);
+            vec![partials.store(&mut builder, matmul, &position, sum)]
         }
     };
-
-    let (threads, depth) = (down * across * slices, DEPTH.max(DEPTH / 2 * slices));
-    let fills = fills! { m, n, k, square, down, across, operands, epilogue, element, depth, slices, splits };
-    let filled = Instance { pointwise: splits == 1, ..Instance::new("matmul/simt", fills) };
-    let (summing, job) = (partials.map(|it| it.summing(builder.restarted(), &[problem.node])), builder.job);
-    let blocks = problem.blocks(variant);
+    let parameters = SimtGemm {
+        m,
+        n,
+        k,
+        dtype,
+        tile_m: config.tile_m(),
+        tile_n: config.tile_n(),
+        tile_k: TILE_K.max(TILE_K / 2 * config.slices),
+        square: config.square,
+        slices: config.slices,
+        split_k: config.split_k,
+        operands,
+        epilogue: Slot::new(1).store(stores),
+    };
+    let instance = Instance { pointwise: partials.is_none(), ..Instance::of(parameters) };
+    let reduction = partials.map(|partials| partials.reduction(builder.restarted()));
     builder.flops = problem.flops();
-    let task = builder.finish(Skeleton::Instance(filled), blocks, threads, &job.fusion.domain.rows);
-    [task].into_iter().chain(summing).collect()
+    let task = builder.finish(instance, config.blocks(problem), config.threads(), &job.fusion.domain.rows);
+    [task].into_iter().chain(reduction).collect()
 }

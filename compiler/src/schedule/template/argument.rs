@@ -143,8 +143,8 @@ macro_rules! parameters {
         }
 
         impl From<$name> for $crate::schedule::Arguments {
-            fn from(parameters: $name) -> Self {
-                vec![$((stringify!($field), parameters.$field.into()),)*]
+            fn from($name { $($field,)* }: $name) -> Self {
+                vec![$((stringify!($field), $field.into()),)*]
             }
         }
 

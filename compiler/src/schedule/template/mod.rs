@@ -137,6 +137,13 @@ impl Instance {
         }
     }
 
+    /// The same for a template that extends another, whose variables are `base`.
+    pub fn extending(base: impl Into<Arguments>, parameters: impl Parameters) -> Instance {
+        let mut instance = Instance::of(parameters);
+        instance.arguments.extend(base.into());
+        instance
+    }
+
     /// TRANSITIONAL
     pub fn new(name: &'static str, arguments: Arguments) -> Instance {
         let template = Template {

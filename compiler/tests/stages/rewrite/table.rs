@@ -11,8 +11,9 @@ use symfuse_compiler::dtype::DType::{self, *};
 use symfuse_compiler::graph::Graph;
 use symfuse_compiler::ir::{Core, Init, Source};
 use symfuse_compiler::options::Options;
+use symfuse_compiler::passes::{self, Prepacked};
 use symfuse_compiler::reference::evaluate;
-use symfuse_compiler::rewrite::{Rewrites, Split, rewrite, rule_names, split};
+use symfuse_compiler::rewrite::{Rewrites, rewrite, rule_names};
 use symfuse_compiler::size::{Size, Sizes};
 use symfuse_compiler::target::Target;
 
@@ -139,8 +140,8 @@ impl Judge {
         let costs = Costs { target: &target, sizes: &core.interface.hints(), options: &options };
         let mut simplify = |core: &Core| rewrite(core, costs, &mut self.rewrites).unwrap();
         let rewritten = simplify(&core);
-        let whole = Split { run: simplify(&differentiate(&rewritten).unwrap()), ahead: None };
-        let Split { run, ahead } = split(whole, costs).unwrap();
+        let whole = simplify(&differentiate(&rewritten).unwrap());
+        let Prepacked { run, once } = passes::run(whole, costs).unwrap();
         let core = differentiate(&core).unwrap();
         for sizes in runs {
             let outputs = |core: &Core, sources: &[Array]| evaluate(core, sizes, sources).unwrap().outputs;
@@ -151,7 +152,7 @@ impl Judge {
                 assert!(strict, "{label}");
                 continue;
             };
-            sources.extend(ahead.iter().flat_map(|ahead| outputs(ahead, &sources)).collect::<Vec<_>>());
+            sources.extend(once.iter().flat_map(|once| outputs(once, &sources)).collect::<Vec<_>>());
             let got = outputs(&run, &sources).remove(0);
             let pairs = got.scalars().zip(wanted.scalars()).map(|(a, b)| (a.number().to_f64(), b.number().to_f64()));
             let largest = wanted.scalars().map(|it| it.number().to_f64().abs()).fold(0.0, f64::max);

@@ -1,0 +1,180 @@
+//! The time of a matmul, in as much detail as each stage knows.
+//!
+//! | Known | Estimate | Asked by |
+//! | --- | --- | --- |
+//! | the type of the operands | [`Costs::matmul_peak`] | the roofline of `explain` and `profile` |
+//! | | [`Costs::matmul_speedup`] | rewriting, and the planner's streams |
+//! | how they lie in memory | [`Costs::matmul_seconds`] | alignment |
+//! | the tile | [`Costs::tiled_matmul_seconds`] | scheduling |
+//! | the time of the best tile | [`Costs::cublaslt_seconds`] | scheduling |
+
+use super::{Costs, Work};
+use crate::dtype::DType;
+
+/// With no more rows than this a matmul is a GEMV: it takes as long as reading its right operand.
+pub const GEMV_ROWS: f64 = 32.0;
+/// The additions that take as long as moving an element by itself.
+pub const ELEMENT_FLOPS: f64 = 96.0;
+/// Those that take as long as moving it in a vector whose address has to be computed.
+const VECTOR_FLOPS: f64 = 16.0;
+/// The share of the tensor cores' peak that a large matmul with aligned rows reaches.
+const ALIGNED_SHARE: f64 = 0.7;
+/// The share that cuBLASLt reaches without them.
+const UNALIGNED_SHARE: f64 = 0.08;
+/// The rows and the columns of a large tile.
+const LARGE_TILE: [f64; 2] = [128.0, 256.0];
+
+/// The sizes of a batch of matmuls of `[m, k]` and `[k, n]`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct MatmulExtents<N> {
+    /// The number of matmuls.
+    pub batch: N,
+    /// The rows of each result.
+    pub m: N,
+    /// Its columns.
+    pub n: N,
+    /// The terms in each of its sums.
+    pub k: N,
+}
+
+impl<N> MatmulExtents<N> {
+    /// `[batch, m, n, k]`.
+    pub fn all(&self) -> [&N; 4] {
+        [&self.batch, &self.m, &self.n, &self.k]
+    }
+
+    /// The same extents, each changed.
+    pub fn map<M>(&self, change: impl Fn(&N) -> M) -> MatmulExtents<M> {
+        MatmulExtents { batch: change(&self.batch), m: change(&self.m), n: change(&self.n), k: change(&self.k) }
+    }
+}
+
+impl MatmulExtents<f64> {
+    /// The arithmetic. A multiply-add counts 2.
+    pub fn flops(&self) -> f64 {
+        2.0 * self.batch * self.m * self.n * self.k
+    }
+}
+
+/// The widest unit in which an operand can be copied to shared memory, from the quickest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Alignment {
+    /// Aligned rows, a stride apart.
+    Rows,
+    /// Aligned vectors, each wherever it is. A convolution's windows lie so.
+    Vectors,
+    /// Single elements.
+    Elements,
+}
+
+/// A tensor-core kernel, as far as its time depends on it.
+pub struct TiledMatmul {
+    /// The sizes of each matmul.
+    pub extents: MatmulExtents<f64>,
+    /// The matmuls that share the left operand, and so the columns of a tile.
+    pub matmuls: f64,
+    /// The rows of a tile.
+    pub tile_m: f64,
+    /// Its columns.
+    pub tile_n: f64,
+    /// The terms in a stage of the pipeline.
+    pub tile_k: f64,
+    /// The blocks that share each load of the right operand.
+    pub cluster: f64,
+    /// The blocks that share each sum.
+    pub split_k: f64,
+    /// The blocks on a multiprocessor.
+    pub resident: f64,
+    /// Whether one tile's epilogue runs during another's main loop.
+    pub overlaps_epilogue: bool,
+    /// The cycles that the producer warps take to load a stage's part of one row on the left, and of one column on the right.
+    pub line_cycles: [f64; 2],
+    /// The instructions that the epilogue has for each result.
+    pub epilogue_instructions: f64,
+}
+
+impl Costs<'_> {
+    /// The most operations a second that a matmul of `operands` can reach, in a generated kernel or `by_library`.
+    pub fn matmul_peak(&self, operands: DType, by_library: bool) -> f64 {
+        let architecture = self.target.architecture();
+        let ratio = match operands {
+            DType::F64 if by_library => architecture.library_f64_ratio,
+            DType::F64 => architecture.f64_ratio,
+            DType::F32 if self.allows_tf32() => architecture.tensor_core_ratio / 2.0,
+            half if half.is_half() && (by_library || self.target.has_tensor_cores()) => architecture.tensor_core_ratio,
+            _ => 1.0,
+        };
+        ratio * self.target.flops
+    }
+
+    /// The seconds of a tensor-core matmul whose operands have these `alignments`, less the traffic that it has in any
+    /// case. If the operands `suit_library`, that is what takes over the ones that lie in single elements.
+    pub fn matmul_seconds(
+        &self,
+        extents: &MatmulExtents<f64>,
+        operands: DType,
+        alignments: [Alignment; 2],
+        suit_library: bool,
+    ) -> f64 {
+        let MatmulExtents { batch, m, n, k } = *extents;
+        let at_peak = extents.flops() / self.matmul_peak(operands, false);
+        if suit_library && alignments.contains(&Alignment::Elements) {
+            let traffic = Work { bytes: operands.bytes() as f64 * batch * (m + n) * k, ..Work::default() };
+            return at_peak / UNALIGNED_SHARE + self.seconds(traffic);
+        }
+        let [left, right] = alignments.map(|alignment| match alignment {
+            Alignment::Rows => 0.0,
+            Alignment::Vectors => VECTOR_FLOPS,
+            Alignment::Elements => ELEMENT_FLOPS,
+        });
+        // Each tile loads its part of both operands.
+        let loading = batch * k * (left * m * (n / LARGE_TILE[1]).ceil() + right * n * (m / LARGE_TILE[0]).ceil());
+        at_peak / ALIGNED_SHARE + self.seconds(Work { flops: loading, ..Work::default() })
+    }
+
+    /// The seconds of a tensor-core kernel, from the cycles of one tile and the waves of tiles.
+    pub fn tiled_matmul_seconds(&self, kernel: &TiledMatmul) -> f64 {
+        let TiledMatmul { extents, matmuls, tile_m, tile_n, cluster, split_k, .. } = *kernel;
+        let MatmulExtents { batch, m, n, k } = extents;
+        let calibration = &self.target.architecture().calibration;
+        let tiles = batch * (m / tile_m / cluster).ceil() * cluster * (n * matmuls / tile_n).ceil() * split_k;
+        let waves = (tiles / f64::from(self.target.multiprocessors)).ceil();
+
+        // Shared memory is the bound. It moves a line of 128 bytes in a cycle: each once to fill a stage, and again for
+        // every 64 rows.
+        let multiply = tile_m + tile_n + tile_m / 64.0 * (64.0 + tile_n);
+        let from_l2 = (tile_m + tile_n / cluster) * 128.0 / calibration.l2_bytes_per_cycle;
+        let producers = if waves > 1.0 { kernel.resident } else { 1.0 };
+        let load = from_l2.max((tile_m * kernel.line_cycles[0] + tile_n * kernel.line_cycles[1]) / producers);
+        let main_loop = (k / split_k / kernel.tile_k).ceil() * (multiply.max(load) + 0.15 * multiply.min(load));
+
+        let per_result = if split_k > 1.0 { 4.0 } else { 4.0 + kernel.epilogue_instructions / matmuls };
+        let instructions = tile_m * tile_n * per_result;
+        let cycles = if kernel.overlaps_epilogue {
+            let epilogue = 600.0 + instructions / 64.0;
+            main_loop + epilogue + (waves - 1.0) * main_loop.max((main_loop + epilogue) / 2.0)
+        } else {
+            waves * (main_loop + (1500.0 + instructions / 56.0))
+        };
+        // Each partial sum of a split-K is written, and read by a second kernel.
+        let reduction = 2.5 * self.launch() + 8.0 * split_k * batch * m * n * matmuls / self.target.bandwidth;
+        cycles / calibration.clock + if split_k > 1.0 { reduction } else { 0.0 }
+    }
+
+    /// The seconds that cuBLASLt takes for a matmul on which the best generated kernel spends `generated`.
+    pub fn cublaslt_seconds(&self, extents: &MatmulExtents<f64>, operands: DType, generated: f64) -> f64 {
+        /// Its time as a share of a generated kernel's, and its own overhead.
+        const SHARE: f64 = 0.94;
+        const OVERHEAD: f64 = 2e-6;
+        /// From this many flops on, it has a tile to suit any shape.
+        const LARGE_FLOPS: f64 = 8e9;
+
+        let is_large = extents.flops() >= LARGE_FLOPS && operands.is_half();
+        let peak_share = self.target.architecture().calibration.library_peak_share.filter(|_| is_large);
+        let at_best = peak_share.map_or(f64::INFINITY, |share| {
+            let storing = extents.batch * extents.m * extents.n / self.target.bandwidth;
+            2.0 * OVERHEAD + extents.flops() / (share * self.matmul_peak(operands, true)) + storing
+        });
+        at_best.min(OVERHEAD + SHARE * generated)
+    }
+}

@@ -1,0 +1,115 @@
+//! The one model of time that rewriting, fusion and planning all consult: a roofline with a price on each launch.
+
+mod matmul;
+
+use std::ops::Add;
+
+pub use matmul::{Alignment, ELEMENT_FLOPS, GEMV_ROWS, MatmulExtents, TiledMatmul};
+
+use crate::dtype::DType;
+use crate::options::Options;
+use crate::size::{Size, Sizes};
+use crate::target::{InstructionFamily, Target};
+
+/// The seconds that a launch adds to a CUDA graph.
+pub const LAUNCH: f64 = 1e-6;
+
+/// What some part of a program asks of the GPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Work {
+    /// Traffic to and from device memory.
+    pub bytes: f64,
+    /// Arithmetic, in additions.
+    pub flops: f64,
+    /// Kernels and library calls.
+    pub launches: f64,
+}
+
+impl Add for Work {
+    type Output = Work;
+
+    fn add(self, other: Work) -> Work {
+        Work {
+            bytes: self.bytes + other.bytes,
+            flops: self.flops + other.flops,
+            launches: self.launches + other.launches,
+        }
+    }
+}
+
+/// Prices work on one GPU at one set of sizes.
+#[derive(Clone, Copy)]
+pub struct Costs<'a> {
+    /// The GPU.
+    pub target: &'a Target,
+    /// The sizes: their hints before they are bound.
+    pub sizes: &'a Sizes,
+    /// What the user allows.
+    pub options: &'a Options,
+}
+
+/// One of NVIDIA's optional libraries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Library {
+    /// cuBLASLt.
+    CublasLt,
+    /// cuDNN.
+    Cudnn,
+    /// cuSOLVER and cuBLAS.
+    Cusolver,
+}
+
+impl Costs<'_> {
+    /// The value of `size`, where one that cannot be evaluated counts as enormous.
+    pub fn count(&self, size: &Size) -> f64 {
+        size.eval(self.sizes).unwrap_or(i64::MAX).max(0) as f64
+    }
+
+    /// The bytes in `elements` of `dtype`.
+    pub fn bytes(&self, dtype: DType, elements: &Size) -> f64 {
+        self.count(elements) * dtype.bytes() as f64
+    }
+
+    /// Whether `library` is installed, and allowed.
+    pub fn may_call(&self, library: Library) -> bool {
+        let is_installed = match library {
+            Library::CublasLt => self.target.cublaslt,
+            Library::Cudnn => self.target.cudnn,
+            Library::Cusolver => self.target.cusolver,
+        };
+        is_installed && self.options.libraries
+    }
+
+    /// The seconds that a launch adds to a CUDA graph.
+    pub fn launch(&self) -> f64 {
+        self.target.architecture().calibration.launch_seconds
+    }
+
+    /// How generated kernels multiply matrices of `operands` on the tensor cores, if they can and may.
+    pub fn instruction_family(&self, operands: DType) -> Option<InstructionFamily> {
+        self.target.instruction_family(operands).filter(|_| operands != DType::F32 || self.allows_tf32())
+    }
+
+    /// Whether matmuls of `f32` may run on the tensor cores, as TF32.
+    pub fn allows_tf32(&self) -> bool {
+        self.options.tf32 && self.target.tf32 && self.target.instruction_family(DType::F32).is_some()
+    }
+
+    /// About how much faster a product of halves is than one of `f32`.
+    pub fn half_speedup(&self) -> f64 {
+        if self.target.has_tensor_cores() { 8.0 } else { 1.0 }
+    }
+
+    /// The seconds that `work` takes with the whole GPU at its disposal.
+    pub fn seconds(&self, work: Work) -> f64 {
+        self.seconds_on(work, f64::INFINITY)
+    }
+
+    /// The seconds that `work` takes when it can occupy no more than `threads`.
+    pub fn seconds_on(&self, work: Work, threads: f64) -> f64 {
+        // Peak arithmetic counts a multiply-add as two, and half of the GPU's threads are enough to reach either peak.
+        let busy = (work.bytes / self.target.bandwidth).max(2.0 * work.flops / self.target.flops);
+        let share = (2.0 * threads / self.target.threads() as f64).clamp(1e-6, 1.0);
+        work.launches * self.launch() + busy / share
+    }
+}

@@ -1,0 +1,62 @@
+//! A matmul whose operands might gain by being aligned.
+
+use super::operand::ViewedOperand;
+use crate::cost::{Alignment, Costs, GEMV_ROWS, Library, MatmulExtents};
+use crate::ir::{Core, Kind, NodeId};
+use crate::patterns::{tensor_core_dtype, unrolled_length};
+use crate::target::InstructionFamily;
+
+#[derive(Clone)]
+pub struct AlignableMatmul {
+    /// The left one and the right one.
+    pub operands: [ViewedOperand; 2],
+}
+
+impl AlignableMatmul {
+    /// The node `id`, if it is a matmul for the tensor cores whose rows have known lengths.
+    pub fn of(core: &Core, id: NodeId, costs: Costs<'_>) -> Option<AlignableMatmul> {
+        let (Kind::Matmul, &[left, right]) = (&core[id].kind, &core[id].args[..]) else { return None };
+        let dtype = tensor_core_dtype(core, id, costs)?;
+        let operands = [ViewedOperand::of(core, left, dtype, false)?, ViewedOperand::of(core, right, dtype, true)?];
+        let is_alignable = |operand: &ViewedOperand| {
+            // A symbolic length may well be aligned when it is known, and cuBLASLt is then quick as it is.
+            let is_known =
+                operand.contiguous_axis().is_none_or(|axis| operand.view.shape[axis].as_constant().is_some());
+            is_known && operand.view.shape.iter().chain(operand.stored.shape.iter()).all(|size| *size != 0)
+        };
+        // The reductions that need a thin matmul of plain matrices compute it themselves.
+        let is_thin = unrolled_length(core, id).is_some() && operands.iter().all(|operand| operand.layout().is_some());
+        (operands.iter().all(is_alignable) && !is_thin).then_some(AlignableMatmul { operands })
+    }
+
+    /// The length of the inner axis, unless it is symbolic.
+    pub fn k(&self) -> Option<i64> {
+        self.operands[0].view.shape.last()?.as_constant()
+    }
+
+    fn extents(&self, costs: Costs<'_>) -> MatmulExtents<f64> {
+        let [left, right] = &self.operands;
+        let shape = &left.view.shape;
+        MatmulExtents {
+            batch: costs.count(&shape[..left.outer()].iter().product()),
+            m: costs.count(&shape[left.outer()]),
+            n: costs.count(&right.view.shape[right.outer()]),
+            k: costs.count(&shape[left.inner()]),
+        }
+    }
+
+    /// How each operand lies.
+    pub fn alignments(&self, costs: Costs<'_>) -> [Alignment; 2] {
+        // TMA gives zeros past the end of a row, but a GEMV does not use it.
+        let family = costs.instruction_family(self.operands[0].stored.dtype);
+        let zero_fills = family.is_some_and(InstructionFamily::has_tma) && self.extents(costs).m > GEMV_ROWS;
+        self.operands.each_ref().map(|operand| operand.alignment(zero_fills))
+    }
+
+    /// The seconds that it takes if its operands have these `alignments`, less the traffic that it has in any case.
+    pub fn seconds(&self, alignments: [Alignment; 2], costs: Costs<'_>) -> f64 {
+        let is_plain = |operand: &ViewedOperand| operand.view.mask.is_empty() && operand.contiguous_axis().is_some();
+        let suit_library = costs.may_call(Library::CublasLt) && self.operands.iter().all(is_plain);
+        costs.matmul_seconds(&self.extents(costs), self.operands[0].stored.dtype, alignments, suit_library)
+    }
+}

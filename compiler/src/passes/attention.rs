@@ -1,0 +1,150 @@
+//! The passes that prepare attention for the flash-attention kernels, or decompose it where none takes it.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::Graph;
+use super::channels_last::argsort;
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::ir::{Core, Kind, NodeId, OriginId, View};
+use crate::patterns::recomputed_probabilities;
+use crate::scalar::Func;
+use crate::size::Var;
+
+fn is_attention(kind: &Kind) -> bool {
+    matches!(kind, Kind::Attention(_))
+}
+
+/// In an attention's gradient, turns `x @ probabilities` into `(probabilities.T @ x.T).T`, the form that the kernels take.
+pub fn put_probabilities_on_the_left(graph: &Graph<'_>) -> Result<Option<Core>> {
+    if !graph.has(is_attention) {
+        return Ok(None);
+    }
+    let is_recomputed = recomputed_probabilities(&graph.core);
+    let flipped = graph.core.transform(|new, node, args| {
+        if node.kind != Kind::Matmul || is_recomputed[node.args[0].index()] || !is_recomputed[node.args[1].index()] {
+            return new.add(node.kind.clone(), args, node.origin);
+        }
+        let operands = [new.builder(node.origin).transpose(args[1])?, new.builder(node.origin).transpose(args[0])?];
+        let matmul = new.add(node.kind.clone(), &operands, node.origin)?;
+        new.builder(node.origin).transpose(matmul)
+    });
+    flipped.map(Some)
+}
+
+/// Replaces each attention that no kernel takes by a softmax and a matmul.
+pub fn decompose_unmatched(graph: &Graph<'_>) -> Result<Option<Core>> {
+    let core = &graph.core;
+    let options = graph.costs.options;
+    // A probability that is rounded to 0, or is in an empty tile, makes something else of an infinite value.
+    let is_kept = |id: NodeId| options.fuse && !options.strict && graph.flash_attentions().0.contains_key(&id);
+    if core.ids().all(|id| !is_attention(&core[id].kind) || is_kept(id)) {
+        return Ok(None);
+    }
+    core.with_plain_attention(!options.strict, is_kept).map(Some)
+}
+
+/// How the tensor cores want one operand of a flash attention.
+#[derive(Clone, Copy)]
+struct HeadLayout {
+    half: DType,
+    /// Whether a head runs down the operand's columns, as in `k.T`.
+    is_transposed: bool,
+}
+
+/// Copies the queries, keys and values whose heads are not contiguous in memory.
+///
+/// The copy takes in whatever computes the operand, so keys that are transposed and then scaled are never stored
+/// transposed.
+pub fn make_heads_contiguous(graph: &Graph<'_>) -> Result<Option<Core>> {
+    let mut layouts = BTreeMap::new();
+    for (&end, flash) in &graph.flash_attentions().0 {
+        let Some(half) = flash.half else { continue };
+        for score in &flash.scores {
+            layouts.insert((score.node, 0), HeadLayout { half, is_transposed: false });
+            layouts.insert((score.node, 1), HeadLayout { half, is_transposed: true });
+        }
+        layouts.insert((end, 1), HeadLayout { half, is_transposed: false });
+    }
+    let core = &graph.core;
+    layouts.retain(|&(id, position), layout| !has_contiguous_heads(core, core[id].args[position], *layout));
+    if layouts.is_empty() {
+        return Ok(None);
+    }
+    let laid_out = core.transform_by_id(|new, id, args| {
+        let mut args = args.to_vec();
+        for (position, arg) in args.iter_mut().enumerate() {
+            if let Some(&layout) = layouts.get(&(id, position)) {
+                *arg = add_contiguous_heads(new, *arg, layout, core[id].origin)?;
+            }
+        }
+        new.add(core[id].kind.clone(), &args, core[id].origin)
+    });
+    laid_out.map(Some)
+}
+
+/// Whether the heads of `operand` are contiguous in the half that it views or widens.
+fn has_contiguous_heads(core: &Core, mut operand: NodeId, layout: HeadLayout) -> bool {
+    let mut index = core[operand].ty.shape.indices();
+    let head = Var::new(index.len() - 1 - usize::from(layout.is_transposed));
+    loop {
+        match &core[operand].kind {
+            Kind::View(view) => index = view.index.iter().map(|at| at.at(&index)).collect(),
+            _ if core[operand].ty.dtype.is_half() => break,
+            _ => {}
+        }
+        operand = core[operand].args[0];
+    }
+    core[operand].ty.shape.flatten(&index).split_off(head).is_some_and(|(_, stride)| stride == 1)
+}
+
+fn add_contiguous_heads(core: &mut Core, operand: NodeId, layout: HeadLayout, origin: OriginId) -> Result<NodeId> {
+    let dtype = core[operand].ty.dtype;
+    let transpose = |core: &mut Core, x| if layout.is_transposed { core.builder(origin).transpose(x) } else { Ok(x) };
+    let heads_last = transpose(core, operand)?;
+    let store = if dtype == layout.half { Func::Copy } else { Func::Cast(layout.half) };
+    let copy = core.add(Kind::Map(store), &[heads_last], origin)?;
+    let restored = transpose(core, copy)?;
+    core.builder(origin).cast(restored, dtype)
+}
+
+/// Stores an attention's result with its heads side by side, where the matmul after it could not otherwise use strides.
+///
+/// `[batch, heads, queries, d]` read as `[batch * queries, heads * d]` has none. The copy into `[batch, queries, heads, d]`
+/// costs nothing, since it becomes the attention's epilogue.
+pub fn merge_heads_in_epilogue(graph: &Graph<'_>) -> Result<Option<Core>> {
+    let core = &graph.core;
+    let mut orders = HashMap::new();
+    for &operand in core.nodes().iter().filter(|node| node.kind == Kind::Matmul).flat_map(|node| &node.args) {
+        if let (Kind::View(view), &[result]) = (&core[operand].kind, &core[operand].args[..])
+            && let Kind::TupleElement(0, _) = core[result].kind
+            && is_attention(&core[core[result].args[0]].kind)
+        {
+            orders.extend(strided_order(core, result, view).map(|order| (result, order)));
+        }
+    }
+    if orders.is_empty() {
+        return Ok(None);
+    }
+    let laid_out = core.transform_by_id(|new, id, args| {
+        let origin = core[id].origin;
+        let added = new.add(core[id].kind.clone(), args, origin)?;
+        let Some(order) = orders.get(&id) else { return Ok(added) };
+        let permuted = new.builder(origin).permute(added, order)?;
+        let copy = new.builder(origin).copy(permuted)?;
+        new.builder(origin).permute(copy, &argsort(order))
+    });
+    laid_out.map(Some)
+}
+
+/// An order of the axes of `result` in which `view` of it has strides, unless it has them already. The queries move outwards.
+fn strided_order(core: &Core, result: NodeId, view: &View) -> Option<Vec<usize>> {
+    let shape = &core[result].ty.shape;
+    let queries = shape.len() - 2;
+    let has_strides = |order: &Vec<usize>| {
+        let index: Vec<_> = order.iter().map(|&axis| view.index[axis].clone()).collect();
+        shape.select(order).flatten(&index).as_strided(view.shape.len()).is_some()
+    };
+    let with_queries_at = |at: usize| (0..at).chain([queries]).chain(at..queries).chain([queries + 1]).collect();
+    (0..=queries).rev().map(with_queries_at).find(has_strides).filter(|order| !order.is_sorted())
+}

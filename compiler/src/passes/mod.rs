@@ -1,0 +1,117 @@
+//! Stage 3: the passes that put the graph into the form that the kernels want.
+//!
+//! Rewriting has settled the algebra. These passes settle how it lies in memory and which skeleton can take it, and they
+//! compute the same values. [`run`] lists them in order.
+
+mod align;
+mod attention;
+mod channels_last;
+mod gated_gemm;
+mod loop_outputs;
+mod prepack;
+mod small_matmul;
+mod zero_size;
+
+use std::cell::OnceCell;
+
+use crate::cost::Costs;
+use crate::error::{Error, Result};
+use crate::ir::{Core, Kind};
+use crate::patterns::FlashAttentions;
+
+/// A graph in two parts.
+pub struct Prepacked {
+    /// What each run computes. After the sources of the whole graph, it has a weight for each output of `once`.
+    pub run: Core,
+    /// What is computed once from the weights, if anything is.
+    pub once: Option<Core>,
+}
+
+/// What a graph is to the program, which decides what is worth doing to it.
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Main,
+    LoopBody,
+    /// It runs once, on the weights, or is a loop's body in such a graph.
+    Once,
+}
+
+/// `core` after all the passes.
+pub fn run(core: Core, costs: Costs<'_>) -> Result<Prepacked> {
+    run_as(Role::Main, core, costs)
+}
+
+fn run_as(role: Role, core: Core, costs: Costs<'_>) -> Result<Prepacked> {
+    let prepacks = role == Role::Main && costs.options.rewrite;
+    let uses_tensor_cores = costs.options.fuse && costs.target.has_tensor_cores();
+    let mut graph = Graph { core, costs, role, prepacks, flash_attentions: OnceCell::new() };
+    let mut once = None;
+
+    if prepacks {
+        graph.apply("weight prepacking", |graph| prepack::run(graph, &mut once))?;
+    }
+    graph.apply("zero-size elimination", zero_size::run)?;
+    graph.apply("channels last", channels_last::run)?;
+    if uses_tensor_cores {
+        graph.apply("gated GEMM", gated_gemm::run)?;
+    }
+    graph.apply("probabilities on the left", attention::put_probabilities_on_the_left)?;
+    // An attention that is decomposed may need scores that another was counting on having to itself.
+    while graph.apply("attention decomposition", attention::decompose_unmatched)? {}
+    graph.apply("contiguous heads", attention::make_heads_contiguous)?;
+    graph.apply("merged heads", attention::merge_heads_in_epilogue)?;
+    graph.apply("small-matmul decomposition", small_matmul::run)?;
+    graph.apply("loop bodies", run_on_bodies)?;
+    if uses_tensor_cores && role != Role::Once {
+        let is_padded = graph.apply("row padding", align::pad_rows)?;
+        let is_copied = graph.apply("operand copies", align::copy_operands)?;
+        // The copies that align weights are more work to be done once.
+        if prepacks && (is_padded || is_copied) {
+            graph.apply("weight prepacking", |graph| prepack::run(graph, &mut once))?;
+        }
+    }
+
+    let once = once.map(|once| run_as(Role::Once, once, costs)).transpose()?;
+    Ok(Prepacked { run: graph.core, once: once.map(|once| once.run) })
+}
+
+fn run_on_bodies(graph: &Graph<'_>) -> Result<Option<Core>> {
+    if !graph.has(|kind| matches!(kind, Kind::Loop(_))) {
+        return Ok(None);
+    }
+    let role = if graph.role == Role::Once { Role::Once } else { Role::LoopBody };
+    graph.core.map_bodies(|body| Ok(run_as(role, loop_outputs::make_distinct(body)?, graph.costs)?.run)).map(Some)
+}
+
+/// A graph on its way through the passes, with the analyses that still hold of it.
+struct Graph<'a> {
+    core: Core,
+    costs: Costs<'a>,
+    role: Role,
+    /// Whether copies of weights will be made once, and not in every run.
+    prepacks: bool,
+    flash_attentions: OnceCell<FlashAttentions>,
+}
+
+impl Graph<'_> {
+    /// Applies `pass`, which gives `None` if it has nothing to change, and returns whether it changed anything.
+    fn apply(&mut self, name: &str, pass: impl FnOnce(&Graph<'_>) -> Result<Option<Core>>) -> Result<bool> {
+        let _span = tracing::debug_span!("pass", name, nodes = self.core.nodes().len()).entered();
+        let Some(changed) = pass(self)? else { return Ok(false) };
+        let changed = changed.pruned()?;
+        if cfg!(debug_assertions) {
+            changed.verify_replaces(&self.core).map_err(|why| Error::internal(format!("after {name}, {why}")))?;
+        }
+        self.core = changed;
+        self.flash_attentions.take();
+        Ok(true)
+    }
+
+    fn has(&self, wanted: impl Fn(&Kind) -> bool) -> bool {
+        self.core.nodes().iter().any(|node| wanted(&node.kind))
+    }
+
+    fn flash_attentions(&self) -> &FlashAttentions {
+        self.flash_attentions.get_or_init(|| FlashAttentions::find(&self.core, self.costs))
+    }
+}

@@ -1,0 +1,251 @@
+//! Finds the work that can run as flash attention, which never stores its scores.
+//!
+//! The form is `f(q @ k.T, ..) @ v`, where `f` is elementwise or, in an attention node, ends in a softmax. A kernel
+//! computes a tile of the *scores*, turns it into *probabilities* in registers, and multiplies those by the values at
+//! once. Attention's three gradients have the same form, with its probabilities recomputed from the saved statistics:
+//!
+//! | Result | Scores | Times |
+//! | --- | --- | --- |
+//! | `dV` | `k @ q.T` | `dO` |
+//! | `dK` | `k @ q.T` and `v @ dO.T` | `q` |
+//! | `dQ` | `q @ k.T` and `dO @ v.T` | `k` |
+//!
+//! A score that several of these need is computed by each.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::{INNER, ROW, half_of, matrix_index};
+use crate::cost::Costs;
+use crate::dtype::DType;
+use crate::ir::{Core, Kind, NodeId, Type};
+use crate::size::{Shape, Size};
+
+/// The longest row of a query, a key or a value.
+const MAX_HEAD_DIM: i64 = 256;
+/// The most nodes that are followed from the probabilities towards the scores.
+const MAX_NODES: usize = 96;
+/// With fewer queries or keys than this, the scores take no more memory than the operands do.
+const MIN_SEQUENCE: f64 = 32.0;
+/// The queries and the keys that the smallest tensor-core kernel has in shared memory, and what else it needs there.
+const MIN_QUERIES: u32 = 64;
+const MIN_KEYS: u32 = 32;
+const SPARE_BYTES: u32 = 3 << 10;
+
+/// How an attention or a matmul gets its left operand.
+#[derive(Clone, Debug, PartialEq)]
+pub struct FlashAttention {
+    /// The half that the tensor cores multiply, unless the kernel does without them.
+    pub half: Option<DType>,
+    /// The matmuls that the operand is a function of.
+    pub scores: Vec<Score>,
+    /// Those, and the nodes from them to the operand. None of them is ever stored.
+    pub interior: BTreeSet<NodeId>,
+    /// Those, and every other node that was looked at. While they stay as they are, so does the match.
+    traced: BTreeSet<NodeId>,
+}
+
+/// A matmul whose tiles a kernel computes for itself.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Score {
+    /// The matmul.
+    pub node: NodeId,
+    /// Its element that the probability at [`PART`](super::PART), [`ROW`] and [`INNER`] needs.
+    pub index: Vec<Size>,
+}
+
+/// The matches of a graph, by the attention or the matmul that each ends in.
+#[derive(Debug, Default)]
+pub struct FlashAttentions(pub BTreeMap<NodeId, Arc<FlashAttention>>);
+
+impl FlashAttentions {
+    /// The matches of `core` whose interiors nothing else needs.
+    pub fn find(core: &Core, costs: Costs<'_>) -> FlashAttentions {
+        if !core.nodes().iter().any(|node| matches!(node.kind, Kind::Attention(_))) {
+            return FlashAttentions::default();
+        }
+        let matcher = Matcher {
+            core,
+            costs,
+            is_recomputed: recomputed_probabilities(core),
+            follows_matmul: elementwise_functions(core, |id| core[id].kind == Kind::Matmul),
+        };
+        let matches = core.ids().filter_map(|id| Some((id, Arc::new(matcher.ending_in(id)?))));
+        let mut found = FlashAttentions(matches.collect());
+        while found.drop_those_needed_elsewhere(core) {}
+        found
+    }
+
+    /// The nodes that are never stored.
+    pub fn interior(&self) -> BTreeSet<NodeId> {
+        self.0.values().flat_map(|flash| &flash.interior).copied().collect()
+    }
+
+    /// The nodes that a pass must leave as they are, if the same matches are to be found after it.
+    pub fn matched(&self) -> BTreeSet<NodeId> {
+        self.0.iter().flat_map(|(end, flash)| flash.traced.iter().chain([end])).copied().collect()
+    }
+
+    /// Drops the matches of whose interior something else needs a node in memory. Returns whether there were any, in
+    /// which case they now need their own interiors in memory.
+    fn drop_those_needed_elsewhere(&mut self, core: &Core) -> bool {
+        let interior = self.interior();
+        let mut needed: BTreeSet<_> = core.results().collect();
+        for id in core.ids().filter(|id| !interior.contains(id) || core[*id].kind == Kind::Matmul) {
+            // The end of a match gets its left operand from the interior.
+            let from_memory = core[id].args.iter().skip(self.0.contains_key(&id).into());
+            needed.extend(from_memory.filter(|arg| interior.contains(arg)));
+        }
+        let before = self.0.len();
+        self.0.retain(|end, flash| flash.interior.is_disjoint(&needed) && !interior.contains(end));
+        self.0.len() < before
+    }
+}
+
+/// For each node, whether it is a function of an attention's statistics, as the probabilities in its gradient are.
+pub fn recomputed_probabilities(core: &Core) -> Vec<bool> {
+    elementwise_functions(core, |id| match core[id].kind {
+        Kind::TupleElement(1.., _) => matches!(core[core[id].args[0]].kind, Kind::Attention(_)),
+        _ => false,
+    })
+}
+
+/// For each node, whether it is an elementwise function of a node that `is_source`.
+fn elementwise_functions(core: &Core, is_source: impl Fn(NodeId) -> bool) -> Vec<bool> {
+    let mut found: Vec<bool> = Vec::with_capacity(core.nodes().len());
+    for id in core.ids() {
+        let is_elementwise = matches!(core[id].kind, Kind::Map(_) | Kind::View(_));
+        found.push(is_source(id) || (is_elementwise && core[id].args.iter().any(|arg| found[arg.index()])));
+    }
+    found
+}
+
+struct Matcher<'a> {
+    core: &'a Core,
+    costs: Costs<'a>,
+    /// By node, from [`recomputed_probabilities`].
+    is_recomputed: Vec<bool>,
+    /// For each node, whether it is an elementwise function of any matmul.
+    follows_matmul: Vec<bool>,
+}
+
+impl Matcher<'_> {
+    fn ending_in(&self, end: NodeId) -> Option<FlashAttention> {
+        let core = self.core;
+        let &[left, values] = core[end].args.first_chunk()?;
+        let is_forward = match core[end].kind {
+            Kind::Attention(_) => true,
+            Kind::Matmul if self.is_recomputed[left.index()] => false,
+            _ => return None,
+        };
+        let half = half_of(core, values).filter(|&half| self.costs.instruction_family(half).is_some());
+        let suits_a_kernel = match half {
+            Some(_) => suits_tensor_cores(&core[values].ty.shape) && (is_forward || half_of(core, left) == half),
+            None => self.is_worth_a_simt_kernel(&core[left].ty, &core[values].ty),
+        };
+        if !suits_a_kernel {
+            return None;
+        }
+
+        let index = matrix_index(&core[left].ty.shape, ROW, INNER);
+        let mut tracer = Tracer {
+            matcher: self,
+            point: &index[index.len() - 2..],
+            seen: BTreeMap::new(),
+            flash: FlashAttention { half, scores: Vec::new(), interior: BTreeSet::new(), traced: BTreeSet::new() },
+        };
+        tracer.trace(left, index.clone())?;
+        let flash = tracer.flash;
+
+        let most_scores = if is_forward { 1 } else { 2 };
+        let accumulator = |node: NodeId| core[node].ty.dtype.computed_as();
+        let is_legal = (1..=most_scores).contains(&flash.scores.len())
+            && flash.scores.iter().all(|score| accumulator(score.node) == accumulator(values))
+            && (half.is_none() || self.fits_shared_memory(&flash.scores, values));
+        is_legal.then_some(flash)
+    }
+
+    /// Whether `probabilities` may be too many for the cache. If they are not, or TF32 is allowed, separate matmuls
+    /// should be quicker.
+    fn is_worth_a_simt_kernel(&self, probabilities: &Type, values: &Type) -> bool {
+        let costs = self.costs;
+        let sides = &probabilities.shape[probabilities.shape.len() - 2..];
+        let bytes = costs.bytes(values.dtype.computed_as(), &probabilities.shape.elements());
+        let may_be_large =
+            bytes > costs.target.cache_bytes as f64 || sides.iter().all(|side| side.as_constant().is_none());
+        may_be_large
+            && sides.iter().all(|side| costs.count(side) >= MIN_SEQUENCE)
+            && head_dim(&values.shape).is_some_and(|head_dim| (1..=MAX_HEAD_DIM).contains(&head_dim))
+            && probabilities.dtype.computed_as() == values.dtype.computed_as()
+            && !(costs.allows_tf32() && values.dtype == DType::F32)
+    }
+
+    fn fits_shared_memory(&self, scores: &[Score], values: NodeId) -> bool {
+        let row_bytes =
+            |node: NodeId| 2 * (head_dim(&self.core[node].ty.shape).unwrap_or(0) as u32).next_multiple_of(64);
+        let scored: u32 = scores.iter().map(|score| row_bytes(self.core[score.node].args[0])).sum();
+        MIN_QUERIES * scored + MIN_KEYS * (scored + row_bytes(values)) + SPARE_BYTES <= self.costs.target.shared_bytes
+    }
+}
+
+fn head_dim(shape: &Shape) -> Option<i64> {
+    shape.last()?.as_constant()
+}
+
+fn suits_tensor_cores(shape: &Shape) -> bool {
+    head_dim(shape).is_some_and(|head_dim| (8..=MAX_HEAD_DIM).contains(&head_dim) && head_dim % 8 == 0)
+}
+
+/// Follows one probability back to the matmuls that it is a function of.
+struct Tracer<'a> {
+    matcher: &'a Matcher<'a>,
+    /// The row and the column of that probability.
+    point: &'a [Size],
+    /// For each element visited, whether it depends on a score.
+    seen: BTreeMap<(NodeId, Vec<Size>), bool>,
+    flash: FlashAttention,
+}
+
+impl Tracer<'_> {
+    /// Whether the element of `id` at `index` depends on a score. Gives up with `None`.
+    fn trace(&mut self, id: NodeId, index: Vec<Size>) -> Option<bool> {
+        let element = (id, index.clone());
+        if !self.matcher.follows_matmul[id.index()] || self.seen.contains_key(&element) {
+            return Some(self.seen.get(&element) == Some(&true));
+        }
+        self.seen.insert(element.clone(), false);
+        self.flash.traced.insert(id);
+        let node = &self.matcher.core[id];
+        let depends = match &node.kind {
+            _ if self.seen.len() > MAX_NODES => return None,
+            Kind::View(view) if view.mask.is_empty() => {
+                self.trace(node.args[0], view.index.iter().map(|at| at.at(&index)).collect())?
+            }
+            Kind::Map(_) => {
+                node.args.iter().try_fold(false, |any, &arg| Some(self.trace(arg, index.clone())? || any))?
+            }
+            Kind::Matmul if self.is_score(id, &index) => {
+                self.flash.scores.push(Score { node: id, index });
+                true
+            }
+            _ => false,
+        };
+        if depends {
+            self.flash.interior.insert(id);
+        }
+        self.seen.insert(element, depends);
+        Some(depends)
+    }
+
+    /// Whether a tile of the probabilities needs just a tile of `matmul`, or of its transpose, and a kernel can make that.
+    fn is_score(&self, matmul: NodeId, index: &[Size]) -> bool {
+        let core = self.matcher.core;
+        let (batch, matrix) = index.split_at(index.len() - 2);
+        let is_in_step = (matrix == self.point || matrix.iter().eq(self.point.iter().rev()))
+            && batch.iter().all(|at| !at.uses(ROW) && !at.uses(INNER));
+        let operands = &core[matmul].args;
+        let fits_tensor_cores = operands.iter().all(|&operand| half_of(core, operand) == self.flash.half)
+            && suits_tensor_cores(&core[operands[0]].ty.shape);
+        is_in_step && (fits_tensor_cores || self.flash.half.is_none())
+    }
+}

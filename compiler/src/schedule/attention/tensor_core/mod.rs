@@ -1,0 +1,228 @@
+//! Flash attention of halves on the tensor cores. Like the GEMM, the kernel is persistent and warp-specialised.
+
+mod config;
+mod score_function;
+
+use config::{BARRIER_BYTES, WARPGROUP_ROWS, family, head_dim, tile_bytes};
+pub use config::{FlashConfig, candidates};
+use score_function::{HeldLoad, ScoreFunction};
+
+use super::block_mask::BlockMask;
+use super::output::{Ending, Output, Softmax, SplitPartials};
+use crate::dtype::DType;
+use crate::fuse::AttentionProblem;
+use crate::lower::Place;
+use crate::schedule::matmul::matrices::{AlignedMatrices, CHUNK, MatrixRequest, MatrixSource, TILE_ALIGNMENT};
+use crate::schedule::matmul::warpgroup::{RegisterSplit, WARPGROUP, WgmmaShape};
+use crate::schedule::{Builder, Instance, SharedMemory, Slot, Task, Template, TensorMap, WARP, parameters};
+use crate::size::Size;
+use crate::target::InstructionFamily;
+
+/// The adjacent results that a thread finishes at once.
+const VECTOR_WIDTH: u32 = 8;
+
+parameters! {
+    /// The variables of `attention/tensor_core`, which both families extend.
+    struct TensorCoreFlash => {
+        batch: Size,
+        /// The queries and the keys.
+        m: Size,
+        n: Size,
+        head_dim: u32,
+        /// In whole chunks.
+        padded_head_dim: u32,
+        dtype: DType,
+        tile_m: u32,
+        tile_n: u32,
+        /// Whether the last tile of keys may reach past their end.
+        has_partial_tile: bool,
+        warpgroups: u32,
+        resident: u32,
+        stages: u32,
+        splits: u32,
+        shared: FlashSharedMemory,
+        /// The arrivals that fill a buffer, and those with which one warpgroup releases it.
+        producer_arrivals: u32,
+        warpgroup_arrivals: u32,
+        stationary: Vec<HeadTile>,
+        streamed: Vec<HeadTile>,
+        scores: Vec<ScoreMatmul>,
+        /// For each end, where in a stage its values are.
+        values: Vec<u32>,
+        mask: BlockMask,
+        masked: Slot,
+        unmasked: Slot,
+        by_row: Vec<HeldLoad>,
+        by_key: Vec<HeldLoad>,
+        softmax: Option<Softmax>,
+        output: Option<Output>,
+        partials: Option<SplitPartials>,
+    }
+
+    struct MmaSyncFlash for Template::new("attention/mma_sync").on_tensor_cores() => {}
+
+    struct WgmmaFlash for Template::new("attention/wgmma").on_tensor_cores() => {
+        wgmmas: Vec<WgmmaShape>,
+        ping_pong: bool,
+        registers: Option<RegisterSplit>,
+    }
+
+    /// Offsets in the shared memory, which starts with each warpgroup's stationary operands.
+    struct FlashSharedMemory => {
+        stationary_bytes: u32,
+        ring: u32,
+        stage_bytes: u32,
+        stationary_full: u32,
+        stationary_empty: u32,
+        full: u32,
+        empty: u32,
+    }
+
+    /// An operand's tile, among the stationary ones or in a stage.
+    struct HeadTile => {
+        offset: u32,
+        /// The runs of 64 halves in a head.
+        chunks: u32,
+        source: MatrixSource,
+    }
+
+    struct ScoreMatmul => {
+        /// The offsets of its stationary operand and of its streamed one.
+        left: u32,
+        right: u32,
+        /// The runs of 16 terms in a head.
+        steps: u32,
+    }
+}
+
+/// Operands that are in shared memory together. One that several matmuls need, as `q` is for dK, is there once.
+struct TileSet {
+    rows: u32,
+    memory: SharedMemory,
+    tiles: Vec<(AlignedMatrices, u32)>,
+}
+
+impl TileSet {
+    fn new(rows: u32) -> TileSet {
+        TileSet { rows, memory: SharedMemory::default(), tiles: Vec::new() }
+    }
+
+    /// The offset of the tile of `matrices`.
+    fn place(&mut self, matrices: AlignedMatrices) -> u32 {
+        if let Some((_, offset)) = self.tiles.iter().find(|(known, _)| *known == matrices) {
+            return *offset;
+        }
+        let offset = self.memory.allocate(tile_bytes(head_dim(&matrices.columns), self.rows));
+        self.tiles.push((matrices, offset));
+        offset
+    }
+
+    /// What the producers need to load the tiles: by TMA, if there are `maps` to add to.
+    fn loads(&self, builder: &mut Builder<'_>, mut maps: Option<&mut Vec<TensorMap<Size>>>) -> Vec<HeadTile> {
+        let load = |(matrices, offset): &(AlignedMatrices, u32)| HeadTile {
+            offset: *offset,
+            chunks: head_dim(&matrices.columns).div_ceil(CHUNK),
+            source: match &mut maps {
+                Some(maps) => matrices.tma_source(builder, self.rows, maps),
+                None => matrices.source(builder),
+            },
+        };
+        self.tiles.iter().map(load).collect()
+    }
+}
+
+pub fn build(mut builder: Builder<'_>, problem: &AttentionProblem, config: &FlashConfig) -> Vec<Task> {
+    let FlashConfig { tile, stages, splits } = *config;
+    let job = builder.job;
+    let core = builder.core();
+    let family = family(job, problem);
+    let dtype = problem.flash.half.unwrap_or(DType::F16);
+
+    // The operands. One that does not lie in aligned rows is copied first.
+    let mut tasks = Vec::new();
+    let mut scratch = 1;
+    let mut find = |request: &MatrixRequest| {
+        scratch += 1;
+        request.find_or_copy(&builder, Place::Scratch(problem.lead, scratch), &mut tasks)
+    };
+    let mut stationary = TileSet::new(WARPGROUP_ROWS);
+    let mut streamed = TileSet::new(tile.n);
+    let scores = problem.score_operands(core).into_iter().map(|operands| ScoreMatmul {
+        left: stationary.place(find(&operands.stationary)),
+        right: streamed.place(find(&operands.streamed)),
+        steps: head_dim(&operands.stationary.columns).div_ceil(16),
+    });
+    let scores = scores.collect();
+    let values = problem.ends.iter().map(|&end| streamed.place(find(&problem.values(core, end)))).collect();
+    let mut tensor_maps = Vec::new();
+    let stationary_loads = stationary.loads(&mut builder, family.has_tma().then_some(&mut tensor_maps));
+    let streamed_loads = streamed.loads(&mut builder, family.has_tma().then_some(&mut tensor_maps));
+
+    let mut memory = SharedMemory::default();
+    memory.allocate(tile.warpgroups * stationary.memory.bytes());
+    let ring = memory.allocate(stages * streamed.memory.bytes());
+    let barriers = memory.allocate(BARRIER_BYTES);
+    let shared = FlashSharedMemory {
+        stationary_bytes: stationary.memory.bytes(),
+        ring,
+        stage_bytes: streamed.memory.bytes(),
+        stationary_full: barriers,
+        stationary_empty: barriers + 16,
+        full: barriers + 32,
+        empty: barriers + 32 + 8 * stages,
+    };
+
+    let spare_registers = tile.spare_registers(problem).unwrap_or(0);
+    let ScoreFunction { scale, mask, masked, unmasked, by_row, by_key } =
+        ScoreFunction::new(&mut builder, problem, tile.n, spare_registers);
+    let Ending { output, partials, combine } = problem.ending(&mut builder, splits, VECTOR_WIDTH, scale);
+    let tile_m = tile.warpgroups * WARPGROUP_ROWS;
+    let padded_head_dim = problem.head_dim.next_multiple_of(CHUNK);
+    let flash = TensorCoreFlash {
+        batch: problem.batch.clone(),
+        m: problem.queries.clone(),
+        n: problem.keys.clone(),
+        head_dim: problem.head_dim,
+        padded_head_dim,
+        dtype,
+        tile_m,
+        tile_n: tile.n,
+        has_partial_tile: problem.keys.exact_div(&tile.n.into()).is_none(),
+        warpgroups: tile.warpgroups,
+        resident: tile.resident,
+        stages,
+        splits,
+        shared,
+        producer_arrivals: if family.has_tma() { 1 } else { WARP },
+        warpgroup_arrivals: family.warpgroup_arrivals(),
+        stationary: stationary_loads,
+        streamed: streamed_loads,
+        scores,
+        values,
+        mask,
+        masked,
+        unmasked,
+        by_row,
+        by_key,
+        softmax: problem.scaled_softmax(scale),
+        output,
+        partials,
+    };
+    let instance = match family {
+        InstructionFamily::MmaSync => Instance::extending(flash, MmaSyncFlash {}),
+        InstructionFamily::Wgmma => {
+            let wgmmas = vec![WgmmaShape::new(tile.n, dtype, false), WgmmaShape::new(padded_head_dim, dtype, true)];
+            let registers = match tile {
+                _ if tile.warpgroups > 1 => Some(RegisterSplit::WITH_TMA),
+                _ => (tile.resident > 1).then_some(RegisterSplit::TWO_BLOCKS),
+            };
+            Instance::extending(flash, WgmmaFlash { wgmmas, ping_pong: tile.ping_pong, registers })
+        }
+    };
+    let instance = Instance { shared_bytes: memory.bytes() + TILE_ALIGNMENT, tensor_maps, ..instance };
+    let items = &problem.batch * problem.queries.ceil_div(&tile_m.into()) * splits;
+    let blocks = items.minimum(&job.per_multiprocessor(tile.resident).into());
+    tasks.push(problem.task(builder, instance, blocks, tile.warpgroups * WARPGROUP + family.producer_threads()));
+    tasks.extend(combine);
+    tasks
+}

@@ -1,0 +1,137 @@
+//! The score function of a tensor-core flash attention, arranged so that little of it is left in the innermost loop.
+
+use crate::dtype::DType;
+use crate::fuse::AttentionProblem;
+use crate::scalar::{Approximation, Body, Expr, Func, ValueId, Variable};
+use crate::schedule::attention::block_mask::{BlockMask, MaskAnalysis};
+use crate::schedule::{Builder, INNER, Known, ROW, Slot, parameters};
+use crate::size::Size;
+
+parameters! {
+    /// A load that a thread makes before it waits for its scores, into an array.
+    pub struct HeldLoad => {
+        dtype: DType,
+        work: Slot,
+    }
+}
+
+pub struct ScoreFunction {
+    /// What the softmax has yet to multiply the logits by. It folds that into its exponential for nothing.
+    pub scale: f64,
+    pub mask: BlockMask,
+    /// Sets `modified` for each end, from `scoresN[at]` at `row` and `inner`.
+    pub masked: Slot,
+    /// The same in a full tile.
+    pub unmasked: Slot,
+    /// The loads that depend only on the row, and those that depend only on the key.
+    pub by_row: Vec<HeldLoad>,
+    pub by_key: Vec<HeldLoad>,
+}
+
+impl ScoreFunction {
+    /// For tiles of `tile_n` keys, with `spare_registers` to hold loads in.
+    pub fn new(
+        builder: &mut Builder<'_>,
+        problem: &AttentionProblem,
+        tile_n: u32,
+        spare_registers: u32,
+    ) -> ScoreFunction {
+        let mut modified = problem.lower_score_function(builder);
+        let body = &mut builder.lowering.body;
+        let mut scale = 1.0;
+        if problem.softmax.is_none() {
+            modified.iter_mut().for_each(|probability| *probability = unrounded(body, *probability));
+        } else if let Some(unscaled) = without_scale(body, modified[0]) {
+            modified[0] = unscaled.logit;
+            scale = unscaled.scale;
+        }
+        let analysis = MaskAnalysis::of(body);
+        let mut masked = Slot::new(1);
+        for (end, &value) in modified.iter().enumerate() {
+            masked = masked.assign(Variable::new("modified").index(end), value);
+        }
+
+        let mut holder = Holder { body, spare_registers, known: &mut masked.known };
+        let by_row = holder.hold("by_row", "side", 2, |offset| !offset.uses(INNER));
+        let by_key = holder.hold("by_key", "own_key", tile_n / 4, |offset| offset.uses(INNER) && !offset.uses(ROW));
+        let known = analysis.known_in_full_tiles().chain(masked.known.clone()).collect();
+        ScoreFunction {
+            scale,
+            mask: analysis.block_mask(&modified, problem.softmax.is_some()),
+            unmasked: Slot { known, ..masked.clone() },
+            masked,
+            by_row,
+            by_key,
+        }
+    }
+}
+
+/// Takes loads out of a score function, as far as the registers go.
+struct Holder<'a> {
+    body: &'a Body,
+    spare_registers: u32,
+    known: &'a mut Vec<(ValueId, Known)>,
+}
+
+impl Holder<'_> {
+    /// Holds each load whose offset is `wanted` in an `array` of `length`, which the template indexes by `counter`.
+    fn hold(
+        &mut self,
+        array: &'static str,
+        counter: &'static str,
+        length: u32,
+        wanted: fn(&Size) -> bool,
+    ) -> Vec<HeldLoad> {
+        let is_wanted =
+            |expr: &Expr| matches!(expr, Expr::Load(load) if wanted(&load.offset) && expr.operands().is_empty());
+        let mut held = Vec::new();
+        for (id, value) in self.body.iter().filter(|(_, value)| is_wanted(&value.expr)) {
+            let dtype = value.dtype.computed_as();
+            let Some(left) = self.spare_registers.checked_sub(length * dtype.bytes().div_ceil(4) as u32) else { break };
+            self.spare_registers = left;
+            let variable = Variable::new(array).numbered(held.len()).at(counter);
+            self.known.push((id, Known::Variable(variable.clone())));
+            held.push(HeldLoad { dtype, work: Slot::new(1).assign(variable, id) });
+        }
+        held
+    }
+}
+
+/// `probability` before any casts at its end. Packing it rounds it anyway.
+fn unrounded(body: &Body, mut probability: ValueId) -> ValueId {
+    while let Expr::Apply(Func::Cast(_), from) = &body[probability].expr
+        && body[from[0]].dtype.computed_as() == DType::F32
+    {
+        probability = from[0];
+    }
+    probability
+}
+
+struct Unscaled {
+    logit: ValueId,
+    scale: f64,
+}
+
+/// `logit` without the positive constant that it ends in a product with, if it does. A mask of `-inf` may come after that.
+fn without_scale(body: &mut Body, logit: ValueId) -> Option<Unscaled> {
+    let constant = |body: &Body, id: ValueId| match body[id].expr {
+        Expr::Const(constant) => Some(constant.number().to_f64()),
+        _ => None,
+    };
+    let unscaled = match body[logit].expr.clone() {
+        Expr::Apply(Func::Select, mut args) => {
+            let shown = (1..3).find(|&at| constant(body, args[3 - at]) == Some(f64::NEG_INFINITY))?;
+            let inner = without_scale(body, args[shown])?;
+            args[shown] = inner.logit;
+            Unscaled { logit: body.add(Expr::Apply(Func::Select, args), DType::F32), ..inner }
+        }
+        Expr::Apply(Func::Mul, args) => {
+            (0..2).find_map(|at| Some(Unscaled { logit: args[1 - at], scale: constant(body, args[at])? }))?
+        }
+        Expr::Apply(Func::Div, args) | Expr::Approximate(Approximation::Div, args) => {
+            Unscaled { logit: args[0], scale: 1.0 / constant(body, args[1])? }
+        }
+        _ => return None,
+    };
+    (1e-18..1e18).contains(&unscaled.scale).then_some(unscaled)
+}

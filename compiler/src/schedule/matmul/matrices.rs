@@ -1,0 +1,144 @@
+//! Batches of matrices with aligned rows, which TMA and `cp.async` can copy to shared memory a tile at a time.
+
+use crate::dtype::DType;
+use crate::ir::{Core, NodeId, Type};
+use crate::lower::{Place, PlainLoad};
+use crate::patterns::{MatrixLayout, vector_width};
+use crate::schedule::{
+    Builder, COLUMN, Job, PART, Position, ROW, Task, Tensor, TensorMap, TensorMapAxis, map, parameters,
+};
+use crate::size::Size;
+
+/// The bytes in a row of a tile. A wider tile is several such chunks, one after another.
+pub const LINE_BYTES: u32 = 128;
+/// The halves in it.
+pub const CHUNK: u32 = LINE_BYTES / 2;
+/// What a kernel may lose of its shared memory, to align its tiles for the swizzle.
+pub const TILE_ALIGNMENT: u32 = 1024;
+
+parameters! {
+    /// Where a template finds matrix `part`.
+    pub struct MatrixSource => {
+        tensor: Tensor,
+        /// The tensor map, if TMA loads it.
+        map: Option<Tensor>,
+        /// The offset of its first element, in vectors.
+        start: Position,
+        rows: Size,
+        columns: Size,
+        row_stride: Size,
+    }
+}
+
+/// Matrices that a kernel needs.
+pub struct MatrixRequest {
+    pub node: NodeId,
+    /// The element of `node` that is at `ROW` and `COLUMN` of matrix `PART`.
+    pub index: Vec<Size>,
+    pub dtype: DType,
+    pub batch: Size,
+    pub rows: Size,
+    pub columns: Size,
+}
+
+/// Matrices in memory, whose rows are contiguous and aligned.
+#[derive(Clone, Debug, PartialEq)]
+pub struct AlignedMatrices {
+    place: Place,
+    ty: Type,
+    /// Where matrix `PART` starts.
+    start: Size,
+    rows: Size,
+    pub columns: Size,
+    pub row_stride: Size,
+}
+
+impl MatrixRequest {
+    /// Where they are, if they lie as they must.
+    pub fn find(&self, job: Job<'_>) -> Option<AlignedMatrices> {
+        let load = job.fused.lowering(job.fusion).plain_load(self.node, &self.index, self.dtype)?;
+        let layout = MatrixLayout::of(&load.offset, (ROW, &self.rows), (COLUMN, &self.columns))?;
+        let row_stride = layout.leading_dimension()?.clone();
+        let is_legal = load.guard.is_none()
+            && layout.has_aligned_rows(&row_stride, vector_width(self.dtype))
+            && layout.start.vars().iter().all(|var| *var == PART);
+        is_legal.then(|| self.at(load.place, load.ty, layout.start, row_stride))
+    }
+
+    /// As [`MatrixRequest::find`], or else the copy that a new task makes in `scratch`.
+    pub fn find_or_copy(&self, builder: &Builder<'_>, scratch: Place, tasks: &mut Vec<Task>) -> AlignedMatrices {
+        self.find(builder.job).unwrap_or_else(|| {
+            let ty = Type { dtype: self.dtype, shape: [&self.batch, &self.rows, &self.columns].into_iter().collect() };
+            let count = ty.shape.elements();
+            tasks.push(map::spans(builder.restarted(), &count, &count, |builder, position| {
+                let at = ty.shape.unflatten(position);
+                // By the numbers of `ROW`, `COLUMN`, `ELEMENT` and `PART`.
+                let point = [at[1].clone(), at[2].clone(), Size::ZERO, at[0].clone()];
+                let index: Vec<_> = self.index.iter().map(|size| size.at(&point)).collect();
+                let value = builder.lowering.read(self.node, &index);
+                vec![builder.store(scratch, &ty, position.clone(), value)]
+            }));
+            self.at(scratch, ty, Size::index(PART, &self.batch) * &self.rows * &self.columns, self.columns.clone())
+        })
+    }
+
+    fn at(&self, place: Place, ty: Type, start: Size, row_stride: Size) -> AlignedMatrices {
+        AlignedMatrices { place, ty, start, rows: self.rows.clone(), columns: self.columns.clone(), row_stride }
+    }
+}
+
+impl AlignedMatrices {
+    /// Whether no run ever writes them, so that a kernel may load them before those that it follows have finished.
+    pub fn is_frozen(&self, core: &Core) -> bool {
+        matches!(self.place, Place::Node(node) if core.is_weight(node))
+    }
+
+    /// The load of the first element of vector `COLUMN` of row `ROW`, if the tensor has the whole of a row's last vector.
+    pub fn vector(self) -> Option<PlainLoad> {
+        let width = Size::from(vector_width(self.ty.dtype));
+        self.ty.shape.elements().exact_div(&width)?;
+        let row = self.start + Size::index(ROW, &self.rows) * self.row_stride;
+        let offset = row + Size::index(COLUMN, &self.columns.ceil_div(&width)) * width;
+        Some(PlainLoad { place: self.place, ty: self.ty, offset, guard: None })
+    }
+
+    /// What a template needs to copy them with `cp.async`.
+    pub fn source(&self, builder: &mut Builder<'_>) -> MatrixSource {
+        MatrixSource {
+            tensor: builder.reads(self.place, &self.ty),
+            map: None,
+            start: Position(self.start.floor_div(&vector_width(self.ty.dtype).into())),
+            rows: self.rows.clone(),
+            columns: self.columns.clone(),
+            row_stride: self.row_stride.clone(),
+        }
+    }
+
+    /// What it needs to have TMA copy `box_rows` rows at a time, through a tensor map that is added to `maps`.
+    ///
+    /// The map's last axis steps by one vector, so any polynomial can say where a matrix starts.
+    pub fn tma_source(
+        &self,
+        builder: &mut Builder<'_>,
+        box_rows: u32,
+        maps: &mut Vec<TensorMap<Size>>,
+    ) -> MatrixSource {
+        let source = self.source(builder);
+        let width = Size::from(vector_width(self.ty.dtype));
+        let element_bytes = self.ty.dtype.bytes() as u32;
+        maps.push(TensorMap {
+            slot: builder.lowering.reads.get_index_of(&self.place).unwrap_or_default(),
+            element_bytes,
+            axes: vec![
+                TensorMapAxis {
+                    extent: self.columns.clone(),
+                    stride: Size::ONE,
+                    box_extent: LINE_BYTES / element_bytes,
+                },
+                TensorMapAxis { extent: self.rows.clone(), stride: self.row_stride.clone(), box_extent: box_rows },
+                TensorMapAxis { extent: self.ty.shape.elements().ceil_div(&width), stride: width, box_extent: 1 },
+            ],
+        });
+        MatrixSource { map: Some(Tensor::Map(maps.len() - 1)), ..source }
+    }
+}

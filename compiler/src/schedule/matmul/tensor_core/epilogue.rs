@@ -1,0 +1,72 @@
+//! The epilogue of a tensor-core GEMM, which takes a tile in patches. In each, a thread has one or two vectors in two rows.
+
+use crate::cost::MatmulExtents;
+use crate::dtype::DType;
+use crate::fuse::MatmulProblem;
+use crate::scalar::{Expr, ValueId, Variable};
+use crate::schedule::matmul::split_k::Partials;
+use crate::schedule::{Builder, Condition, ELEMENT, PART, Slot};
+use crate::size::Size;
+
+/// The adjacent results that a thread has.
+const VECTOR_WIDTH: u32 = 8;
+
+/// Whether the last vector of a row may reach past its end.
+pub fn has_partial_vectors(problem: &MatmulProblem) -> bool {
+    problem.extents.n.exact_div(&VECTOR_WIDTH.into()).is_none()
+}
+
+/// The work on a thread's `results` in one patch, which has `spans` vectors in each row.
+///
+/// It is one slot so that all its loads go first. They are made whether or not the vector is inside the result, at the
+/// nearest place that is.
+pub fn work(builder: &mut Builder<'_>, problem: &MatmulProblem, spans: u32, partials: Option<&Partials<'_>>) -> Slot {
+    let MatmulExtents { batch, m, n, .. } = &problem.extents;
+    let width = Size::from(VECTOR_WIDTH);
+    let is_partial = has_partial_vectors(problem);
+    let mut slot = Slot { during_loads: Some(Variable::new("exchange_pairs")), ..Slot::new(VECTOR_WIDTH) };
+    for (side, span) in (0..2).flat_map(|side| (0..spans as usize).map(move |span| (side, span))) {
+        let row = Size::index(row(builder, side).as_var(), m);
+        let vector = builder.variable(Variable::new("vectors").index(span), DType::I64);
+        let column = Size::index(vector.as_var(), &n.ceil_div(&width)) * &width + Size::index(ELEMENT, &width);
+        let column = if is_partial { column.minimum(&(n - 1)) } else { column };
+        let position = (Size::index(PART, batch) * m + row) * n + column;
+
+        let result = |matmul| Variable::new("results").index(matmul).index(side).index(span).at_element();
+        builder.products =
+            (0..problem.nodes.len()).map(|matmul| builder.variable(result(matmul), DType::F32)).collect();
+        match partials {
+            None => slot.stores.extend(builder.stores_at(&position)),
+            Some(partials) => {
+                let sums = problem.nodes.iter().zip(builder.products.clone());
+                slot.stores.extend(sums.map(|(&matmul, sum)| partials.store(builder, matmul, &position, sum)));
+            }
+        }
+
+        let holds = |variable: Variable| Condition::Is(variable, true);
+        let mut is_inside =
+            holds(Variable::new("has_row").index(side)).and(holds(Variable::new("has_vector").index(span)));
+        if is_partial {
+            is_inside = is_inside.and(holds(Variable::new("has_column").index(span).at_element()));
+        }
+        slot.predicates.resize(slot.stores.len(), is_inside);
+    }
+    slot
+}
+
+/// Prefetches of the loads of [`work`] that differ from row to row, and so are unlikely to be in the cache.
+pub fn prefetches(builder: &mut Builder<'_>) -> Slot {
+    let rows = [row(builder, 0), row(builder, 1)];
+    let body = &builder.lowering.body;
+    let is_position = |id: &ValueId| matches!(body[*id].expr, Expr::Variable(_)) && body[*id].dtype == DType::I64;
+    let is_streamed = |expr: &Expr| {
+        let operands = expr.operands();
+        matches!(expr, Expr::Load(_)) && operands.iter().all(is_position) && operands.iter().any(|id| rows.contains(id))
+    };
+    let prefetches = body.iter().filter(|(_, value)| is_streamed(&value.expr)).map(|(id, _)| id).collect();
+    Slot { prefetches, ..Slot::new(VECTOR_WIDTH) }
+}
+
+fn row(builder: &mut Builder<'_>, side: usize) -> ValueId {
+    builder.variable(Variable::new("rows").index(side), DType::I64)
+}

@@ -1,0 +1,170 @@
+//! How an operand gets into shared memory.
+
+use crate::fuse::MatmulProblem;
+use crate::ir::Core;
+use crate::lower::{Lowering, PlainLoad};
+use crate::patterns::{vector_start, vector_width};
+use crate::scalar::{ValueId, Variable};
+use crate::schedule::matmul::matrices::{CHUNK, LINE_BYTES, MatrixSource};
+use crate::schedule::matmul::operand::MatmulOperand;
+use crate::schedule::{Builder, COLUMN, ELEMENT, Job, Slot, Tensor, TensorMap, parameters};
+use crate::size::Size;
+
+/// From the quickest.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum LoadMethod {
+    /// TMA copies whole boxes.
+    Tma,
+    /// The producers start a `cp.async` for each vector, wherever it is. A convolution's windows come this way.
+    CpAsync,
+    /// They compute each element, and store it from registers.
+    Registers,
+}
+
+impl LoadMethod {
+    /// The cycles that a block's producers take for a stage's part of one line.
+    pub fn line_cycles(self) -> f64 {
+        match self {
+            LoadMethod::Tma => 0.0,
+            LoadMethod::CpAsync => 7.0,
+            LoadMethod::Registers => 40.0,
+        }
+    }
+}
+
+parameters! {
+    /// An operand's part of a stage.
+    pub struct StageTile => {
+        /// Where in the stage it is.
+        offset: u32,
+        lines: u32,
+        /// The runs of 128 bytes in a line.
+        chunks: u32,
+        /// The template's variables that say where in the operand it starts.
+        first_line: Variable,
+        first_element: Variable,
+    }
+
+    pub struct TmaLoad => {
+        tile: StageTile,
+        source: MatrixSource,
+        /// If the blocks of a cluster share it, the lines that each loads for all.
+        multicast_lines: Option<u32>,
+    }
+
+    pub struct ThreadLoad => {
+        tile: StageTile,
+        /// Those of the whole operand.
+        lines: Size,
+        length: Size,
+        /// What `cp.async` reads. Without it the elements go through registers.
+        tensor: Option<Tensor>,
+        /// For vector `column` of line `row`, sets `offset` and perhaps `inside`, or else `elements`.
+        work: Slot,
+    }
+}
+
+pub struct OperandLoad<'a> {
+    pub operand: MatmulOperand<'a>,
+    pub method: LoadMethod,
+}
+
+impl<'a> OperandLoad<'a> {
+    /// The quickest ways to load the left operand and then the right ones, which must all be transposed alike. The tensor
+    /// cores can transpose only halves.
+    pub fn all(job: Job<'_>, problem: &'a MatmulProblem) -> Vec<OperandLoad<'a>> {
+        let operands = MatmulOperand::all(problem, &job.fused.core);
+        let slowest = |loads: &[OperandLoad<'_>]| loads.iter().map(|load| load.method).max();
+        let best = |operands: &[MatmulOperand<'a>]| {
+            let plain: Vec<_> = operands.iter().map(|&operand| OperandLoad::new(job, operand)).collect();
+            let halves = operands.iter().filter(|operand| operand.dtype.is_half());
+            let transposed: Vec<_> = halves.map(|operand| OperandLoad::new(job, operand.transposed())).collect();
+            if !transposed.is_empty() && slowest(&transposed) < slowest(&plain) { transposed } else { plain }
+        };
+        best(&operands[..1]).into_iter().chain(best(&operands[1..])).collect()
+    }
+
+    fn new(job: Job<'_>, operand: MatmulOperand<'a>) -> OperandLoad<'a> {
+        let has_tma = job.costs.instruction_family(operand.dtype).is_some_and(|family| family.has_tma());
+        let method = if has_tma && operand.aligned(job).is_some() {
+            LoadMethod::Tma
+        } else if whole_vector(job, &mut job.fused.lowering(job.fusion), operand).is_some() {
+            LoadMethod::CpAsync
+        } else {
+            LoadMethod::Registers
+        };
+        OperandLoad { operand, method }
+    }
+
+    /// The terms in a stage.
+    pub fn tile_k(&self) -> u32 {
+        LINE_BYTES / self.operand.dtype.bytes() as u32
+    }
+
+    /// Its part of a stage, at `offset`, if a tile has `side` of its rows or columns.
+    pub fn stage_tile(&self, side: u32, offset: u32) -> StageTile {
+        let outer = Variable::new(if self.operand.is_right { "first_column" } else { "first_row" });
+        let inner = Variable::new("first_term");
+        match self.operand.is_transposed {
+            false => StageTile { offset, lines: side, chunks: 1, first_line: outer, first_element: inner },
+            true => StageTile { offset, lines: CHUNK, chunks: side / CHUNK, first_line: inner, first_element: outer },
+        }
+    }
+
+    /// Its load by TMA, if it has one. `sharing` blocks of a cluster each load a part for all.
+    pub fn by_tma(
+        &self,
+        builder: &mut Builder<'_>,
+        tile: StageTile,
+        sharing: u32,
+        maps: &mut Vec<TensorMap<Size>>,
+    ) -> Option<TmaLoad> {
+        let box_rows = tile.lines / sharing;
+        let source = self.operand.aligned(builder.job)?.tma_source(builder, box_rows, maps);
+        Some(TmaLoad { tile, source, multicast_lines: (sharing > 1).then_some(box_rows) })
+    }
+
+    /// Its load by the producers' own threads.
+    pub fn by_threads(&self, builder: &mut Builder<'_>, tile: StageTile) -> ThreadLoad {
+        let operand = self.operand;
+        let copied =
+            (self.method == LoadMethod::CpAsync).then(|| whole_vector(builder.job, &mut builder.lowering, operand));
+        let vector = copied.flatten();
+        let work = match &vector {
+            Some(vector) => {
+                let located = Slot::new(1).locate(Variable::new("offset"), vector.offset.clone());
+                vector.guard.into_iter().fold(located, |slot, guard| slot.assign(Variable::new("inside"), guard))
+            }
+            None => {
+                let value = builder.lowering.read(operand.node, &element_index(builder.core(), operand));
+                Slot::new(vector_width(operand.dtype)).assign(Variable::new("elements").at_element(), value)
+            }
+        };
+        let tensor = vector.map(|vector| builder.reads(vector.place, &vector.ty));
+        ThreadLoad { tile, lines: operand.lines().clone(), length: operand.length().clone(), tensor, work }
+    }
+}
+
+/// The index of `operand` at `ELEMENT` of vector `COLUMN` of line `ROW`. Past the end, it is that of the last element.
+fn element_index(core: &Core, operand: MatmulOperand<'_>) -> Vec<Size> {
+    let width = Size::from(vector_width(operand.dtype));
+    let length = operand.length();
+    let position = Size::index(COLUMN, &length.ceil_div(&width)) * &width + Size::index(ELEMENT, &width);
+    operand.index(core, if length.exact_div(&width).is_some() { position } else { position.minimum(&(length - 1)) })
+}
+
+/// The load of the first element of vector `COLUMN` of line `ROW`, if that vector is contiguous, aligned and masked as one.
+fn whole_vector(job: Job<'_>, lowering: &mut Lowering<'_>, operand: MatmulOperand<'_>) -> Option<PlainLoad> {
+    let width = vector_width(operand.dtype);
+    // What lies past the end of a transposed line reaches only results that are never stored.
+    if operand.is_transposed && operand.length().exact_div(&width.into()).is_none() {
+        return operand.aligned(job)?.vector();
+    }
+    let load = lowering.plain_load(operand.node, &element_index(&job.fused.core, operand), operand.dtype)?;
+    let start = vector_start(&load.offset, ELEMENT, width)?;
+    let varies = lowering.body.fold(|value, operands| {
+        operands.fold(value.expr.sizes().iter().any(|size| size.uses(ELEMENT)), |any, next| any || next)
+    });
+    let mut data = start.vars().into_iter().filter_map(ValueId::from_var).chain(load.guard);
+    data.all(|value| !varies[value.index()]).then_some(PlainLoad { offset: start, ..load })
+}
