@@ -8,7 +8,7 @@ use super::value::{Value, spreading};
 use super::{copy, linalg, loops, scalar, view};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::ir::{Kind, Mark, MaskedRow, NodeId, Pick, Pullback, Type, View};
+use crate::ir::{Kind, Mark, NodeId, Pick, Pullback, Type, View, attention_types};
 use crate::scalar::{Func, Reducer};
 use crate::size::{Shape, Size, Var};
 
@@ -144,20 +144,23 @@ fn widened_from(mut x: Value<'_>) -> Option<DType> {
 }
 
 fn attention<'b>(sweep: &mut Sweep<'b>, whole: Value<'b>, [logits, values]: [Value<'b>; 2], given: &Cotangents<'b>) {
-    let [mixed, log_sum] = MaskedRow::element_types(&logits.ty(), &values.ty());
-    let (mixed, log_sum) = (whole.part(0, mixed), whole.part(1, log_sum));
+    let [mixed, row_max, log_sum] = attention_types(&logits.ty(), &values.ty());
+    let mixed = whole.part(0, mixed);
+    // Only the sum of the two statistics matters, so the maximum counts as a constant.
+    let row_max = whole.part(1, row_max);
+    let log_sum = whole.part(2, log_sum);
     if values.dtype().is_half() {
         sweep.half_scores.extend(matmuls_behind(logits));
     }
     let last = [log_sum.shape().len()];
     let spread = |row: Value<'b>| row.spread(&logits.shape(), &last);
     let g = given.get(&0).map_or_else(|| mixed.full(0.0), |g| g.value);
-    let weights = (logits - spread(log_sum)).map(Func::Exp);
+    let weights = (logits - spread(row_max) - spread(log_sum)).map(Func::Exp);
     sweep.send(values, || Cotangent::dense(weights.cast(values.dtype()).transposed().dot(g)));
     sweep.send(logits, || {
         let of_weights = g.widened().dot(values.widened().transposed());
         let mean = (g.widened() * mixed.widened()).sum(&last);
-        Cotangent::dense(weights * (of_weights - spread(given.get(&1).map_or(mean, |g| mean - g.value))))
+        Cotangent::dense(weights * (of_weights - spread(given.get(&2).map_or(mean, |g| mean - g.value))))
     });
 }
 

@@ -1,98 +1,90 @@
 //! The attention node, and the plain nodes that define it.
 
-use super::{Core, Kind, NodeId, OriginId, Type, View};
+use super::{Builder, Core, Kind, NodeId, Type, View};
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::scalar::{Func, Reducer, Scalar};
+use crate::scalar::{Func, Reducer};
+use crate::size::Shape;
 
 /// What attention gives for a row whose logits are all `-inf`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum MaskedRow {
     /// NaN, as a softmax does.
     Nan,
-    /// Zeros, with 0 for the logarithm of the sum.
+    /// Zeros, with 0 for both statistics.
     Zero,
 }
 
-impl MaskedRow {
-    /// The types of the two parts of attention over these arguments.
-    pub fn element_types(logits: &Type, values: &Type) -> [Type; 2] {
-        let last = logits.shape.len() - 1;
-        [
-            Type { dtype: values.dtype, shape: logits.shape.with(last, values.shape[last].clone()) },
-            Type { dtype: logits.dtype, shape: logits.shape[..last].iter().collect() },
-        ]
-    }
+/// The elements of an attention's tuple: its result, and then the statistics that its gradient needs of each row. Those are
+/// the greatest logit, and the logarithm of the sum of the exponentials less that.
+///
+/// They are not added up into a log-sum-exp, since a large maximum, such as that of a finite mask, would absorb the other.
+pub fn attention_types(logits: &Type, values: &Type) -> [Type; 3] {
+    let last = logits.shape.len() - 1;
+    let result = Type { dtype: values.dtype, shape: logits.shape.with(last, values.shape[last].clone()) };
+    let statistic = Type { dtype: logits.dtype, shape: logits.shape[..last].into() };
+    [result, statistic.clone(), statistic]
 }
 
 impl Core {
-    /// Adds attention, and returns its parts.
-    pub fn add_attention(&mut self, masked_row: MaskedRow, args: [NodeId; 2], origin: OriginId) -> Result<[NodeId; 2]> {
-        let node = self.add(Kind::Attention(masked_row), &args, origin)?;
-        let [mixed, log_sum] = MaskedRow::element_types(&self[args[0]].ty, &self[args[1]].ty);
-        Ok([
-            self.add(Kind::TupleElement(0, mixed), &[node], origin)?,
-            self.add(Kind::TupleElement(1, log_sum), &[node], origin)?,
-        ])
-    }
-
     /// The graph with plain nodes in the place of each attention of its own that `keep` does not want. If it `rounds`,
-    /// their weights are rounded to the values' dtype, as a kernel's are.
+    /// their probabilities are rounded to the values' dtype, as a kernel's are.
     pub fn with_plain_attention(&self, rounds: bool, keep: impl Fn(NodeId) -> bool) -> Result<Core> {
-        let plain = self.transform(|new, node, args| match (&node.kind, args) {
-            (Kind::TupleElement(at, _), &[whole]) => match (&new[whole].kind, &new[whole].args[..]) {
-                (&Kind::Attention(masked_row), &[logits, values]) if !keep(node.args[0]) => {
-                    let product = new[if rounds { values } else { logits }].ty.dtype;
-                    Ok(new.add_weighted_sum(masked_row, [logits, values], product, node.origin)?[*at])
-                }
-                _ => new.add(node.kind.clone(), args, node.origin),
-            },
-            _ => new.add(node.kind.clone(), args, node.origin),
+        let plain = self.transform(|new, node, args| {
+            if let (Kind::TupleElement(position, _), &[tuple]) = (&node.kind, args)
+                && let (&Kind::Attention(masked_row), &[logits, values]) = (&new[tuple].kind, &new[tuple].args[..])
+                && !keep(node.args[0])
+            {
+                let operands = new[if rounds { values } else { logits }].ty.dtype;
+                return Ok(new.builder(node.origin).plain_attention(masked_row, logits, values, operands)?[*position]);
+            }
+            new.add(node.kind.clone(), args, node.origin)
         })?;
         plain.pruned()
     }
+}
 
-    /// Adds the plain nodes that compute the parts of attention.
-    pub fn add_plain_attention(
-        &mut self,
-        masked_row: MaskedRow,
-        args: [NodeId; 2],
-        origin: OriginId,
-    ) -> Result<[NodeId; 2]> {
-        self.add_weighted_sum(masked_row, args, self[args[0]].ty.dtype, origin)
+impl Builder<'_> {
+    /// An attention. Returns its result.
+    pub fn attention(&mut self, masked_row: MaskedRow, logits: NodeId, values: NodeId) -> Result<NodeId> {
+        let [result, ..] = attention_types(&self[logits].ty, &self[values].ty);
+        Ok(self.tuple(Kind::Attention(masked_row), &[logits, values], [result])?[0])
     }
 
-    /// The same, with the weights and the values multiplied in the dtype `product`.
-    fn add_weighted_sum(
+    /// The plain nodes that compute the tuple of an attention, with its matmul in the dtype `operands`.
+    pub fn plain_attention(
         &mut self,
         masked_row: MaskedRow,
-        [logits, values]: [NodeId; 2],
-        product: DType,
-        origin: OriginId,
-    ) -> Result<[NodeId; 2]> {
-        let (Type { dtype, shape }, narrow) = (self[logits].ty.clone(), self[values].ty.dtype);
+        logits: NodeId,
+        values: NodeId,
+        operands: DType,
+    ) -> Result<[NodeId; 3]> {
+        let Type { dtype, shape } = self[logits].ty.clone();
         let last = shape.len() - 1;
-        let mut add = |kind: Kind, args: &[NodeId]| self.add(kind, args, origin);
-        let fill = |value: f64| Kind::Fill(Scalar::new(dtype, value), shape[..last].iter().collect());
-        let spread = Kind::View(View::new(shape.clone(), |index| index[..last].to_vec()));
+        let rows = Shape::from(&shape[..last]);
+        let along_keys = View::new(shape, |index| index[..last].to_vec());
 
-        let top = add(Kind::Reduce(Reducer::Max, vec![last]), &[logits])?;
-        let [least, zero, one] = [f64::NEG_INFINITY, 0.0, 1.0].map(|value| add(fill(value), &[]));
-        let is_blind = add(Kind::Map(Func::Eq), &[top, least?])?;
-        let top =
-            if masked_row == MaskedRow::Zero { add(Kind::Map(Func::Select), &[is_blind, zero?, top])? } else { top };
-        let tops = add(spread.clone(), &[top])?;
-        let shifted = add(Kind::Map(Func::Sub), &[logits, tops])?;
-        let exponentials = add(Kind::Map(Func::Exp), &[shifted])?;
-        let sum = add(Kind::Reduce(Reducer::Sum, vec![last]), &[exponentials])?;
-        let sum =
-            if masked_row == MaskedRow::Zero { add(Kind::Map(Func::Select), &[is_blind, one?, sum])? } else { sum };
-        let (sums, log) = (add(spread, &[sum])?, add(Kind::Map(Func::Log), &[sum])?);
-        let weights = add(Kind::Map(Func::Div), &[exponentials, sums])?;
-        let mut cast = |x, from, to| if from == to { Ok(x) } else { add(Kind::Map(Func::Cast(to)), &[x]) };
-        let operands = [cast(weights, dtype, product)?, cast(values, narrow, product)?];
-        let mixed = add(Kind::Matmul, &operands)?;
-        let mixed = if narrow == product { mixed } else { add(Kind::Map(Func::Cast(narrow)), &[mixed])? };
-        Ok([mixed, add(Kind::Map(Func::Add), &[top, log])?])
+        let greatest = self.reduce(Reducer::Max, logits, [last])?;
+        let minus_infinity = self.fill(dtype, rows.clone(), f64::NEG_INFINITY)?;
+        let is_masked = self.map(Func::Eq, &[greatest, minus_infinity])?;
+        let unless_masked = |builder: &mut Self, value: NodeId, otherwise: f64| match masked_row {
+            MaskedRow::Nan => Ok(value),
+            MaskedRow::Zero => {
+                let otherwise = builder.fill(dtype, rows.clone(), otherwise)?;
+                builder.map(Func::Select, &[is_masked, otherwise, value])
+            }
+        };
+        let row_max = unless_masked(self, greatest, 0.0)?;
+        let shift = self.view(row_max, along_keys.clone())?;
+        let shifted = self.map(Func::Sub, &[logits, shift])?;
+        let exponentials = self.map(Func::Exp, &[shifted])?;
+        let sum = self.reduce(Reducer::Sum, exponentials, [last])?;
+        let sum = unless_masked(self, sum, 1.0)?;
+        let sums = self.view(sum, along_keys)?;
+        let log_sum = self.map(Func::Log, &[sum])?;
+        let probabilities = self.map(Func::Div, &[exponentials, sums])?;
+        let factors = [self.cast(probabilities, operands)?, self.cast(values, operands)?];
+        let result = self.add(Kind::Matmul, &factors)?;
+        Ok([self.cast(result, self[values].ty.dtype)?, row_max, log_sum])
     }
 }

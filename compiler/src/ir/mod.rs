@@ -18,7 +18,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::ops::Index;
 
-pub use attention::MaskedRow;
+pub use attention::{MaskedRow, attention_types};
 pub use builder::Builder;
 pub use custom::{Custom, Grid, Host};
 pub use derivative::{Derivative, Mark, Mode, Pullback};

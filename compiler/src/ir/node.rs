@@ -76,8 +76,8 @@ pub enum Kind {
     /// The first argument, unless the second, an `I64` scalar, is at least 0. Then it is the position at which the
     /// claim fails, and the run does too.
     Assert(Claim),
-    /// `softmax(logits) @ values`, of `[batch.., m, n]` logits in `F32` or `F64` and `[batch.., n, d]` values. Its
-    /// parts are that, in the values' dtype, and the logarithm of each row's sum of exponentials.
+    /// `softmax(logits) @ values`, of `[batch.., m, n]` logits in `F32` or `F64` and `[batch.., n, d]` values. It is a
+    /// tuple of [`attention_types`](super::attention_types).
     Attention(MaskedRow),
     /// A factorisation of square matrices. Its results are its parts.
     Factor(Factor),

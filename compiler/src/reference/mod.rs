@@ -178,7 +178,7 @@ fn attention(masked_row: MaskedRow, args: Vec<Array>, origin: &Origin) -> Result
         let ty = Type { dtype: args[at].dtype(), shape: args[at].shape().iter().copied().collect() };
         plain.add(Kind::Source(SourceId::new(at), ty), &[], origin)
     });
-    let parts = plain.add_plain_attention(masked_row, [logits?, values?], origin)?;
+    let parts = plain.builder(origin).plain_attention(masked_row, logits?, values?, args[0].dtype())?;
     evaluate_nodes(&plain, &Sizes::new(), &args, &parts)
 }
 

@@ -106,6 +106,18 @@ pub fn cases(s: &mut Suite) {
             t.is_right(logits.softmax(-1).cast(BF16).matmul(v));
         }
     });
+    for dtype in [F32, BF16] {
+        s.twins(format!("gradients_of_{dtype}_rows_that_a_finite_mask_hides"), move |t| {
+            let length = t.size("length");
+            let [q, k, v, dy] = [(); 4].map(|()| t.random(dtype, (2, length, 32)));
+            // Every third query has no key, so its logits are all the mask's, and its probabilities are all alike.
+            let is_hidden = (t.arange(length) % 3).eq(0).unsqueeze(1);
+            let bias = is_hidden.cast(dtype) * -1e38;
+            let mixed = q.attention_with(k, v, Attention::new().mask(bias));
+            mixed.vjp([q, k, v], dy).into_iter().for_each(|gradient| t.is_right(gradient));
+            t.at([("length", 90)]);
+        });
+    }
     s.twins("gradients", |t| {
         let [q, k, v, dy] = [(); 4].map(|()| t.random(BF16, (2, t.size("length").hint(200), 64)));
         let gradients = q.attention_with(k, v, Attention::new().causal()).vjp([q, k, v], dy);

@@ -76,7 +76,7 @@ fn attend(d: &mut Draft<'_>, product: NodeId, side: usize, logits: &At, masked_r
     if side == 1 {
         args = [d.transposed(args[0])?, d.transposed(args[1])?];
     }
-    let [mixed, _] = d.build(|core, origin| core.add_attention(masked_row, args, origin))?;
+    let mixed = d.build(|core, origin| core.builder(origin).attention(masked_row, args[0], args[1]))?;
     if side == 1 { d.transposed(mixed) } else { Some(mixed) }
 }
 

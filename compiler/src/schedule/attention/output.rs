@@ -33,7 +33,7 @@ parameters! {
     pub struct Output => {
         /// Does the rest of the fusion with the vector `resultsN` of each end, at `row` and `column`.
         epilogue: Slot,
-        /// Stores the `log_sum` of `row`, if a gradient needs it.
+        /// Stores the statistics of `row` from `saved`, if a gradient needs them.
         statistics: Slot,
     }
 
@@ -121,8 +121,8 @@ impl AttentionProblem {
         for member in &builder.job.fusion.members {
             match core[member.node].kind {
                 Kind::Attention(_) => drop(builder.lowering.computed.insert(member.node)),
-                Kind::TupleElement(1, _) => {
-                    let value = builder.variable(Variable::new("log_sum"), dtype);
+                Kind::TupleElement(position @ 1.., _) => {
+                    let value = builder.variable(Variable::new("saved").index(position - 1), dtype);
                     output.statistics.stores.extend(builder.define(member.node, value, row.clone()));
                 }
                 _ => output.epilogue.stores.extend(builder.member(member, &position, &Size::ZERO)),
