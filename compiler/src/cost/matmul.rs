@@ -8,7 +8,7 @@
 //! | the tile | [`Costs::tiled_matmul_seconds`] | scheduling |
 //! | the time of the best tile | [`Costs::cublaslt_seconds`] | scheduling |
 
-use super::{Costs, Work};
+use super::{Costs, Library, Work};
 use crate::dtype::DType;
 
 /// With no more rows than this a matmul is a GEMV: it takes as long as reading its right operand.
@@ -105,6 +105,12 @@ impl Costs<'_> {
             _ => 1.0,
         };
         ratio * self.target.flops
+    }
+
+    /// How many times as fast as one of `f32` a large matmul of `operands` is, by the quickest way that is allowed.
+    pub fn matmul_speedup(&self, operands: DType) -> f64 {
+        let peak = self.matmul_peak(operands, self.may_call(Library::CublasLt)) / self.target.flops;
+        if peak > 1.0 { peak * ALIGNED_SHARE } else { peak }
     }
 
     /// The seconds of a tensor-core matmul whose operands have these `alignments`, less the traffic that it has in any

@@ -95,11 +95,6 @@ impl Costs<'_> {
         self.options.tf32 && self.target.tf32 && self.target.instruction_family(DType::F32).is_some()
     }
 
-    /// About how much faster a product of halves is than one of `f32`.
-    pub fn half_speedup(&self) -> f64 {
-        if self.target.has_tensor_cores() { 8.0 } else { 1.0 }
-    }
-
     /// The seconds that `work` takes with the whole GPU at its disposal.
     pub fn seconds(&self, work: Work) -> f64 {
         self.seconds_on(work, f64::INFINITY)

@@ -2,6 +2,7 @@
 
 use super::dataflow::{Dataflow, Job, JobId};
 use crate::cost::{Costs, Work};
+use crate::dtype::DType;
 use crate::schedule::Call;
 
 /// A library call that should take less than this many seconds cannot be saturating the GPU.
@@ -29,7 +30,7 @@ pub fn estimate(flow: &Dataflow<'_>, job: JobId, costs: Costs<'_>) -> Estimate {
         Call::Kernel { kernel, .. } => kernel.skeleton.uses_tensor_cores(),
         _ => false,
     });
-    let flops = if uses_tensor_cores { flops / costs.half_speedup() } else { flops };
+    let flops = if uses_tensor_cores { flops / costs.matmul_speedup(DType::F16) } else { flops };
     // A kernel waits for memory at least once, which takes about as long as a second launch.
     let work = Work { bytes: flow.traffic(job) as f64, flops, launches: 2.0 };
     let many_small_kernels =

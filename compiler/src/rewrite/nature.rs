@@ -3,7 +3,7 @@
 //! Fusion comes later, so the price guesses at it: a map is mostly arithmetic inside someone else's kernel, a reduction
 //! reads whatever lies behind its argument, and a product needs its operands in memory.
 
-use crate::cost::{Costs, Library, Work};
+use crate::cost::{Costs, Work};
 use crate::dtype::DType;
 use crate::ir::{Interface, Kind, Role, Type};
 use crate::scalar::Func;
@@ -170,17 +170,12 @@ impl Nature {
 
 /// How much faster a matmul of these operands is than one in `f32`, which has no tensor cores.
 fn matmul_speedup(a: &Nature, b: &Nature, costs: Costs<'_>) -> f64 {
-    if a.is_double {
-        if costs.may_call(Library::CublasLt) {
-            costs.target.architecture().library_f64_ratio
-        } else {
-            costs.target.architecture().f64_ratio
-        }
-    } else if a.is_half && b.is_half {
-        costs.half_speedup()
-    } else {
-        1.0
-    }
+    let operands = match () {
+        _ if a.is_double => DType::F64,
+        _ if a.is_half && b.is_half => DType::F16,
+        _ => DType::F32,
+    };
+    costs.matmul_speedup(operands)
 }
 
 /// The seconds that a node adds to a run, its arguments aside.
