@@ -1,4 +1,4 @@
-//! Stage 6: a skeleton and its tile sizes for each fusion.
+//! Stage 5: a skeleton and its tile sizes for each fusion.
 //!
 //! Each kind of fusion has a folder here, and one of the same name in `templates/`. A folder offers `candidates`, the
 //! strategies that suit a fusion at given sizes with the likeliest first, and `build`, which makes the [`Task`]s of one.
