@@ -49,6 +49,12 @@ pub struct Architecture {
     pub largest_cluster: u32,
     /// Whether a kernel may start before those that it follows have finished.
     pub has_dependent_launch: bool,
+    /// What follows the number in the name that NVRTC builds for: `sm_90a` has `wgmma`, and `sm_90` does not.
+    pub name_suffix: &'static str,
+    /// The workspace that NVIDIA recommends for cuBLASLt, in bytes.
+    pub cublaslt_workspace: u64,
+    /// The multiply-adds of `f32` that a multiprocessor makes in a cycle.
+    pub f32_lanes: u32,
     /// The peak of the tensor cores, for halves summed in `f32`, over that of `f32`. Where cards differ, it is the best's.
     pub tensor_core_ratio: f64,
     /// The peak of `f64` over that of `f32`.
@@ -134,6 +140,9 @@ const TURING: Architecture = Architecture {
     matrix_instructions: &[],
     largest_cluster: 1,
     has_dependent_launch: false,
+    name_suffix: "",
+    cublaslt_workspace: 4 << 20,
+    f32_lanes: 64,
     tensor_core_ratio: 8.0,
     f64_ratio: 1.0 / 32.0,
     library_f64_ratio: 1.0 / 32.0,
@@ -167,6 +176,7 @@ const AMPERE_GEFORCE: Architecture = Architecture {
         bandwidth: 0.9e12,
         flops: 35e12,
     },
+    f32_lanes: 128,
     tensor_core_ratio: 4.0,
     f64_ratio: 1.0 / 64.0,
     library_f64_ratio: 1.0 / 64.0,
@@ -182,6 +192,9 @@ const HOPPER: Architecture = Architecture {
     matrix_instructions: &[WGMMA, MMA_SYNC],
     largest_cluster: 8,
     has_dependent_launch: true,
+    name_suffix: "a",
+    cublaslt_workspace: 32 << 20,
+    f32_lanes: 128,
     calibration: H100,
     ..AMPERE
 };
@@ -190,6 +203,7 @@ const BLACKWELL: Architecture = Architecture {
     range: [100, 100],
     typical: Card { multiprocessors: 148, bandwidth: 7.0e12, flops: 75e12, ..HOPPER.typical },
     matrix_instructions: &[MMA_SYNC],
+    name_suffix: "",
     tensor_core_ratio: 32.0,
     library_f64_ratio: 0.5,
     calibration: UNMEASURED,
@@ -203,12 +217,20 @@ const BLACKWELL_GEFORCE: Architecture = Architecture {
     range: [120, 129],
     typical: Card { multiprocessors: 170, bandwidth: 1.6e12, flops: 100e12, ..ADA.typical },
     has_dependent_launch: true,
+    cublaslt_workspace: 32 << 20,
     ..ADA
 };
 
 /// From the oldest.
 const ARCHITECTURES: &[Architecture] =
     &[TURING, AMPERE, AMPERE_GEFORCE, ADA, HOPPER, BLACKWELL, BLACKWELL_ULTRA, BLACKWELL_GEFORCE];
+
+impl Architecture {
+    /// That of the compute capability `arch`. One that lies between two known ones counts as the older.
+    pub fn of(arch: u32) -> &'static Architecture {
+        ARCHITECTURES.iter().rfind(|it| it.range[0] <= arch).unwrap_or(&ARCHITECTURES[0])
+    }
+}
 
 impl Target {
     /// A typical card of the architecture `arch`, such as 90, with NVIDIA's libraries installed.
@@ -258,10 +280,10 @@ impl Target {
         Target { arch: 80, shared_bytes: 99 << 10, tf32: true, ..Target::emulated() }
     }
 
-    /// What its compute capability can do. One that lies between two known ones counts as the older.
+    /// What its compute capability can do.
     #[doc(hidden)]
     pub fn architecture(&self) -> &'static Architecture {
-        ARCHITECTURES.iter().rfind(|it| it.range[0] <= self.arch).unwrap_or(&ARCHITECTURES[0])
+        Architecture::of(self.arch)
     }
 
     /// The same card, with only the features that the compute capability `newest` has too.

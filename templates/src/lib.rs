@@ -22,7 +22,7 @@ pub const USERS: &str = include_str!("users.cuh");
 pub const EMULATED: &str = include_str!("emulated.h");
 
 /// The `cp.async`, `mbarrier` and `mma.sync` of `sm_80` in portable C++. It follows [`HELPERS`].
-pub const EMULATED_TILES: &str = include_str!("emulated_tiles.h");
+pub const EMULATED_TENSOR_CORES: &str = include_str!("emulated_tensor_cores.h");
 
 /// The helpers that are portable.
 pub const HELPERS: &str = include_str!("helpers.cuh");

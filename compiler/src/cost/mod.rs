@@ -11,9 +11,6 @@ use crate::options::Options;
 use crate::size::{Size, Sizes};
 use crate::target::{InstructionFamily, Target};
 
-/// The seconds that a launch adds to a CUDA graph.
-pub const LAUNCH: f64 = 1e-6;
-
 /// What some part of a program asks of the GPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Work {

@@ -54,8 +54,7 @@ impl Spelled {
             parameters: Code(writer.parameter_list()),
             sizes: Code(writer.symbol_declarations()),
         });
-        // TRANSITIONAL: `is_typed`.
-        if cfg!(debug_assertions) && instance.is_typed {
+        if cfg!(debug_assertions) {
             check_variables(instance, &signature)?;
         }
         let mut context = Context::new();

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 use super::dataflow::{Dataflow, JobId};
 use super::liveness::{Definition, LiveRange, definitions, live_ranges};
-use super::streams::{CROSS_STREAM_LATENCY, Dependency, Timeline};
+use super::streams::{Dependency, Timeline};
 use super::{Buffer, ValueId};
 use crate::error::{Error, Result};
 
@@ -112,7 +112,8 @@ impl Arena {
         let ends_before = |a: &LiveRange, b: &LiveRange| {
             let is_done = |&user: &JobId| {
                 timeline.happens_before(user, b.first_writer)
-                    || reuse == Reuse::WhenLikelyFree && timeline.slot(user).end + CROSS_STREAM_LATENCY <= b.start
+                    || reuse == Reuse::WhenLikelyFree
+                        && timeline.slot(user).end + timeline.cross_stream_latency <= b.start
             };
             a.last_position < b.first_position && (timeline.streams == 1 || a.last_users.iter().all(is_done))
         };

@@ -9,11 +9,11 @@ use std::cmp::Reverse;
 use super::StreamId;
 use super::dataflow::{Dataflow, JobId};
 use super::estimate::{Estimate, estimate};
-use crate::cost::{Costs, LAUNCH};
+use crate::cost::Costs;
 
 const MAX_STREAMS: usize = 8;
-/// The seconds that a wait for another stream costs, since it rules out programmatic dependent launch.
-pub const CROSS_STREAM_LATENCY: f64 = 3.0 * LAUNCH;
+/// The launches that a wait for another stream costs, since it rules out programmatic dependent launch.
+const CROSS_STREAM_LAUNCHES: f64 = 3.0;
 
 /// For each stream, a position in the order. All the jobs of that stream before it are known to have finished.
 type VectorClock = [usize; MAX_STREAMS];
@@ -36,6 +36,8 @@ pub struct Slot {
 pub struct Timeline {
     pub slots: Vec<Slot>,
     pub streams: usize,
+    /// The seconds that a wait for another stream costs.
+    pub cross_stream_latency: f64,
     /// For each job, its position in `slots`.
     positions: Vec<usize>,
     /// For each stream, the position of its last job.
@@ -77,9 +79,11 @@ pub fn assign(
     // The latest comes first, since waiting for it is the likeliest to imply the other waits.
     predecessors.iter_mut().for_each(|earlier| earlier.sort_by_key(|&position| Reverse(position)));
     let estimates = Vec::from_iter(order.iter().map(|&job| estimate(flow, job, costs)));
-    let criticality = criticality(&predecessors, &estimates);
+    let cross_stream_latency = CROSS_STREAM_LAUNCHES * costs.launch();
+    let criticality = criticality(&predecessors, &estimates, cross_stream_latency);
 
-    let mut timeline = Timeline { slots: Vec::new(), streams: 1, positions, last: [None; MAX_STREAMS] };
+    let mut timeline =
+        Timeline { slots: Vec::new(), streams: 1, cross_stream_latency, positions, last: [None; MAX_STREAMS] };
     for (position, predecessors) in predecessors.iter().enumerate() {
         let Estimate { seconds, saturates } = estimates[position];
         let stream = match policy {
@@ -123,7 +127,7 @@ impl Timeline {
 
     /// When a job with these `predecessors` could start, if it came next on `stream`.
     fn earliest_start(&self, stream: usize, predecessors: &[usize]) -> f64 {
-        let latency = |from: usize| if from == stream { 0.0 } else { CROSS_STREAM_LATENCY };
+        let latency = |from: usize| if from == stream { 0.0 } else { self.cross_stream_latency };
         let earlier = predecessors.iter().chain(&self.last[stream]).map(|&position| &self.slots[position]);
         // Every stream waits for the start of the run, which is on stream 0.
         earlier.map(|slot| slot.end + latency(slot.stream.index())).fold(latency(0), f64::max)
@@ -159,12 +163,12 @@ struct Criticality {
 }
 
 /// The criticality of the job at each position, found from the last to the first.
-fn criticality(predecessors: &[Vec<usize>], estimates: &[Estimate]) -> Vec<Criticality> {
+fn criticality(predecessors: &[Vec<usize>], estimates: &[Estimate], cross_stream_latency: f64) -> Vec<Criticality> {
     let mut jobs = vec![Criticality { has_slack: true, seconds_after: 0.0 }; estimates.len()];
     let mut longest_later_chain = 0.0;
     for (position, estimate) in estimates.iter().enumerate().rev() {
         let chain = estimate.seconds + jobs[position].seconds_after;
-        jobs[position].has_slack &= !estimate.saturates && chain + CROSS_STREAM_LATENCY <= longest_later_chain;
+        jobs[position].has_slack &= !estimate.saturates && chain + cross_stream_latency <= longest_later_chain;
         longest_later_chain = f64::max(longest_later_chain, chain);
         for &earlier in &predecessors[position] {
             jobs[earlier].has_slack &= jobs[position].has_slack;

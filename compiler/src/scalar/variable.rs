@@ -1,6 +1,5 @@
 //! The variables that a template declares, and that generated statements read and assign.
 
-use std::borrow::Cow;
 use std::fmt;
 
 /// A variable of a template's, or an element of one of its arrays.
@@ -8,7 +7,7 @@ use std::fmt;
 /// `Variable::new("tile").numbered(1).at("x").at_element()` is the template's `tile1[x][element]`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Variable {
-    name: Cow<'static, str>,
+    name: &'static str,
     /// Which of several it is, where their types differ and so they cannot be an array.
     number: Option<usize>,
     subscripts: Vec<Subscript>,
@@ -31,7 +30,7 @@ impl Variable {
     /// The variable with this identifier.
     pub fn new(name: &'static str) -> Variable {
         debug_assert!(is_identifier(name), "{name:?} is no identifier");
-        Variable { name: name.into(), number: None, subscripts: Vec::new() }
+        Variable { name, number: None, subscripts: Vec::new() }
     }
 
     /// The variable whose identifier ends in `number`.
@@ -68,8 +67,9 @@ impl Variable {
 
     /// Whether it differs between the elements of a vector.
     pub fn varies_by_element(&self) -> bool {
-        self.name.contains("element]") // TRANSITIONAL
-            || self.subscripts.iter().any(|subscript| matches!(subscript, Subscript::Element { .. } | Subscript::ElementPlus(_)))
+        self.subscripts
+            .iter()
+            .any(|subscript| matches!(subscript, Subscript::Element { .. } | Subscript::ElementPlus(_)))
     }
 
     fn subscripted(mut self, subscript: Subscript) -> Variable {
@@ -84,7 +84,7 @@ fn is_identifier(name: &str) -> bool {
 
 impl fmt::Display for Variable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.name)?;
+        f.write_str(self.name)?;
         self.number.iter().try_for_each(|number| write!(f, "{number}"))?;
         self.subscripts.iter().try_for_each(|subscript| match subscript {
             Subscript::Constant(position) => write!(f, "[{position}]"),
@@ -93,12 +93,5 @@ impl fmt::Display for Variable {
             Subscript::Element { from: Some(start) } => write!(f, "[{start} + element]"),
             Subscript::ElementPlus(start) => write!(f, "[element + {start}]"),
         })
-    }
-}
-
-// TRANSITIONAL
-impl<T: AsRef<str>> From<T> for Variable {
-    fn from(text: T) -> Variable {
-        Variable { name: text.as_ref().to_owned().into(), number: None, subscripts: Vec::new() }
     }
 }

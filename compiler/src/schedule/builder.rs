@@ -136,8 +136,8 @@ impl<'a> Builder<'a> {
     }
 
     /// The value of one of the template's variables.
-    pub fn variable(&mut self, variable: impl Into<Variable>, dtype: DType) -> ValueId {
-        self.lowering.body.add(Expr::Variable(variable.into()), dtype)
+    pub fn variable(&mut self, variable: Variable, dtype: DType) -> ValueId {
+        self.lowering.body.add(Expr::Variable(variable), dtype)
     }
 
     /// A symbol of this kernel that stands for `value`, so that kernels which differ only in that are the same.

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 
 use blake3::Hash;
 use cudarc::nvrtc::sys::{self, nvrtcProgram, nvrtcResult};
-
+use symfuse_compiler::target::Architecture;
 use symfuse_templates::{prelude, users_prelude};
 
 use super::library::{Missing, NVRTC, functions};
@@ -79,8 +79,7 @@ pub(crate) struct Nvrtc {
 
 impl Nvrtc {
     pub fn find(arch: u32) -> Result<Nvrtc> {
-        // Hopper's own instructions need the suffix. The cubin is for this one architecture either way.
-        Nvrtc::targeting(arch, &format!("sm_{arch}{}", if arch == 90 { "a" } else { "" }), Lines::asked_for()?)
+        Nvrtc::targeting(arch, &format!("sm_{arch}{}", Architecture::of(arch).name_suffix), Lines::asked_for()?)
     }
 
     /// The compiler that stops at PTX, which the driver translates for `arch` or any later one.
@@ -104,7 +103,7 @@ impl Nvrtc {
 
     /// The compiler that stops at the PTX of a cubin for `arch`, and puts kernels after another version's `prelude`.
     pub fn ptx_after(arch: u32, prelude: &str) -> Result<Nvrtc> {
-        let usual = Nvrtc::targeting(arch, &format!("compute_{arch}{}", if arch == 90 { "a" } else { "" }), None)?;
+        let usual = Nvrtc::targeting(arch, &format!("compute_{arch}{}", Architecture::of(arch).name_suffix), None)?;
         let identity = digest([usual.identity.as_bytes(), prelude.as_bytes()]);
         Ok(Nvrtc { identity, prelude: Some(prelude.into()), ..usual })
     }

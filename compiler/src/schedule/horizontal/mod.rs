@@ -21,7 +21,7 @@ use indexmap::IndexMap;
 
 use super::map::THREADS;
 use super::{Call, Instance, Job, Kernel, Task, Tensor, offsets};
-use crate::cost::{LAUNCH, Work};
+use crate::cost::Work;
 use crate::fuse::FusionKind;
 use crate::ir::{Kind, NodeId, Type};
 use crate::lower::Place;
@@ -138,7 +138,7 @@ fn is_brief_map(job: Job<'_>) -> bool {
     let bytes = 2.0 * job.analysis.loads.iter().map(|load| load.bytes).sum::<f64>();
     job.fusion.kind == FusionKind::Elementwise
         && is_at_most(&job.fusion.domain.rows, MAX_UNREAD_ELEMENTS)
-        && job.costs.seconds(Work { bytes, ..Work::default() }) < MAX_UNREAD_LAUNCHES * LAUNCH
+        && job.costs.seconds(Work { bytes, ..Work::default() }) < MAX_UNREAD_LAUNCHES * job.costs.launch()
 }
 
 /// Whether `job` is a small map or a small assignment, whose kernel is the same at any sizes.

@@ -63,9 +63,8 @@ struct LinalgProblem<'a> {
     node: NodeId,
     /// The argument that holds them at first.
     overwritten: NodeId,
-    /// Their type, whose shape is `[batch_shape.., n, k]`.
+    /// Their type, whose shape is `[batch axes.., n, k]`.
     ty: &'a Type,
-    batch_shape: Shape,
     batch: Size,
     n: Size,
     k: Size,
@@ -110,15 +109,14 @@ impl<'a> LinalgProblem<'a> {
         let overwritten = node.args[node.args.len() - 1];
         let ty = &job.fused.core[overwritten].ty;
         let [batch_axes @ .., n, k] = &ty.shape[..] else { unreachable!("matrices have two axes") };
-        let batch_shape: Shape = batch_axes.iter().collect();
         let volume = ty.shape.elements() * n;
         let flops = match node.kind {
             Kind::Factor(Factor::Cholesky) => volume.floor_div(&3.into()),
             Kind::Factor(Factor::Lu) => (volume * 2).floor_div(&3.into()),
             _ => volume,
         };
-        let batch = batch_shape.elements();
-        LinalgProblem { node: id, overwritten, ty, batch_shape, batch, n: n.clone(), k: k.clone(), flops }
+        let batch = batch_axes.iter().collect::<Shape>().elements();
+        LinalgProblem { node: id, overwritten, ty, batch, n: n.clone(), k: k.clone(), flops }
     }
 
     fn factor(&self, sequence: &mut TaskSequence<'_>, strategy: LinalgStrategy, factor: Factor) {

@@ -103,11 +103,6 @@ conversions! {
     UserSource => |source: UserSource| Argument::Text(source.0),
     Arc<Kernel> => Argument::Kernel,
     Slot => |slot| Argument::Slot(Box::new(slot)),
-    // TRANSITIONAL
-    String => Argument::Text,
-    &str => |text: &str| Argument::Text(text.into()),
-    &Size => |size: &Size| Argument::Size(size.clone()),
-    Arguments => Argument::Record,
 }
 
 impl<T: Into<Argument>> From<Option<T>> for Argument {
@@ -118,13 +113,6 @@ impl<T: Into<Argument>> From<Option<T>> for Argument {
 
 impl<T: Into<Argument>> From<Vec<T>> for Argument {
     fn from(items: Vec<T>) -> Argument {
-        Argument::List(items.into_iter().map(Into::into).collect())
-    }
-}
-
-// TRANSITIONAL
-impl<T: Into<Argument>> FromIterator<T> for Argument {
-    fn from_iter<I: IntoIterator<Item = T>>(items: I) -> Argument {
         Argument::List(items.into_iter().map(Into::into).collect())
     }
 }
@@ -162,24 +150,3 @@ macro_rules! parameters {
     )*};
 }
 pub(crate) use parameters;
-
-// TRANSITIONAL
-macro_rules! fills {
-    (@value $name:ident) => { $name };
-    (@value $name:ident $value:expr) => { $value };
-    ($($name:ident $(: $value:expr)?),* $(,)?) => {
-        vec![$((stringify!($name), $crate::schedule::Argument::from(fills!(@value $name $($value)?)))),*]
-    };
-}
-pub(crate) use fills;
-
-// TRANSITIONAL
-impl std::fmt::Display for Tensor {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Tensor::Read(at) => write!(f, "in{at}"),
-            Tensor::Written(at) => write!(f, "out{at}"),
-            Tensor::Map(at) => write!(f, "map{at}"),
-        }
-    }
-}

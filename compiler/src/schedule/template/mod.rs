@@ -19,8 +19,8 @@ mod argument;
 mod shared_memory;
 mod slot;
 
+pub(crate) use argument::parameters;
 pub use argument::{Argument, Arguments, Atomic, Position, Tensor, UserSource};
-pub(crate) use argument::{fills, parameters};
 pub use shared_memory::SharedMemory;
 pub use slot::{Condition, Known, Slot};
 
@@ -85,8 +85,6 @@ pub struct Instance {
     pub unit: Unit,
     /// The kernel's last parameters.
     pub tensor_maps: Vec<TensorMap<Size>>,
-    /// TRANSITIONAL
-    pub is_typed: bool,
 }
 
 /// How the Tensor Memory Accelerator (TMA) sees one of a kernel's read tensors. It copies a box at a time to shared
@@ -133,7 +131,6 @@ impl Instance {
             pointwise: false,
             unit: Unit::Shared,
             tensor_maps: Vec::new(),
-            is_typed: true,
         }
     }
 
@@ -142,25 +139,6 @@ impl Instance {
         let mut instance = Instance::of(parameters);
         instance.arguments.extend(base.into());
         instance
-    }
-
-    /// TRANSITIONAL
-    pub fn new(name: &'static str, arguments: Arguments) -> Instance {
-        let template = Template {
-            name,
-            uses_tensor_cores: matches!(name, "matmul/tensor_core" | "matmul/gemv" | "attention/tensor_core"),
-            has_independent_threads: name == "scatter/assign",
-            is_straight_line: false,
-        };
-        Instance {
-            template,
-            arguments,
-            shared_bytes: 0,
-            pointwise: false,
-            unit: Unit::Shared,
-            tensor_maps: Vec::new(),
-            is_typed: false,
-        }
     }
 
     /// The arguments that hold no others.

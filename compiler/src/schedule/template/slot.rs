@@ -85,14 +85,14 @@ impl Slot {
     }
 
     /// These statements and `target = value`.
-    pub fn assign(mut self, target: impl Into<Variable>, value: ValueId) -> Slot {
-        self.values.push((target.into(), value));
+    pub fn assign(mut self, target: Variable, value: ValueId) -> Slot {
+        self.values.push((target, value));
         self
     }
 
     /// These statements and `target = index`.
-    pub fn locate(mut self, target: impl Into<Variable>, index: Size) -> Slot {
-        self.indices.push((target.into(), index));
+    pub fn locate(mut self, target: Variable, index: Size) -> Slot {
+        self.indices.push((target, index));
         self
     }
 

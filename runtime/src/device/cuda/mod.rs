@@ -49,9 +49,9 @@ pub(super) fn open(ordinal: usize) -> Result<(String, Context)> {
         translates,
         shared_bytes: target.shared_bytes as c_int,
         // Before 12.3 a capture cannot hold the overlap.
-        overlaps_launches: target.arch >= 90 && driver_version() >= Some((12, 3)),
+        overlaps_launches: target.architecture().has_dependent_launch && driver_version() >= Some((12, 3)),
         nvrtc: OnceLock::new(),
-        libraries: Libraries::new(target.arch),
+        libraries: Libraries::new(target.architecture()),
         capture: Mutex::new(()),
     };
     Ok((properties.name, Context::new(gpu, target)))

@@ -124,8 +124,8 @@ impl Properties {
             target.bandwidth = 0.9 * 2.0 * clock * 1e3 * bits / 8.0;
         }
         if let Some(clock) = told(CU_DEVICE_ATTRIBUTE_CLOCK_RATE) {
-            let lanes = if arch <= 80 { 64.0 } else { 128.0 };
-            target.flops = 2.0 * lanes * f64::from(target.multiprocessors) * clock * 1e3;
+            let lanes = target.architecture().f32_lanes * target.multiprocessors;
+            target.flops = 2.0 * f64::from(lanes) * clock * 1e3;
         }
         Ok(target)
     }

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::{env, fs};
 
 use serde_json::{Value, json};
-use symfuse_compiler::cost::LAUNCH;
+use symfuse_compiler::target::Architecture;
 
 use super::{Profile, sheets, starts};
 use crate::{Explanation, Location, StepReport};
@@ -41,8 +41,9 @@ const CONTEXT: usize = 2;
 /// # Ok::<(), symfuse::Error>(())
 /// ```
 pub fn html(plan: &Explanation) -> String {
+    let launch = 1e6 * Architecture::of(plan.arch).calibration.launch_seconds;
     // A kernel is never done within its launch: it waits for memory at least once.
-    let estimate = |step: &StepReport| if step.bytes == 0 { 0.0 } else { step.roofline_microseconds + 2e6 * LAUNCH };
+    let estimate = |step: &StepReport| if step.bytes == 0 { 0.0 } else { step.roofline_microseconds + 2.0 * launch };
     page(plan, &Vec::from_iter(plan.steps.iter().map(estimate)), Value::Null)
 }
 

@@ -18,6 +18,7 @@ use cudarc::cublaslt::sys::{
     cudaDataType_t as DataType,
 };
 use symfuse_compiler::plan::{Matmul, Strided};
+use symfuse_compiler::target::Architecture;
 
 use super::{Owned, Scale};
 use crate::device::ErrorKind;
@@ -88,8 +89,11 @@ pub(super) struct CublasLt {
 }
 
 impl CublasLt {
-    pub fn new(arch: u32) -> CublasLt {
-        CublasLt { max_workspace: if arch >= 90 { LIBRARY_WORKSPACE as u64 } else { 4 << 20 }, handle: OnceLock::new() }
+    pub fn new(architecture: &Architecture) -> CublasLt {
+        CublasLt {
+            max_workspace: architecture.cublaslt_workspace.min(LIBRARY_WORKSPACE as u64),
+            handle: OnceLock::new(),
+        }
     }
 
     fn handle(&self) -> Result<&Handle<sys::cublasLtContext>> {

@@ -9,6 +9,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use symfuse_compiler::plan::Routine;
+use symfuse_compiler::target::Architecture;
 
 use self::cublaslt::CublasLt;
 use self::cudnn::Cudnn;
@@ -26,8 +27,8 @@ pub(super) struct Libraries {
 }
 
 impl Libraries {
-    pub fn new(arch: u32) -> Libraries {
-        Libraries { cublaslt: CublasLt::new(arch), cudnn: Cudnn::default(), solvers: Solvers::default() }
+    pub fn new(architecture: &Architecture) -> Libraries {
+        Libraries { cublaslt: CublasLt::new(architecture), cudnn: Cudnn::default(), solvers: Solvers::default() }
     }
 }
 
