@@ -1,7 +1,7 @@
 //! The data for one run, gathered by name: from the user, from initialisers, or at random.
 
 use symfuse_compiler::error::Error as Refusal;
-use symfuse_compiler::ir::{Core, Init, Role, Source, SourceId, Watch};
+use symfuse_compiler::ir::{Core, Init, Role, Source, SourceId};
 
 use crate::files::Tensors;
 use crate::indices::index_bounds;
@@ -112,7 +112,7 @@ impl Feed {
     /// The names of the graph's outputs.
     #[doc(hidden)]
     pub fn output_names(&self) -> impl Iterator<Item = &str> {
-        self.core.outputs.iter().map(|(name, _)| name.as_str()).filter(|name| Watch::of(name).is_none())
+        self.core.outputs.iter().filter_map(|(output, _)| output.name())
     }
 
     /// The role of the tensor called `name`, if there is one.

@@ -8,7 +8,7 @@ use super::reverse::{self, Cotangents, Sweep};
 use super::value::{Builder, Value};
 use super::{forward, inline};
 use crate::error::Result;
-use crate::ir::{Kind, Loop, SourceId, Type, View};
+use crate::ir::{Kind, Loop, Output, SourceId, Type, View};
 use crate::size::{Shape, Size};
 
 /// Adds a loop that is ready for a derivative, and returns its parts.
@@ -25,7 +25,7 @@ fn with_states<'b>(b: &'b Builder, mut it: Loop, args: &[Value<'b>]) -> Result<(
         let state = it.body.add(kind, &[], origin)?;
         let known = (it.carried..it.body.outputs.len()).find(|&at| it.body.outputs[at].1 == state);
         positions.push(known.unwrap_or_else(|| {
-            it.body.outputs.push((it.body.outputs.len().to_string(), state));
+            it.body.outputs.push((Output::Positional, state));
             it.body.outputs.len() - 1
         }));
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use crate::error::Result;
-use crate::ir::{Core, Kind, Loop, NodeId, SourceId};
+use crate::ir::{Core, Kind, Loop, NodeId, Output, SourceId};
 
 /// `core` without dead nodes, in which every loop computes only what is used.
 pub fn trimmed(mut core: Core) -> Result<Core> {
@@ -55,7 +55,7 @@ fn narrowed(it: &Loop, parts: &mut BTreeSet<usize>) -> Result<(Loop, Vec<usize>)
         parts.extend(read.range(..it.carried));
     };
     let kept: Vec<_> = parts.range(..it.carried).chain(read.range(it.carried..)).copied().collect();
-    body.outputs = parts.iter().enumerate().map(|(at, &part)| (at.to_string(), body.outputs[part].1)).collect();
+    body.outputs = parts.iter().map(|&part| (Output::Positional, body.outputs[part].1)).collect();
     body.interface.sources = kept.iter().map(|&at| body.interface.sources[at].clone()).collect();
     body.interface.sources.iter_mut().enumerate().for_each(|(at, source)| source.name = at.to_string());
     let below = |end: usize| kept.partition_point(|&at| at < end);

@@ -5,7 +5,7 @@ use std::ops::{Add, BitAnd, BitOr, Div, Mul, Neg, Sub};
 
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::ir::{Core, Interface, Kind, Mark, NodeId, OriginId, Role, Source, SourceId, Type, View};
+use crate::ir::{Core, Interface, Kind, Mark, NodeId, OriginId, Output, Role, Source, SourceId, Type, View};
 use crate::scalar::{Func, Reducer, Scalar};
 use crate::size::{Shape, Size, Sizes};
 
@@ -49,7 +49,7 @@ impl Builder {
     /// The body with these outputs.
     pub fn region(&self, outputs: &[Value<'_>]) -> Result<Core> {
         let mut core = self.core.take();
-        core.outputs = outputs.iter().enumerate().map(|(at, output)| (at.to_string(), output.id)).collect();
+        core.outputs = outputs.iter().map(|output| (Output::Positional, output.id)).collect();
         self.error.get().cloned().map_or_else(|| core.pruned(), Err)
     }
 

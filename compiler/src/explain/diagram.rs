@@ -224,8 +224,8 @@ fn append_vertices(vertices: &mut Vec<Vertex>, core: &Core, is_body: bool, origi
         results: Vec::new(),
         boundary: None,
     }));
-    for (position, (name, node)) in core.outputs.iter().enumerate() {
-        let result = if is_body { format!("loop result {position}") } else { format!("output {name:?}") };
+    for (position, (output, node)) in core.outputs.iter().enumerate() {
+        let result = if is_body { format!("loop result {position}") } else { output.to_string() };
         vertices[first + node.index()].results.push(result);
     }
     for (variable, node) in &core.updates {

@@ -9,7 +9,7 @@ use indexmap::IndexSet;
 use super::tensor::TensorId;
 use super::{Graph, State, Tensor};
 use crate::error::{Error, Result};
-use crate::ir::{Core, Kind, Mark, NodeId, OriginId};
+use crate::ir::{Core, Kind, Mark, NodeId, OriginId, Output};
 
 /// What a graph knows of its derivatives.
 #[derive(Clone, Default)]
@@ -68,8 +68,8 @@ impl Graph {
         let State { mut core, tensors, .. } = again.state.into_inner();
         // Outputs are not in the log, apart from those that operations add for themselves.
         let mut added = std::mem::take(&mut core.outputs).into_iter();
-        let output = |(name, _): &(String, NodeId)| match state.outputs.get(name) {
-            Some(id) => Some((name.clone(), tensors[moved[id].index()].node)),
+        let output = |(output, _): &(Output, NodeId)| match output.name() {
+            Some(name) => Some((output.clone(), tensors[moved[&state.outputs[name]].index()].node)),
             None => added.next(),
         };
         core.outputs = state.core.outputs.iter().filter_map(output).collect();

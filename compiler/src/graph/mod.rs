@@ -42,7 +42,7 @@ use self::param::Value;
 use self::region::{Region, RegionId};
 use self::tensor::TensorId;
 use crate::error::{Error, Location, Result};
-use crate::ir::{Core, Host, NodeId, OriginId, Symbol, Watch};
+use crate::ir::{Core, Host, NodeId, OriginId, Output, Symbol};
 use crate::limits;
 use crate::size::Size;
 
@@ -154,13 +154,10 @@ impl Graph {
         if !state.open.is_empty() {
             return Err(Error::new(format!("the output {name:?} is named inside a body")).help("name it afterwards"));
         }
-        if Watch::of(&name).is_some() {
-            return Err(Error::new(format!("the name {name:?} is reserved for checks and prints")).help("rename it"));
-        }
         if state.outputs.insert(name.clone(), id).is_some() {
             return Err(Error::new(format!("two outputs are called {name:?}")).help("rename one"));
         }
-        state.core.outputs.push((name, node));
+        state.core.outputs.push((Output::Named(name), node));
         Ok(())
     }
 

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use super::{Core, Kind, NodeId, SourceId};
+use super::{Core, Kind, NodeId, Output, SourceId};
 use crate::error::Result;
 use crate::scalar::{Func, Reducer};
 
@@ -168,7 +168,7 @@ impl Core {
         }
         for (at, &result) in results.iter().enumerate() {
             let result = find(&mut region, &inside, result)?;
-            region.outputs.push((at.to_string(), result));
+            region.outputs.push((Output::Positional, result));
         }
         Ok((Pullback(region), captures))
     }

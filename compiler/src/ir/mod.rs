@@ -28,7 +28,7 @@ pub use node::{Kind, MOST_TEXELS, Node, NodeId, Pick, Sort, Type};
 pub use region::Loop;
 pub use users::Users;
 pub use view::View;
-pub use watch::Watch;
+pub use watch::Output;
 
 use crate::error::Result;
 pub use crate::origin::{Origin, OriginId};
@@ -41,8 +41,8 @@ pub struct Core {
     known: HashMap<(Kind, Vec<NodeId>), NodeId>,
     /// The sizes and tensors that come from outside.
     pub interface: Interface,
-    /// The named results.
-    pub outputs: Vec<(String, NodeId)>,
+    /// The results other than updates, each with what it is for.
+    pub outputs: Vec<(Output, NodeId)>,
     /// The value that each updated variable has after a run. Every read in the run sees the old one.
     pub updates: Vec<(SourceId, NodeId)>,
 }
@@ -126,7 +126,7 @@ impl Core {
 
     /// Gives this graph the outputs and updates of `old`, whose nodes `moved` finds here.
     pub fn adopt_results(&mut self, old: &Core, moved: impl Fn(NodeId) -> NodeId) {
-        self.outputs = old.outputs.iter().map(|(name, node)| (name.clone(), moved(*node))).collect();
+        self.outputs = old.outputs.iter().map(|(output, node)| (output.clone(), moved(*node))).collect();
         self.updates = old.updates.iter().map(|&(variable, node)| (variable, moved(node))).collect();
     }
 
@@ -218,7 +218,7 @@ impl fmt::Display for Core {
             node.args.iter().try_for_each(|arg| write!(f, " %{arg}"))?;
             writeln!(f)?;
         }
-        self.outputs.iter().try_for_each(|(name, node)| writeln!(f, "output {name:?} = %{node}"))?;
+        self.outputs.iter().try_for_each(|(output, node)| writeln!(f, "{output} = %{node}"))?;
         self.updates.iter().try_for_each(|(id, node)| writeln!(f, "update {:?} = %{node}", self.interface[*id].name))
     }
 }

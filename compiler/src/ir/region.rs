@@ -8,7 +8,7 @@ use std::cmp::Ordering;
 use std::collections::HashMap;
 use std::hash::{Hash, Hasher};
 
-use super::{Core, Interface, Kind, NodeId, OriginId, Role, Source, SourceId, Type};
+use super::{Core, Interface, Kind, NodeId, OriginId, Output, Role, Source, SourceId, Type};
 use crate::error::Result;
 use crate::size::Size;
 
@@ -142,7 +142,7 @@ impl Core {
                 moved.insert(id, region.add(self[id].kind.clone(), &args, self[id].origin)?);
             }
         }
-        region.outputs = results.iter().enumerate().map(|(at, result)| (at.to_string(), moved[result])).collect();
+        region.outputs = results.iter().map(|result| (Output::Positional, moved[result])).collect();
         Ok((region, captures))
     }
 

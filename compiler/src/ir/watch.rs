@@ -1,73 +1,80 @@
-//! Watching values while a graph runs: checks that fail the run, and outputs that are not the caller's.
+//! Watching values while a graph runs: prints, and checks that fail the run.
 
-use super::{Core, Kind, NodeId, OriginId, View};
+use std::fmt;
+
+use super::{Builder, Core, Kind, NodeId};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::fault::Claim;
-use crate::scalar::{Func, Number, Reducer, Scalar};
+use crate::scalar::{Func, Reducer};
 use crate::size::Shape;
 
-/// What an output that the caller never sees is for. As an output, it survives every stage and leaves every loop.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Watch<'a> {
+/// What an output of a [`Core`] is for. Prints and checks are outputs so that every pass keeps them alive, and every
+/// loop passes them out.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Output {
+    /// The caller gets it under this name.
+    Named(String),
+    /// It is known by its position, as the results of a loop's body are.
+    Positional,
     /// It is printed with this label.
-    Print(&'a str),
-    /// It keeps a check alive.
+    Print(String),
+    /// It is the `I64` position at which a check fails, or -1. Each loop around the check adds an axis.
     Check,
 }
 
-const PRINT: &str = "symfuse.print ";
-const CHECK: &str = "symfuse.check";
+impl Output {
+    /// Its name, if the caller gets it.
+    pub fn name(&self) -> Option<&str> {
+        if let Output::Named(name) = self { Some(name) } else { None }
+    }
+}
 
-impl Watch<'_> {
-    /// What the output called `name` is for, unless it is the caller's.
-    pub fn of(name: &str) -> Option<Watch<'_>> {
-        name.strip_prefix(PRINT).map(Watch::Print).or((name == CHECK).then_some(Watch::Check))
+impl fmt::Display for Output {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Output::Named(name) => write!(f, "output {name:?}"),
+            Output::Positional => write!(f, "result"),
+            Output::Print(label) => write!(f, "print {label:?}"),
+            Output::Check => write!(f, "check"),
+        }
+    }
+}
+
+impl Builder<'_> {
+    /// The row-major position of the first element of `flags` that is true, or -1, as [`Kind::Assert`] takes it.
+    pub fn first_position(&mut self, flags: NodeId) -> Result<NodeId> {
+        let shape = self[flags].ty.shape.clone();
+        // Without a sign, -1 is greater than every position, and it is also the least of no elements.
+        let none = self.fill(DType::U64, shape.clone(), -1)?;
+        let positions = self.add(Kind::Iota(shape.flatten(&shape.indices()), shape.clone()), &[])?;
+        let positions = self.cast(positions, DType::U64)?;
+        let flagged = self.map(Func::Select, &[flags, positions, none])?;
+        let first = self.reduce(Reducer::Min, flagged, 0..shape.len())?;
+        self.cast(first, DType::I64)
     }
 }
 
 impl Core {
-    /// Makes every run compute `node`.
-    pub fn watch(&mut self, watch: Watch<'_>, node: NodeId) {
-        let name = if let Watch::Print(label) = watch { format!("{PRINT}{label}") } else { CHECK.into() };
-        self.outputs.push((name, node));
-    }
-
-    /// The row-major position of the first element of `flags` that is true, or -1, as [`Kind::Assert`] takes it.
-    pub fn add_first_position(&mut self, flags: NodeId, origin: OriginId) -> Result<NodeId> {
-        let shape = self[flags].ty.shape.clone();
-        let mut add = |kind, args: &[NodeId]| self.add(kind, args, origin);
-        // Without a sign, -1 is greater than every position, and it is also the least of no elements.
-        let none = add(Kind::Fill(Scalar::new(DType::U64, Number::Int(-1)), shape.clone()), &[])?;
-        let positions = add(Kind::Iota(shape.flatten(&shape.indices()), shape.clone()), &[])?;
-        let positions = add(Kind::Map(Func::Cast(DType::U64)), &[positions])?;
-        let mut first = add(Kind::Map(Func::Select), &[flags, positions, none])?;
-        if shape != Shape::default() {
-            first = add(Kind::Reduce(Reducer::Min, (0..shape.len()).collect()), &[first])?;
-        }
-        add(Kind::Map(Func::Cast(DType::I64)), &[first])
-    }
-
     /// The graph in which each variable keeps its value unless every check passes.
     pub fn with_guarded_updates(&self) -> Result<Core> {
         let mut core = self.clone();
-        // A check's value is negative if it passes. Each loop around it has added an axis.
+        // The greatest position of any check, which is negative if they all pass.
         let mut worst = None;
-        for (_, check) in self.outputs.iter().filter(|(name, _)| Watch::of(name) == Some(Watch::Check)) {
-            let (axes, origin) = (Vec::from_iter(0..self[*check].ty.shape.len()), self[*check].origin);
-            let own =
-                if axes.is_empty() { *check } else { core.add(Kind::Reduce(Reducer::Max, axes), &[*check], origin)? };
-            worst = Some(worst.map_or(Ok(own), |worst| core.add(Kind::Map(Func::Max), &[worst, own], origin))?);
+        for &(_, check) in self.outputs.iter().filter(|(output, _)| *output == Output::Check) {
+            let mut b = core.builder(self[check].origin);
+            let own = b.reduce(Reducer::Max, check, 0..self[check].ty.shape.len())?;
+            worst = Some(worst.map_or(Ok(own), |worst| b.map(Func::Max, &[worst, own]))?);
         }
         let Some(worst) = worst else { return Ok(core) };
-        for (at, &(variable, new)) in self.updates.iter().enumerate() {
-            let (ty, origin) = (&self.interface[variable].ty, self[new].origin);
-            let mut add = |kind, args: &[NodeId]| core.add(kind, args, origin);
-            let zero = add(Kind::Fill(Scalar::new(DType::I64, Number::Int(0)), Shape::default()), &[])?;
-            let passed = add(Kind::Map(Func::Lt), &[worst, zero])?;
-            let passed = add(Kind::View(View::broadcast(&Shape::default(), ty.shape.clone())), &[passed])?;
-            let old = add(Kind::Source(variable, ty.clone()), &[])?;
-            core.updates[at].1 = add(Kind::Map(Func::Select), &[passed, new, old])?;
+        for (position, &(variable, new)) in self.updates.iter().enumerate() {
+            let ty = &self.interface[variable].ty;
+            let mut b = core.builder(self[new].origin);
+            let zero = b.fill(DType::I64, Shape::default(), 0)?;
+            let passed = b.map(Func::Lt, &[worst, zero])?;
+            let passed = b.broadcast(passed, ty.shape.clone())?;
+            let old = b.add(Kind::Source(variable, ty.clone()), &[])?;
+            core.updates[position].1 = b.map(Func::Select, &[passed, new, old])?;
         }
         Ok(core)
     }
@@ -75,23 +82,25 @@ impl Core {
     /// The graph in which a run fails at the first operation whose result holds a NaN.
     pub fn with_nan_checks(&self) -> Result<Core> {
         let core = self.map_bodies(Core::with_nan_checks)?;
-        // What stays inside an operation may be NaN in a branch that is not taken. A view is checked where it reads.
-        let mut leaves = vec![false; core.nodes().len()];
-        core.results().for_each(|result| leaves[result.index()] = true);
+        // Only what leaves an operation is checked, since what stays inside may be NaN in a branch that is not taken.
+        // A view is checked at the node that it reads.
+        let mut is_checked = vec![false; core.nodes().len()];
+        core.results().for_each(|result| is_checked[result.index()] = true);
         for id in core.ids().rev() {
             let node = &core[id];
-            let passes_on = matches!(node.kind, Kind::View(_)) && std::mem::take(&mut leaves[id.index()]);
-            node.args.iter().for_each(|arg| leaves[arg.index()] |= passes_on || core[*arg].origin != node.origin);
+            let passes_on = matches!(node.kind, Kind::View(_)) && std::mem::take(&mut is_checked[id.index()]);
+            node.args.iter().for_each(|arg| is_checked[arg.index()] |= passes_on || core[*arg].origin != node.origin);
         }
-        let mut leaves = leaves.into_iter();
-        core.transform(|new, node, args| {
-            let value = new.add(node.kind.clone(), args, node.origin)?;
-            if leaves.next() != Some(true) || !node.ty.dtype.is_float() || matches!(node.kind, Kind::Fill(..)) {
+        core.transform_by_id(|new, id, args| {
+            let node = &core[id];
+            let mut b = new.builder(node.origin);
+            let value = b.add(node.kind.clone(), args)?;
+            if !is_checked[id.index()] || !node.ty.dtype.is_float() || matches!(node.kind, Kind::Fill(..)) {
                 return Ok(value);
             }
-            let is_nan = new.add(Kind::Map(Func::Ne), &[value, value], node.origin)?;
-            let position = new.add_first_position(is_nan, node.origin)?;
-            new.add(Kind::Assert(Claim::NotNan), &[value, position], node.origin)
+            let is_nan = b.map(Func::Ne, &[value, value])?;
+            let position = b.first_position(is_nan)?;
+            b.add(Kind::Assert(Claim::NotNan), &[value, position])
         })
     }
 }

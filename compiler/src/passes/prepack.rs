@@ -7,7 +7,7 @@
 use super::Graph;
 use crate::cost::Costs;
 use crate::error::Result;
-use crate::ir::{Core, Kind, NodeId, OriginId, Role, Source, SourceId, View};
+use crate::ir::{Core, Kind, NodeId, Output, OriginId, Role, Source, SourceId, View};
 use crate::patterns::MatrixLayout;
 use crate::rewrite::nature::{Known, Nature, Survey};
 use crate::scalar::Func;
@@ -124,7 +124,7 @@ fn add_weight(
     let stored = if is_transposed { packing.builder(origin).transpose(value)? } else { value };
     let name = format!("folded {}", packing.outputs.len());
     let ty = packing[stored].ty.clone();
-    packing.outputs.push((name.clone(), stored));
+    packing.outputs.push((Output::Named(name.clone()), stored));
     let weight = run.add(Kind::Source(SourceId::new(run.interface.sources.len()), ty.clone()), &[], origin)?;
     run.interface.sources.push(Source { name, role: Role::Weight, ty, init: None, range: None, origin });
     if is_transposed { run.builder(origin).transpose(weight) } else { Ok(weight) }

@@ -3,7 +3,7 @@
 use super::strided::Strided;
 use crate::array::Array;
 use crate::error::Result;
-use crate::ir::{Core, Custom, Kind, Origin, OriginId};
+use crate::ir::{Core, Custom, Kind, Origin, OriginId, Output};
 use crate::size::Sizes;
 
 /// The parts of `it`, from a graph of that one node on constants.
@@ -14,6 +14,6 @@ pub fn launch(it: &Custom, args: &[Strided], sizes: &Sizes, origin: &Origin) -> 
     let args = args.iter().map(|arg| alone.add(Kind::Constant(arg.to_array()?), &[], origin));
     let args = args.collect::<Result<Vec<_>>>()?;
     let parts = alone.add_custom(it.map_sizes(&|size| size.bind(sizes)), &args, origin)?;
-    alone.outputs = parts.into_iter().map(|part| (part.to_string(), part)).collect();
+    alone.outputs = parts.into_iter().map(|part| (Output::Named(part.to_string()), part)).collect();
     (it.host.0)(alone)
 }

@@ -9,7 +9,7 @@ use std::fmt;
 
 pub use judge::Verdict;
 pub use reference::Reference;
-use symfuse_compiler::ir::{Core, NodeId, Origin, Watch};
+use symfuse_compiler::ir::{Core, NodeId, Origin, Output};
 
 use crate::{Array, Device, Feed, Options, Program, Result};
 
@@ -60,12 +60,13 @@ pub fn check(device: &Device, options: &Options, feed: &Feed) -> Result<Checked>
 /// `run` computes the results of a graph that has the interface of the feed's.
 fn check_with(feed: &Feed, run: impl Fn(&Core) -> Result<Vec<Array>>) -> Result<Checked> {
     let mut core = feed.core().clone();
-    core.outputs.retain(|(name, _)| Watch::of(name).is_none());
+    core.outputs.retain(|(output, _)| output.name().is_some());
     let core = &core;
     let judge = |core: &Core| -> Result<Vec<Verdict>> { Ok(Reference::new(feed, core)?.judge(&run(core)?)) };
 
     let mut verdicts = judge(core)?.into_iter();
-    let outputs = core.outputs.iter().map(|(name, _)| name.clone()).zip(verdicts.by_ref()).collect();
+    let outputs =
+        core.outputs.iter().filter_map(|(output, _)| output.name().map(String::from)).zip(verdicts.by_ref()).collect();
     let updates = core.updates.iter().map(|(id, _)| core.interface[*id].name.clone()).zip(verdicts).collect();
     let mut checked = Checked { outputs, updates, first_difference: None };
 
@@ -74,7 +75,8 @@ fn check_with(feed: &Feed, run: impl Fn(&Core) -> Result<Vec<Array>>) -> Result<
         // A node is made the only output, so that all before it is fused much as it was.
         let differs = |node: NodeId| {
             let mut probe = core.clone();
-            (probe.outputs, probe.updates) = (vec![("probe".into(), node)], Vec::new());
+            probe.outputs = vec![(Output::Named("probe".into()), node)];
+            probe.updates.clear();
             Ok(!judge(&probe)?[0].is_right())
         };
         checked.first_difference = Some(core.origin(bisect::first_wrong(core, wrong, differs)?).clone());

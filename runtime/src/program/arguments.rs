@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use symfuse_compiler::ir::Role;
 
-use super::{Program, outputs, state};
+use super::{Program, state};
 use crate::{Buffer, Error, Result, Value};
 
 /// What a run was given for each source, then for each output.
@@ -46,7 +46,9 @@ impl<'a> Arguments<'a> {
 
     /// The buffer is borrowed mutably so that it can be no input and no other output.
     pub fn output(&mut self, name: &str, buffer: &'a mut Buffer) -> Result<()> {
-        let position = outputs::position(&self.program.outputs, name)?;
+        let names = self.program.outputs.iter().map(|(output, _)| output.name());
+        let position = names.clone().position(|known| known == Some(name));
+        let position = position.ok_or_else(|| Error::unknown("output", name, names.flatten()))?;
         self.put(self.program.state.len() + position, name, Value::Buffer(buffer))
     }
 
@@ -74,9 +76,9 @@ impl<'a> Arguments<'a> {
         let Some(value @ Value::Buffer(buffer)) = self.values[self.program.state.len() + position] else {
             return Ok(None);
         };
-        let (name, dtype) = &self.program.outputs[position];
+        let (output, dtype) = &self.program.outputs[position];
         if (buffer.dtype(), buffer.shape()) != (*dtype, shape) {
-            let message = format!("the output {name:?} is {dtype}{shape:?}, but its buffer is {value}");
+            let message = format!("the {output} is {dtype}{shape:?}, but its buffer is {value}");
             return Err(Error::refused(message, "`Program::prepare` tells the outputs' shapes"));
         }
         Ok(Some(buffer))

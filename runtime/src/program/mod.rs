@@ -34,7 +34,7 @@ use non_finite::NonFinite;
 pub use outputs::Outputs;
 use runner::Runner;
 use symfuse_compiler::differentiate::differentiate;
-use symfuse_compiler::ir::{Core, Interface, Role, SourceId, Watch};
+use symfuse_compiler::ir::{Core, Interface, Output, Role, SourceId};
 pub use tune::Trial;
 
 use crate::error::located;
@@ -54,9 +54,9 @@ pub struct Program {
     pinned: Sizes,
     /// The sources by name.
     sources: HashMap<String, SourceId>,
-    /// The name and dtype of each output.
-    outputs: Arc<[(String, DType)]>,
-    /// Those that are the caller's.
+    /// What each output is for, and its dtype.
+    outputs: Vec<(Output, DType)>,
+    /// The name and dtype of each that is the caller's.
     visible: Arc<[(String, DType)]>,
     /// For each source, whether a run updates it.
     updated: Vec<bool>,
@@ -105,7 +105,7 @@ impl Program {
         let may_hold = NonFinite::meant(&core);
         let core = if options.guard_updates { core.with_guarded_updates()? } else { core };
         let core = if options.check_nan { differentiate(&core)?.with_nan_checks()? } else { core };
-        let outputs: Arc<[_]> = core.outputs.iter().map(|(name, node)| (name.clone(), core[*node].ty.dtype)).collect();
+        let outputs: Vec<_> = core.outputs.iter().map(|(name, node)| (name.clone(), core[*node].ty.dtype)).collect();
         let interface = Arc::new(core.interface.clone());
         let ids = (0..interface.sources.len()).map(SourceId::new);
         let mut updated = vec![false; ids.len()];
@@ -197,8 +197,9 @@ impl Program {
                     (prepared.arena_bytes, prepared.output_shapes.iter().map(|shape| shape.to_vec()).collect())
                 }
             };
-            let outputs = self.outputs.iter().zip(shapes).map(|((name, dtype), shape)| (name.clone(), *dtype, shape));
-            Ok(Footprint { arena_bytes, outputs: outputs.filter(|(name, ..)| Watch::of(name).is_none()).collect() })
+            let outputs = self.outputs.iter().zip(shapes);
+            let named = outputs.filter_map(|((output, dtype), shape)| Some((output.name()?.into(), *dtype, shape)));
+            Ok(Footprint { arena_bytes, outputs: named.collect() })
         })
     }
 

@@ -46,7 +46,7 @@ impl<T> Outputs<T> {
     }
 }
 
-pub(super) fn position(outputs: &[(String, DType)], name: &str) -> Result<usize> {
+fn position(outputs: &[(String, DType)], name: &str) -> Result<usize> {
     let names = outputs.iter().map(|(name, _)| name.as_str());
     names.clone().position(|known| known == name).ok_or_else(|| Error::unknown("output", name, names))
 }

@@ -66,6 +66,9 @@ pub(super) fn run(core: &Core, call: Call<'_>, arguments: &Arguments<'_>) -> Res
 }
 
 pub(super) fn output_shapes(core: &Core, sizes: &Sizes) -> Result<Vec<Vec<usize>>> {
-    let too_large = |name| Error::refused(format!("the output {name:?} is too large"), "use smaller sizes");
-    core.outputs.iter().map(|(name, node)| core[*node].ty.shape.eval(sizes).ok_or_else(|| too_large(name))).collect()
+    let too_large = |output| Error::refused(format!("the {output} is too large"), "use smaller sizes");
+    core.outputs
+        .iter()
+        .map(|(output, node)| core[*node].ty.shape.eval(sizes).ok_or_else(|| too_large(output)))
+        .collect()
 }

@@ -3,7 +3,7 @@
 use crate::fault::Claim;
 use crate::graph::Tensor;
 use crate::graph::op::operations;
-use crate::ir::{Kind, Watch};
+use crate::ir::{Kind, Output};
 
 operations! {
     impl Tensor {
@@ -17,9 +17,9 @@ operations! {
                 let origin = state.origin();
                 let blamed = &mut state.core.interface.origins[origin.index()];
                 blamed.name = blamed.name.take().or(name);
-                let position = state.core.add_first_position(flags, origin)?;
+                let position = state.core.builder(origin).first_position(flags)?;
                 let checked = state.core.add(Kind::Assert(Claim::Finite), &[position, position], origin)?;
-                state.core.watch(Watch::Check, checked);
+                state.core.outputs.push((Output::Check, checked));
                 position
             };
             // Whatever uses the result waits for the check, so the first fault is the earliest.
@@ -30,7 +30,7 @@ operations! {
         /// result is used. Each loop around it adds a first axis, for its iterations.
         Print: pub fn print(x: Tensor<'g>, label: String) {
             let node = x.graph.node_of(x.id)?;
-            x.graph.state.borrow_mut().core.watch(Watch::Print(&label), node);
+            x.graph.state.borrow_mut().core.outputs.push((Output::Print(label), node));
             Ok(x)
         }
     }

@@ -116,6 +116,7 @@ fn an_index_that_would_overflow_is_refused() {
 #[test]
 fn no_output_is_taken_for_a_check() {
     let g = Graph::new();
-    g.output("symfuse.check", g.input("x", F32, ()));
-    assert!(g.check().unwrap_err().message.contains("reserved"));
+    g.output("symfuse.check", g.input("x", F32, ()).check_finite().print("x"));
+    let outputs = Vec::from_iter(g.core().unwrap().outputs.iter().map(|(output, _)| output.to_string()));
+    assert_eq!(outputs, ["check", "print \"x\"", "output \"symfuse.check\""]);
 }

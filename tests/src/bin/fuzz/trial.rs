@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow};
 use symfuse::{Array, Device, Error, KernelSource, Options, Program, Reference, Target};
 use symfuse_compiler::cost::Costs;
 use symfuse_compiler::differentiate::differentiate;
-use symfuse_compiler::ir::{Core, Kind, Watch};
+use symfuse_compiler::ir::{Core, Kind};
 use symfuse_compiler::rewrite::{Rewrites, hoist_products, rewrite, rewrite_by};
 use symfuse_compiler::scalar::Func;
 
@@ -124,7 +124,7 @@ impl Trial {
         let mut made = recipe.make(|reason| coverage.refuse(reason))?;
         let (mut core, sizes) = (made.graph.core()?, made.feed.sizes()?);
         let outputs = core.outputs.len();
-        core.outputs.retain(|(name, _)| Watch::of(name).is_none());
+        core.outputs.retain(|(output, _)| output.name().is_some());
         let checks = (core.outputs.len() < outputs).then(|| Reference::new(&made.feed, &made.graph.core()?));
         let reference = match checks.transpose().and_then(|_| Reference::new(&made.feed, &core)) {
             Err(Error::Fault(_)) => return Ok(None),
