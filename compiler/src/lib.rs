@@ -48,6 +48,7 @@ pub mod kernels;
 // What ties them together.
 mod compile;
 mod explain;
+pub mod program;
 
 pub use compile::{Compiled, Executable, compile};
 pub use emit::KernelSource;

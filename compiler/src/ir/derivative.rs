@@ -166,7 +166,7 @@ impl Core {
                 inside.insert(id, region.add(node.kind.clone(), &args, node.origin)?);
             }
         }
-        for (at, &result) in results.iter().enumerate() {
+        for &result in results {
             let result = find(&mut region, &inside, result)?;
             region.outputs.push((Output::Positional, result));
         }

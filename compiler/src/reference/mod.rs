@@ -14,6 +14,7 @@ mod loops;
 mod map;
 mod matmul;
 mod reduce;
+mod rounding;
 mod sample;
 mod scan;
 mod scatter;
@@ -22,10 +23,13 @@ mod strided;
 #[cfg(test)]
 mod tests;
 mod view;
+mod widen;
 
 use std::collections::HashMap;
 
+pub(crate) use rounding::with_fused_bias;
 use strided::Strided;
+pub(crate) use widen::widen;
 
 use crate::array::Array;
 use crate::dtype::DType;

@@ -33,6 +33,7 @@ const ORDER: &[&str] = &[
     "kernels",
     "compile",
     "explain",
+    "program",
 ];
 
 fn files(path: &Path) -> Vec<PathBuf> {

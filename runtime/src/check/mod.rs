@@ -3,7 +3,6 @@
 mod bisect;
 mod judge;
 mod reference;
-mod widen;
 
 use std::fmt;
 

@@ -1,10 +1,9 @@
 //! What `cpu` makes of a graph, at its own precision and at a higher one.
 
-use symfuse_compiler::differentiate::differentiate;
 use symfuse_compiler::ir::Core;
+use symfuse_compiler::program::Oracle;
 use symfuse_compiler::reference::evaluate;
 
-use super::widen::widen;
 use super::{Verdict, results};
 use crate::{Array, Feed, Program, Result, Sizes};
 
@@ -23,9 +22,13 @@ pub struct Reference {
 impl Reference {
     /// Evaluates `core`, which has the interface of the feed's graph.
     pub fn new(feed: &Feed, core: &Core) -> Result<Reference> {
-        let (sources, sizes, core) = (feed.values()?, feed.sizes()?, differentiate(core)?);
-        let it = Reference { core, own: Vec::new(), wide: Vec::new(), sizes, sources };
-        Ok(Reference { own: it.evaluate(&it.core)?, wide: it.evaluate(&widen(&it.core)?)?, ..it })
+        let sources = feed.values()?;
+        let sizes = feed.sizes()?;
+        let oracle = Oracle::new(core)?;
+        let mut reference = Reference { core: oracle.own, own: Vec::new(), wide: Vec::new(), sizes, sources };
+        reference.own = reference.evaluate(&reference.core)?;
+        reference.wide = reference.evaluate(&oracle.wide)?;
+        Ok(reference)
     }
 
     /// The results of another graph on the same data.

@@ -40,7 +40,7 @@ impl Program {
             };
             match &self.engine {
                 Engine::Reference(_) => Ok((top, 0)),
-                Engine::Planned(runner) => Ok((top, runner.reserve(&runner.compiled.cover(legal)?)?)),
+                Engine::Planned { runner, compiled } => Ok((top, runner.reserve(&compiled.cover(legal)?)?)),
             }
         })?;
         Ok(Footprint { arena_bytes: reserved, ..self.prepare(&top)? })

@@ -4,36 +4,35 @@
 //! whose call is declined takes its next candidate, and the other fusions keep theirs.
 
 use symfuse_compiler::plan::{Action, Step};
+use symfuse_compiler::program::{Planner, Streams};
 use symfuse_compiler::schedule::Choices;
-use symfuse_compiler::{Compiled, Executable};
 
 use super::prepared::Prepared;
 use crate::device::Context;
 use crate::device::driver::RoutineRequest;
 use crate::warning::warn_once;
-use crate::{Error, Refusal, Result, Sizes};
-
-/// One of [`Compiled`]'s ways to plan.
-type Planner = fn(&Compiled, &Sizes, &Choices) -> Result<Executable, Refusal>;
+use crate::{Error, Result, Sizes};
 
 /// Prepares the plan that `choices` lead to, or the nearest one whose calls the libraries accept.
 pub(super) fn prepare(
     context: &'static Context,
-    compiled: &Compiled,
-    plan: Planner,
+    planner: &dyn Planner,
     sizes: &Sizes,
     choices: &Choices,
+    streams: Streams,
 ) -> Result<Prepared> {
-    let (mut choices, mut tried) = (choices.clone(), Vec::new());
+    let mut choices = choices.clone();
+    let mut tried = Vec::new();
     loop {
-        let error = match Prepared::new(context, plan(compiled, sizes, &choices)?, sizes) {
+        let error = match Prepared::new(context, planner.plan(sizes, &choices, streams)?, sizes) {
             Ok(prepared) => return Ok(prepared),
             Err(error) => error,
         };
-        let (steps, candidates) = (plan(compiled, sizes, &choices)?.plan.steps, compiled.candidates(sizes)?);
+        let steps = planner.plan(sizes, &choices, streams)?.plan.steps;
+        let candidates = planner.candidates(sizes)?;
         let declined = steps.iter().filter(|step| is_declined(context, step));
         let next = declined.filter_map(|step| {
-            let signature = compiled.signature(&step.provenance)?;
+            let signature = planner.signature(&step.provenance)?;
             let count = candidates.get(&signature)?.len();
             let chosen = choices.get(&signature).copied().filter(|&chosen| chosen < count).unwrap_or(0);
             Some((signature, (chosen + 1) % count))

@@ -2,7 +2,8 @@
 
 use std::sync::{Arc, Mutex};
 
-use symfuse_compiler::Compiled;
+use symfuse_compiler::program::{Planner, Streams};
+use symfuse_compiler::schedule::Choices;
 use symfuse_compiler::schedule::Choices;
 
 use super::prepared::{Addresses, Prepared};
@@ -27,19 +28,17 @@ impl Folded {
     }
 
     /// The plan of `folding`, with its kernels built.
-    pub fn prepared(&self, folding: &Compiled) -> Result<Arc<Prepared>> {
-        let (mut plan, none) = (lock(&self.plan), Sizes::new());
-        match &*plan {
-            Some(plan) => Ok(plan.clone()),
-            None => {
-                let prepared = fallback::prepare(self.context, folding, Compiled::plan_with, &none, &Choices::new())?;
-                Ok(plan.insert(Arc::new(prepared)).clone())
-            }
+    pub fn prepared(&self, folding: &dyn Planner) -> Result<Arc<Prepared>> {
+        let mut prepared = lock(&self.plan);
+        if let Some(prepared) = &*prepared {
+            return Ok(prepared.clone());
         }
+        let executable = folding.plan(&Sizes::new(), &Choices::new(), Streams::Any)?;
+        Ok(prepared.insert(Arc::new(Prepared::new(self.context, executable, &Sizes::new())?)).clone())
     }
 
     /// Appends the addresses of the values, which are computed if the weights of `program` are new.
-    pub fn place(&self, program: &Program, folding: &Compiled, addresses: &mut Vec<Address>) -> Result<()> {
+    pub fn place(&self, program: &Program, folding: &dyn Planner, addresses: &mut Vec<Address>) -> Result<()> {
         let mut values = lock(&self.values);
         if values.is_empty() {
             *values = self.compute(program, folding)?;
@@ -54,10 +53,15 @@ impl Folded {
     }
 
     /// Runs `folding` and waits, so that any stream can read its outputs as it reads weights.
-    fn compute(&self, program: &Program, folding: &Compiled) -> Result<Vec<Arc<Memory>>> {
+    fn compute(&self, program: &Program, folding: &dyn Planner) -> Result<Vec<Arc<Memory>>> {
         let (context, prepared) = (self.context, self.prepared(folding)?);
         let allocate = |(dtype, shape): (_, &Arc<[usize]>)| Memory::new(context, bytes_of(dtype, shape)?);
-        let values = folding.output_dtypes().zip(&prepared.output_shapes).map(allocate).collect::<Result<Vec<_>>>()?;
+        let values = folding
+            .output_dtypes()
+            .into_iter()
+            .zip(&prepared.output_shapes)
+            .map(allocate)
+            .collect::<Result<Vec<_>>>()?;
         if prepared.is_empty() {
             return Ok(values);
         }

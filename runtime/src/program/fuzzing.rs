@@ -9,15 +9,15 @@ use crate::toolchain::Source;
 use crate::{Device, KernelSource, Result, Sizes};
 
 impl Program {
-    /// Makes runs at `sizes`, which are bound, use the candidate that `pick` chooses among so many for each group, as
+    /// Makes runs at `sizes`, which are bound, use the candidate that `pick` chooses among so many for each fusion, as
     /// tuning might. Returns the kernels that such a run needs.
     #[doc(hidden)]
     pub fn choose(&self, sizes: &Sizes, mut pick: impl FnMut(usize) -> usize) -> Result<Vec<Arc<KernelSource>>> {
-        let Engine::Planned(runner) = &self.engine else { return Ok(Vec::new()) };
-        let candidates = runner.compiled.candidates(sizes)?;
+        let Engine::Planned { runner, compiled } = &self.engine else { return Ok(Vec::new()) };
+        let candidates = compiled.candidates(sizes)?;
         let choices: Choices = candidates.iter().map(|(&signature, all)| (signature, pick(all.len()))).collect();
-        let mut kernels = runner.compiled.plan_with(sizes, &choices)?.kernels;
-        if let Some(folding) = runner.compiled.folding() {
+        let mut kernels = compiled.plan_with(sizes, &choices)?.kernels;
+        if let Some(folding) = compiled.folding() {
             kernels.extend(folding.plan(&Sizes::new())?.kernels);
         }
         runner.choose(sizes, choices);

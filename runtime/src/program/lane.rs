@@ -210,7 +210,7 @@ impl Lane {
                 None => staged.write_default(runner.context, program, id, binding)?,
             });
         }
-        if let Some(folding) = runner.compiled.folding() {
+        if let Some(folding) = runner.planner.folding() {
             runner.folded.place(program, folding, &mut self.addresses.sources)?;
         }
         Ok(binding.prepared.clone())

@@ -8,7 +8,6 @@ mod fallback;
 mod folded;
 mod fuzzing;
 mod lane;
-mod non_finite;
 mod outputs;
 mod prepared;
 mod recent;
@@ -30,11 +29,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 pub use call::Call;
-use non_finite::NonFinite;
 pub use outputs::Outputs;
 use runner::Runner;
-use symfuse_compiler::differentiate::differentiate;
-use symfuse_compiler::ir::{Core, Interface, Output, Role, SourceId};
+use symfuse_compiler::Compiled;
+use symfuse_compiler::ir::{Core, Interface, NonFinite, Output, Role, SourceId};
+use symfuse_compiler::program::{Code, CompiledProgram, compile_program};
 pub use tune::Trial;
 
 use crate::error::located;
@@ -77,13 +76,17 @@ pub struct Program {
 
 enum Engine {
     Reference(Box<Core>),
-    Planned(Box<Runner>),
+    /// The runner only asks `compiled` for plans. The rest of it serves reports and `prepare_all`.
+    Planned {
+        runner: Box<Runner>,
+        compiled: Arc<Compiled>,
+    },
 }
 
 impl Engine {
     /// Says that a variable or a weight may have another shape now.
     fn forget_state(&self) {
-        if let Engine::Planned(runner) = self {
+        if let Engine::Planned { runner, .. } = self {
             runner.forget_state();
         }
     }
@@ -102,14 +105,18 @@ pub struct Footprint {
 
 impl Program {
     pub(crate) fn new(device: &Device, core: Core, options: &Options) -> Result<Program> {
-        let may_hold = NonFinite::meant(&core);
-        let core = if options.guard_updates { core.with_guarded_updates()? } else { core };
-        let core = if options.check_nan { differentiate(&core)?.with_nan_checks()? } else { core };
-        let outputs: Vec<_> = core.outputs.iter().map(|(name, node)| (name.clone(), core[*node].ty.dtype)).collect();
-        let interface = Arc::new(core.interface.clone());
+        let context = device.context();
+        let newer = context.zip(options.architecture).and_then(|(context, arch)| context.driver.stand_in(arch));
+        let target = newer.as_ref().or(context.map(|context| &context.target));
+        let CompiledProgram { interface, outputs, updated, may_hold, code } = compile_program(core, options, target)?;
+        let engine = match code {
+            Code::Interpreted(core) => Engine::Reference(core),
+            Code::Planned(compiled) => {
+                let compiled = Arc::<Compiled>::from(compiled);
+                Engine::Planned { runner: Box::new(Runner::new(device.gpu()?, compiled.clone())?), compiled }
+            }
+        };
         let ids = (0..interface.sources.len()).map(SourceId::new);
-        let mut updated = vec![false; ids.len()];
-        core.updates.iter().for_each(|(variable, _)| updated[variable.index()] = true);
         Ok(Program {
             device: device.clone(),
             pinned: options.pinned.clone(),
@@ -123,16 +130,8 @@ impl Program {
             updated,
             state: ids.map(|_| state::Slot::default()).collect(),
             frozen: AtomicBool::new(false),
-            interface,
-            engine: match device.context() {
-                None => Engine::Reference(Box::new(reference::rounding_once(&differentiate(&core)?)?)),
-                Some(context) => {
-                    let newer = options.architecture.and_then(|arch| context.driver.stand_in(arch));
-                    let compiled =
-                        symfuse_compiler::compile(&core, options, newer.as_ref().unwrap_or(&context.target))?;
-                    Engine::Planned(Box::new(Runner::new(context, compiled)?))
-                }
-            },
+            interface: Arc::new(interface),
+            engine,
         })
     }
 
@@ -192,7 +191,7 @@ impl Program {
             let sizes = self.bind(sizes, &[])?;
             let (arena_bytes, shapes) = match &self.engine {
                 Engine::Reference(core) => (0, reference::output_shapes(core, &sizes)?),
-                Engine::Planned(runner) => {
+                Engine::Planned { runner, .. } => {
                     let prepared = runner.prepared(&sizes)?;
                     (prepared.arena_bytes, prepared.output_shapes.iter().map(|shape| shape.to_vec()).collect())
                 }
@@ -208,11 +207,11 @@ impl Program {
     pub fn explain(&self, sizes: &Sizes) -> Result<Explanation> {
         match &self.engine {
             Engine::Reference(_) => Err(Error::refused("the cpu device has no plan", "compile for emulated or cuda")),
-            Engine::Planned(runner) => {
+            Engine::Planned { runner, compiled } => {
                 let sizes = self.bind(sizes, &[])?;
                 match runner.known(&sizes) {
-                    Some(prepared) => Ok(runner.compiled.report(prepared.executable(), &sizes)),
-                    None => Ok(runner.compiled.explain(&sizes)?),
+                    Some(prepared) => Ok(compiled.report(prepared.executable(), &sizes)),
+                    None => Ok(compiled.explain(&sizes)?),
                 }
             }
         }

@@ -1,39 +1,11 @@
 //! Runs on `cpu`, by the reference evaluator.
 
-use symfuse_compiler::ir::{Core, Kind, NodeId};
+use symfuse_compiler::ir::Core;
 use symfuse_compiler::reference::evaluate;
-use symfuse_compiler::scalar::Func;
 
 use super::arguments::Arguments;
 use super::{Call, room};
-use crate::{Array, DType, Error, Result, Sizes, Value, files};
-
-/// `core` with each product of halves that only a sum uses rounded after that sum, as a kernel's epilogue does and as
-/// PyTorch adds a bias.
-pub(super) fn rounding_once(core: &Core) -> Result<Core> {
-    let mut uses = vec![0; core.nodes().len()];
-    core.nodes().iter().flat_map(|node| node.args.clone()).chain(core.results()).for_each(|id| uses[id.index()] += 1);
-    let is_lone_product = |mut id: NodeId| {
-        if let (Kind::View(_), 1) = (&core[id].kind, uses[id.index()]) {
-            id = core[id].args[0];
-        }
-        core[id].kind == Kind::Matmul && uses[id.index()] == 1
-    };
-    let rounded = core.transform(|new, node, args| {
-        if node.kind != Kind::Map(Func::Add) || !node.ty.dtype.is_half() || !is_lone_product(node.args[0]) {
-            return new.add(node.kind.clone(), args, node.origin);
-        }
-        let view = Some(new[args[0]].kind.clone()).filter(|kind| *kind != Kind::Matmul);
-        let product = new[if view.is_some() { new[args[0]].args[0] } else { args[0] }].clone();
-        let widen = |x| new.add(Kind::Map(Func::Cast(DType::F32)), &[x], node.origin);
-        let [left, right, added] = [product.args[0], product.args[1], args[1]].map(widen);
-        let product = new.add(Kind::Matmul, &[left?, right?], product.origin)?;
-        let product = view.map_or(Ok(product), |view| new.add(view, &[product], node.origin))?;
-        let sum = new.add(node.kind.clone(), &[product, added?], node.origin)?;
-        new.add(Kind::Map(Func::Cast(node.ty.dtype)), &[sum], node.origin)
-    });
-    Ok(rounded?)
-}
+use crate::{Array, Error, Result, Sizes, Value, files};
 
 /// Computes the outputs, which also go to the caller's buffers, and updates the variables.
 pub(super) fn run(core: &Core, call: Call<'_>, arguments: &Arguments<'_>) -> Result<Vec<Array>> {

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
-use symfuse_compiler::Compiled;
+use symfuse_compiler::program::{Planner, Streams};
 use symfuse_compiler::schedule::Choices;
 
 use super::fallback;
@@ -25,7 +25,7 @@ pub(super) const PLANS: usize = 64;
 
 pub(super) struct Runner {
     pub context: &'static Context,
-    pub compiled: Compiled,
+    pub planner: Arc<dyn Planner>,
     pub constants: Vec<Arc<Memory>>,
     pub folded: Folded,
     /// The least arena that a lane allocates.
@@ -43,12 +43,12 @@ pub(super) struct Runner {
 type SharedLane = Arc<Mutex<Lane>>;
 
 impl Runner {
-    pub fn new(context: &'static Context, compiled: Compiled) -> Result<Runner> {
-        let constants = upload_constants(context, &compiled)?;
+    pub fn new(context: &'static Context, planner: Arc<dyn Planner>) -> Result<Runner> {
+        let constants = upload_constants(context, &*planner)?;
         let plans = Mutex::new(Recent::new());
         Ok(Runner {
             context,
-            compiled,
+            planner,
             constants,
             folded: Folded::new(context),
             reserved: AtomicU64::new(0),
@@ -78,14 +78,14 @@ impl Runner {
         let choices = lock(&self.choices).get(sizes).cloned().unwrap_or_default();
         let is_first = lock(&self.plans).find(|_| true).is_none();
         let mut prepared = std::thread::scope(|scope| {
-            let folding = self.compiled.folding().filter(|_| is_first);
+            let folding = self.planner.folding().filter(|_| is_first);
             let folding = folding.map(|folding| scope.spawn(|| self.folded.prepared(folding)));
-            let prepared = fallback::prepare(self.context, &self.compiled, Compiled::plan_with, sizes, &choices);
+            let prepared = fallback::prepare(self.context, &*self.planner, sizes, &choices, Streams::Any);
             folding.map(joined).transpose().and(prepared)
         })?;
         // Streams give way to a promise not to grow the arena.
         if (1..prepared.arena_bytes).contains(&self.reserved()) {
-            let lean = fallback::prepare(self.context, &self.compiled, Compiled::plan_in_line, sizes, &choices)?;
+            let lean = fallback::prepare(self.context, &*self.planner, sizes, &choices, Streams::One)?;
             prepared = if lean.arena_bytes <= self.reserved() { lean } else { prepared };
         }
         let prepared = Arc::new(prepared);
@@ -95,7 +95,10 @@ impl Runner {
 
     /// Keeps the kernels of the plans at all of `sizes`, and sets aside an arena for sizes like them. Returns its size.
     pub fn reserve(&self, sizes: &[Sizes]) -> Result<u64> {
-        let plans = sizes.iter().map(|sizes| self.compiled.plan(sizes)).collect::<Result<Vec<_>, _>>()?;
+        let plans = sizes
+            .iter()
+            .map(|sizes| self.planner.plan(sizes, &Choices::new(), Streams::Any))
+            .collect::<Result<Vec<_>, _>>()?;
         let sources = plans.iter().flat_map(|plan| &plan.kernels).map(|kernel| (&kernel.name, Source::from(kernel)));
         // SAFETY: the sources are the compiler's own. They are built together, which uses every core.
         let _loaded = unsafe { self.context.kernels(&Vec::from_iter(BTreeMap::from_iter(sources).into_values()))? };
@@ -151,8 +154,8 @@ impl Runner {
     }
 }
 
-/// The constants of `compiled`, on the device.
-pub(super) fn upload_constants(context: &'static Context, compiled: &Compiled) -> Result<Vec<Arc<Memory>>> {
+/// The constants that the plans of `planner` read, on the device.
+pub(super) fn upload_constants(context: &'static Context, planner: &dyn Planner) -> Result<Vec<Arc<Memory>>> {
     let upload = |bytes: &[u8]| Memory::new(context, bytes.len()).and_then(|to| to.write(bytes).map(|()| to));
-    compiled.constants().iter().map(|array| upload(array.as_bytes())).collect()
+    planner.constants().iter().map(|array| upload(array.as_bytes())).collect()
 }

@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use symfuse_compiler::ir::{Role, SourceId};
+use symfuse_compiler::ir::{NonFinite, Role, SourceId};
 
 use super::Program;
-use super::non_finite::NonFinite;
 use crate::device::Taint;
 use crate::offer::listed;
 use crate::sync::{hold, lock};

@@ -4,10 +4,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use symfuse_compiler::error::Error as Refusal;
-use symfuse_compiler::ir::{Role, SourceId};
+use symfuse_compiler::ir::{NonFinite, Role, SourceId};
 
 use super::Program;
-use super::non_finite::NonFinite;
 use crate::device::Taint;
 use crate::error::located;
 use crate::offer::{Matching, Offer};

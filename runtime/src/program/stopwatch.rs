@@ -52,14 +52,14 @@ impl Program {
     }
 
     fn time_steps(&self, given: &Sizes, inputs: &[(&str, &Buffer)]) -> Result<Profile> {
-        let Engine::Planned(runner) = &self.engine else {
+        let Engine::Planned { runner, compiled } = &self.engine else {
             return Err(Error::refused("the cpu device has no steps to time", "use cuda or emulated"));
         };
         let (call, arguments) = (self.with_sizes(given), Arguments::new(self, inputs.iter().copied())?);
         runner.in_lane(|lane| {
             lane.rehearse(runner, call, &arguments, |prepared, commands, stream| {
                 let _span = tracing::info_span!("timing the steps").entered();
-                let plan = runner.compiled.report(prepared.executable(), &prepared.sizes);
+                let plan = compiled.report(prepared.executable(), &prepared.sizes);
                 // SAFETY: the lane vouches for the commands until this returns, and `measure` waits for them.
                 let (run, steps) = unsafe { measure(stream, commands)? };
                 Ok(Profile::new(&self.device, plan, run, &steps))

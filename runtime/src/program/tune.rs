@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use symfuse_compiler::program::Streams;
 use symfuse_compiler::schedule::Choices;
 
 use super::arguments::Arguments;
@@ -54,7 +55,7 @@ impl Program {
     ) -> Result<()> {
         self.on_trial(inputs, |program, inputs| match &program.engine {
             Engine::Reference(_) => Ok(()),
-            Engine::Planned(runner) => program.search(runner, sizes, inputs, &mut progress),
+            Engine::Planned { runner, .. } => program.search(runner, sizes, inputs, &mut progress),
         })
     }
 
@@ -68,8 +69,13 @@ impl Program {
     ) -> Result<()> {
         let (call, arguments) = (self.with_sizes(given), Arguments::new(self, inputs.iter().copied())?);
         let sizes = self.start(given, arguments.inputs())?;
-        let candidates = runner.compiled.candidates(&sizes)?;
-        let usual = runner.compiled.plan(&sizes)?.kernels.into_iter().map(|kernel| kernel.name.clone());
+        let candidates = runner.planner.candidates(&sizes)?;
+        let usual = runner
+            .planner
+            .plan(&sizes, &Choices::new(), Streams::Any)?
+            .kernels
+            .into_iter()
+            .map(|kernel| kernel.name.clone());
         let identity = format!("tuned {} {sizes:?} {candidates:?} {:?}", self.device.name(), Vec::from_iter(usual));
         let key = digest([identity.as_bytes()]);
         if let Some(known) = cache::recall(&key).and_then(|bytes| serde_json::from_slice(&bytes).ok()) {
@@ -78,12 +84,13 @@ impl Program {
         }
 
         let _span = tracing::info_span!("tuning").entered();
-        let others =
-            candidates.iter().flat_map(|(&group, all)| all.iter().enumerate().skip(1).map(move |it| (group, it)));
+        let others = candidates
+            .iter()
+            .flat_map(|(&signature, all)| all.iter().enumerate().skip(1).map(move |it| (signature, it)));
         let others: Vec<_> = others.collect();
         let mut kernels = Vec::new();
-        for &(group, (at, _)) in &others {
-            kernels.extend(runner.compiled.plan_with(&sizes, &Choices::from([(group, at)]))?.kernels);
+        for &(signature, (at, _)) in &others {
+            kernels.extend(runner.planner.plan(&sizes, &Choices::from([(signature, at)]), Streams::Any)?.kernels);
         }
         // SAFETY: the sources are the compiler's own. They are built together, which uses every core.
         let _loaded = unsafe { runner.context.kernels(&kernels.iter().map(Source::from).collect::<Vec<_>>())? };
@@ -107,9 +114,9 @@ impl Program {
         };
         let mut best = Choices::new();
         let searched = time(&best, "the usual kernels").and_then(|mut least| {
-            others.iter().try_for_each(|&(group, (at, candidate))| {
+            others.iter().try_for_each(|&(signature, (at, candidate))| {
                 let mut choices = best.clone();
-                choices.insert(group, at);
+                choices.insert(signature, at);
                 let seconds = time(&choices, candidate)?;
                 if seconds < CLEAR_WIN * least {
                     (best, least) = (choices, seconds);

@@ -7,21 +7,24 @@ use std::ops::BitOr;
 
 use bytemuck::Pod;
 use rayon::prelude::*;
-use symfuse_compiler::ir::{Core, Init, Kind, Source};
-use symfuse_compiler::scalar::Func;
 
-use crate::{Array, DType};
+use super::{Core, Init, Kind, Source};
+use crate::array::Array;
+use crate::dtype::DType;
+use crate::scalar::Func;
 
 /// A set of kinds of non-finite value.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) struct NonFinite(u8);
+pub struct NonFinite(u8);
 
 impl NonFinite {
     const NONE: NonFinite = NonFinite(0);
     const NAN: NonFinite = NonFinite(1);
     const POSITIVE: NonFinite = NonFinite(2);
     const NEGATIVE: NonFinite = NonFinite(4);
+    /// Both infinities.
     pub const INFINITIES: NonFinite = NonFinite(2 | 4);
+    /// Both infinities and NaN.
     pub const ALL: NonFinite = NonFinite(1 | 2 | 4);
 
     /// The kinds among the elements of `array`.

@@ -1,17 +1,16 @@
 //! A graph one precision higher.
 
-use symfuse_compiler::error::Result;
-use symfuse_compiler::ir::{Core, Kind, Loop, Type};
-use symfuse_compiler::scalar::Func;
-
-use crate::DType;
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::ir::{Core, Kind, Loop, Type};
+use crate::scalar::Func;
 
 fn wider(dtype: DType) -> DType {
     if dtype == DType::F32 { DType::F64 } else { dtype.computed_as() }
 }
 
 /// The same computation on the same sources, with halves in `F32` and `F32` in `F64`.
-pub(super) fn widen(core: &Core) -> Result<Core> {
+pub fn widen(core: &Core) -> Result<Core> {
     widen_with(core, |ty| ty.clone())
 }
 

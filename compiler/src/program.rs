@@ -1,0 +1,128 @@
+//! The runtime's one way into the compiler: a graph in, and all that a device needs to run it out.
+
+use std::collections::BTreeMap;
+
+use crate::array::Array;
+use crate::compile::{Compiled, Executable, compile};
+use crate::differentiate::differentiate;
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::ir::{Core, Interface, NonFinite, Output};
+use crate::options::Options;
+use crate::plan::Provenance;
+use crate::reference::{widen, with_fused_bias};
+use crate::schedule::Choices;
+use crate::size::Sizes;
+use crate::target::Target;
+
+/// A graph that every pass has been run on, with what a caller must know of its inputs and results.
+pub struct CompiledProgram {
+    /// The sizes and tensors that come from outside.
+    pub interface: Interface,
+    /// What each output is for, and its dtype.
+    pub outputs: Vec<(Output, DType)>,
+    /// For each source, whether a run updates it.
+    pub updated: Vec<bool>,
+    /// For each source, the non-finite values that its update is meant to give it.
+    pub may_hold: Vec<NonFinite>,
+    /// What computes the results.
+    pub code: Code,
+}
+
+/// What a device runs.
+pub enum Code {
+    /// A graph without derivatives, for the [reference evaluator](crate::reference).
+    Interpreted(Box<Core>),
+    /// Fused kernels, which are planned for each set of sizes.
+    Planned(Box<Compiled>),
+}
+
+/// Compiles `core` for `target`, or without one for the reference evaluator, with the checks that `options` ask for.
+pub fn compile_program(core: Core, options: &Options, target: Option<&Target>) -> Result<CompiledProgram> {
+    let may_hold = NonFinite::meant(&core);
+    let core = if options.guard_updates { core.with_guarded_updates()? } else { core };
+    let core = if options.check_nan { differentiate(&core)?.with_nan_checks()? } else { core };
+    let code = match target {
+        Some(target) => Code::Planned(Box::new(compile(&core, options, target)?)),
+        None => Code::Interpreted(Box::new(with_fused_bias(&differentiate(&core)?)?)),
+    };
+    let outputs = core.outputs.iter().map(|(output, node)| (output.clone(), core[*node].ty.dtype)).collect();
+    let mut updated = vec![false; core.interface.sources.len()];
+    core.updates.iter().for_each(|(variable, _)| updated[variable.index()] = true);
+    Ok(CompiledProgram { interface: core.interface, outputs, updated, may_hold, code })
+}
+
+/// The two graphs whose results, from the reference evaluator, a device's are judged by.
+pub struct Oracle {
+    /// The graph with its derivatives spelled out.
+    pub own: Core,
+    /// The same one precision higher.
+    pub wide: Core,
+}
+
+impl Oracle {
+    /// The oracle for `core`.
+    pub fn new(core: &Core) -> Result<Oracle> {
+        let own = differentiate(core)?;
+        Ok(Oracle { wide: widen(&own)?, own })
+    }
+}
+
+/// All that running a program needs of the compiler: a plan for each set of sizes.
+pub trait Planner: Send + Sync {
+    /// The plan at `sizes`, in which the fusions named in `choices` take other candidates than their first.
+    fn plan(&self, sizes: &Sizes, choices: &Choices, streams: Streams) -> Result<Executable>;
+
+    /// For the fusions with each signature, a description of each candidate at `sizes`.
+    fn candidates(&self, sizes: &Sizes) -> Result<BTreeMap<u64, Vec<String>>>;
+
+    /// The signature of the fusion that a step works for.
+    fn signature(&self, step: &Provenance) -> Option<u64>;
+
+    /// The arrays that a plan's [`Buffer::Constant`](crate::plan::Buffer::Constant)s hold.
+    fn constants(&self) -> &[Array];
+
+    /// The dtype of each output.
+    fn output_dtypes(&self) -> Vec<DType>;
+
+    /// The planner of what is computed once from the weights, if anything is. See [`Compiled::folding`].
+    fn folding(&self) -> Option<&dyn Planner>;
+}
+
+/// How many streams a plan may use.
+#[derive(Clone, Copy)]
+pub enum Streams {
+    /// As many as the options allow.
+    Any,
+    /// One, which needs the least memory.
+    One,
+}
+
+impl Planner for Compiled {
+    fn plan(&self, sizes: &Sizes, choices: &Choices, streams: Streams) -> Result<Executable> {
+        match streams {
+            Streams::Any => self.plan_with(sizes, choices),
+            Streams::One => self.plan_in_line(sizes, choices),
+        }
+    }
+
+    fn candidates(&self, sizes: &Sizes) -> Result<BTreeMap<u64, Vec<String>>> {
+        Compiled::candidates(self, sizes)
+    }
+
+    fn signature(&self, step: &Provenance) -> Option<u64> {
+        Compiled::signature(self, step)
+    }
+
+    fn constants(&self) -> &[Array] {
+        Compiled::constants(self)
+    }
+
+    fn output_dtypes(&self) -> Vec<DType> {
+        Compiled::output_dtypes(self).collect()
+    }
+
+    fn folding(&self) -> Option<&dyn Planner> {
+        Some(Compiled::folding(self)?)
+    }
+}
