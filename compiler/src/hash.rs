@@ -12,19 +12,19 @@ pub fn stable_hash(value: &(impl Hash + ?Sized)) -> u64 {
     hasher.finish()
 }
 
+/// All 256 bits of the stable hash of `value`, for a key that must not collide.
+pub fn stable_digest(value: &(impl Hash + ?Sized)) -> blake3::Hash {
+    let mut hasher = StableHasher::default();
+    value.hash(&mut hasher);
+    hasher.0.finalize()
+}
+
 /// A [`Hasher`] whose result depends on neither the release of Rust nor the platform.
 ///
 /// Which bytes a value feeds it is up to the value's [`Hash`]. A test pins that for the standard types. A slice of
 /// integers arrives as its memory, which is the same on all of CUDA's hosts, since they are 64-bit and little-endian.
 #[derive(Clone, Default)]
 pub struct StableHasher(blake3::Hasher);
-
-impl StableHasher {
-    /// All 256 bits of the hash, for a key that must not collide.
-    pub fn digest(&self) -> blake3::Hash {
-        self.0.finalize()
-    }
-}
 
 // The methods for signed integers call these.
 impl Hasher for StableHasher {
@@ -70,11 +70,10 @@ mod tests {
 
     #[test]
     fn standard_types_feed_the_same_bytes_as_ever() {
-        let mut hasher = StableHasher::default();
-        ("ab", Some(-2i16), vec![3u32], true).hash(&mut hasher);
+        let digest = stable_digest(&("ab", Some(-2i16), vec![3u32], true));
         let text = b"ab\xff".as_slice();
         let option = &[1, 0, 0, 0, 0, 0, 0, 0, 0xfe, 0xff];
         let list = &[1, 0, 0, 0, 0, 0, 0, 0, 3, 0, 0, 0];
-        assert_eq!(hasher.digest(), blake3::hash(&[text, option, list, &[1]].concat()));
+        assert_eq!(digest, blake3::hash(&[text, option, list, &[1]].concat()));
     }
 }

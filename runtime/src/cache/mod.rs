@@ -12,10 +12,11 @@ use std::{env, fs, io};
 
 use blake3::Hash;
 use store::{Store, Stored};
+use symfuse_compiler::hash::stable_digest;
 
 use crate::sync::lock;
 use crate::threads::{cores, side_by_side};
-use crate::toolchain::{Source, Toolchain, digest};
+use crate::toolchain::{Source, Toolchain};
 use crate::{Error, Result};
 
 /// The most bytes that the cache keeps.
@@ -112,7 +113,7 @@ pub(crate) fn images<'a>(toolchain: &dyn Toolchain, sources: &[Source<'a>]) -> R
 
 fn images_in<'a>(store: Option<&Store>, toolchain: &dyn Toolchain, sources: &[Source<'a>]) -> Result<Vec<Image<'a>>> {
     let identity = toolchain.identity();
-    let key = |source: &Source<'_>| digest([identity.as_slice(), source.digest().as_slice()]);
+    let key = |source: &Source<'_>| stable_digest(&(identity, source.digest()));
     let mut found: HashMap<Hash, Option<Image<'a>>> = HashMap::new();
     let (mut seen, mut missing) = (HashSet::new(), Vec::new());
     for source in sources.iter().filter(|source| seen.insert(source.digest())) {

@@ -12,8 +12,7 @@ use std::sync::Once;
 use std::time::SystemTime;
 
 use blake3::{Hash, OUT_LEN};
-
-use crate::toolchain::digest;
+use symfuse_compiler::hash::stable_digest;
 
 pub(super) const SHARDS: u8 = 64;
 
@@ -114,7 +113,7 @@ fn listing(shard: PathBuf) -> impl Iterator<Item = Stored> {
 }
 
 fn checksum(key: &Hash, contents: &[u8]) -> Hash {
-    digest([key.as_slice(), contents])
+    stable_digest(&(key, contents))
 }
 
 /// Says, once in a process, that kernels are not being kept.

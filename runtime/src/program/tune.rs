@@ -2,13 +2,14 @@
 
 use std::time::Instant;
 
+use symfuse_compiler::hash::stable_digest;
 use symfuse_compiler::program::Streams;
 use symfuse_compiler::schedule::Choices;
 
 use super::arguments::Arguments;
 use super::runner::Runner;
 use super::{Engine, Program};
-use crate::toolchain::{Source, digest};
+use crate::toolchain::Source;
 use crate::{Buffer, Result, Sizes, Value, cache};
 
 /// About how long each candidate is run for, three times over.
@@ -70,14 +71,10 @@ impl Program {
         let (call, arguments) = (self.with_sizes(given), Arguments::new(self, inputs.iter().copied())?);
         let sizes = self.start(given, arguments.inputs())?;
         let candidates = runner.planner.candidates(&sizes)?;
-        let usual = runner
-            .planner
-            .plan(&sizes, &Choices::new(), Streams::Any)?
-            .kernels
-            .into_iter()
-            .map(|kernel| kernel.name.clone());
-        let identity = format!("tuned {} {sizes:?} {candidates:?} {:?}", self.device.name(), Vec::from_iter(usual));
-        let key = digest([identity.as_bytes()]);
+        // A kernel's name ends in the hash of its source, so the usual kernels stand for the graph and its options.
+        let usual = runner.planner.plan(&sizes, &Choices::new(), Streams::Any)?.kernels;
+        let names = Vec::from_iter(usual.iter().map(|kernel| &kernel.name));
+        let key = stable_digest(&("tuned", self.device.name(), &sizes, &candidates, names));
         if let Some(known) = cache::recall(&key).and_then(|bytes| serde_json::from_slice(&bytes).ok()) {
             runner.choose(&sizes, known);
             return Ok(());

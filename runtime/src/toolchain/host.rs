@@ -6,9 +6,10 @@ use std::process::Command;
 use std::{env, fs};
 
 use blake3::Hash;
+use symfuse_compiler::hash::stable_digest;
 use symfuse_templates::{EMULATED, EMULATED_TENSOR_CORES, EMULATOR, EMULATOR_EXTRAS, HELPERS, TYPES, USERS};
 
-use super::{Source, Toolchain, digest, entry, fingerprint};
+use super::{Source, Toolchain, entry, fingerprint};
 use crate::device::ErrorKind;
 use crate::{Error, Result};
 
@@ -66,9 +67,9 @@ impl HostCompiler {
         let flags: Vec<_> = features().into_iter().chain(added.split_whitespace()).collect();
         let options = [FLAGS, LIBRARIES, &flags].concat().join(" ");
         let prelude = [TYPES, EMULATOR, EMULATED, HELPERS, EMULATED_TENSOR_CORES, EMULATOR_EXTRAS, USERS].concat();
-        let parts = [fingerprint(&path)?, options, prelude];
+        let identity = stable_digest(&(fingerprint(&path)?, options, prelude));
         let flags = flags.into_iter().map(String::from).collect();
-        Ok(HostCompiler { identity: digest(parts.iter().map(String::as_bytes)), flags, path })
+        Ok(HostCompiler { identity, flags, path })
     }
 }
 

@@ -9,8 +9,10 @@ pub(crate) mod search;
 use std::fs;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::UNIX_EPOCH;
 
-use blake3::{Hash, Hasher};
+use blake3::Hash;
+use symfuse_compiler::hash::stable_digest;
 
 use crate::{Error, KernelSource, Result, Target, cache};
 
@@ -37,8 +39,7 @@ impl<'a> From<&'a Arc<KernelSource>> for Source<'a> {
 
 impl Source<'_> {
     pub fn digest(&self) -> Hash {
-        let users = self.users.into_iter().flatten().map(String::as_bytes);
-        digest([self.name.as_bytes(), self.text.as_bytes()].into_iter().chain(users))
+        stable_digest(&(self.name, self.text, self.users))
     }
 
     /// The text, marked so that a compiler's messages name the kernel and count lines from its start.
@@ -86,18 +87,10 @@ pub fn ptx(arch: u32, prelude: &str, name: &str, text: &str, is_users: bool) -> 
     Ok(images.iter().flat_map(|image| &image.bytes).take_while(|&&byte| byte != 0).map(|&it| char::from(it)).collect())
 }
 
-/// A hash of a list of byte strings.
-pub(crate) fn digest<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Hash {
-    let mut hasher = Hasher::new();
-    for part in parts {
-        hasher.update(&(part.len() as u64).to_le_bytes()).update(part);
-    }
-    hasher.finalize()
-}
-
 /// Stands for the version of the program or library at `path`, without running it.
-fn fingerprint(path: &Path) -> Result<String> {
+fn fingerprint(path: &Path) -> Result<Hash> {
     let path = fs::canonicalize(path).map_err(Error::io(path))?;
     let metadata = fs::metadata(&path).map_err(Error::io(&path))?;
-    Ok(format!("{path:?} {} {:?}", metadata.len(), metadata.modified().ok()))
+    let modified = metadata.modified().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+    Ok(stable_digest(&(path.as_os_str().as_encoded_bytes(), metadata.len(), modified.map(|time| time.as_nanos()))))
 }

@@ -8,12 +8,13 @@ use std::sync::Mutex;
 
 use blake3::Hash;
 use cudarc::nvrtc::sys::{self, nvrtcProgram, nvrtcResult};
+use symfuse_compiler::hash::stable_digest;
 use symfuse_compiler::target::Architecture;
 use symfuse_templates::{prelude, users_prelude};
 
 use super::library::{Missing, NVRTC, functions};
 use super::lines::Lines;
-use super::{Source, Toolchain, digest, fingerprint};
+use super::{Source, Toolchain, fingerprint};
 use crate::device::ErrorKind;
 use crate::sync::lock;
 use crate::{Error, Result, cache};
@@ -90,27 +91,21 @@ impl Nvrtc {
     fn targeting(arch: u32, name: &str, lines: Option<Lines>) -> Result<Nvrtc> {
         let (path, architecture) =
             (choose(Some(arch), remembered_architectures)?, format!("--gpu-architecture={name}"));
-        let parts = [fingerprint(&path)?, architecture.clone(), format!("{OPTIONS:?} {lines:?}"), users_prelude()];
-        Ok(Nvrtc {
-            path,
-            architecture,
-            identity: digest(parts.iter().map(String::as_bytes)),
-            optimises: true,
-            prelude: None,
-            lines,
-        })
+        let folder = lines.as_ref().map(|Lines(folder)| folder.as_os_str().as_encoded_bytes());
+        let identity = stable_digest(&(fingerprint(&path)?, &architecture, OPTIONS, folder, users_prelude()));
+        Ok(Nvrtc { path, architecture, identity, optimises: true, prelude: None, lines })
     }
 
     /// The compiler that stops at the PTX of a cubin for `arch`, and puts kernels after another version's `prelude`.
     pub fn ptx_after(arch: u32, prelude: &str) -> Result<Nvrtc> {
         let usual = Nvrtc::targeting(arch, &format!("compute_{arch}{}", Architecture::of(arch).name_suffix), None)?;
-        let identity = digest([usual.identity.as_bytes(), prelude.as_bytes()]);
+        let identity = stable_digest(&(usual.identity, prelude));
         Ok(Nvrtc { identity, prelude: Some(prelude.into()), ..usual })
     }
 
     /// The same compiler, for kernels that will never run.
     pub fn unoptimised(self) -> Nvrtc {
-        Nvrtc { identity: digest([self.identity.as_bytes(), UNOPTIMISED.1.as_bytes()]), optimises: false, ..self }
+        Nvrtc { identity: stable_digest(&(self.identity, UNOPTIMISED)), optimises: false, ..self }
     }
 }
 
@@ -206,7 +201,7 @@ fn choose(arch: Option<u32>, architectures: impl Fn(&Path) -> Result<Vec<u32>>) 
 
 /// The architectures of the NVRTC at `path`. The answer is cached, so that a run whose kernels are need not load it.
 fn remembered_architectures(path: &Path) -> Result<Vec<u32>> {
-    let key = digest(["architectures".as_bytes(), fingerprint(path)?.as_bytes()]);
+    let key = stable_digest(&("architectures", fingerprint(path)?));
     if let Some(known) = cache::recall(&key).and_then(|bytes| serde_json::from_slice(&bytes).ok()) {
         return Ok(known);
     }

@@ -1,7 +1,8 @@
 //! Replaying a recording in another legal order each time, so that a missing wait shows.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::hash::{DefaultHasher, Hash, Hasher};
+
+use symfuse_compiler::hash::stable_hash;
 
 use super::{Emulator, POISON, pointer};
 use crate::Result;
@@ -13,12 +14,6 @@ pub(super) struct Script {
     replays: u64,
 }
 
-fn seed(from: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    from.hash(&mut hasher);
-    hasher.finish()
-}
-
 impl Script {
     pub fn new(emulator: &'static Emulator, commands: Vec<Command>) -> Script {
         Script { emulator, commands, replays: 0 }
@@ -27,7 +22,8 @@ impl Script {
     /// The positions of the commands, where each branch runs as far ahead of those ranked after it as its waits allow.
     /// The first replay ranks them backwards, which is least like the order that they were planned in.
     fn order(&self) -> Vec<usize> {
-        let rank = |branch: usize| if self.replays == 0 { !branch as u64 } else { seed((self.replays, branch)) };
+        let rank =
+            |branch: usize| if self.replays == 0 { !branch as u64 } else { stable_hash(&(self.replays, branch)) };
         let mut branches: BTreeMap<_, VecDeque<_>> = BTreeMap::new();
         for (at, command) in self.commands.iter().enumerate() {
             branches.entry((rank(command.branch), command.branch)).or_default().push_back(at);
@@ -53,7 +49,7 @@ impl Recording for Script {
             let Command { operation, spent, .. } = &self.commands[at];
             // SAFETY: the caller vouches for the commands, and the order satisfies every wait.
             unsafe {
-                self.emulator.perform(operation, seed((self.replays, at, self.commands.len())))?;
+                self.emulator.perform(operation, stable_hash(&(self.replays, at, self.commands.len())))?;
                 spent.iter().for_each(|&(start, bytes)| pointer(start).write_bytes(POISON, bytes));
             }
         }
