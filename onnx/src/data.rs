@@ -51,7 +51,7 @@ fn read(tensor: &proto::Tensor, external: External<'_>) -> Result<Array> {
     let from_bits = |bits| Scalar::from_bits(dtype, bits);
     match dtype {
         _ if tensor.is_external => {
-            let length = shape.iter().fold(dtype.bytes(), |bytes, &extent| bytes.saturating_mul(extent));
+            let length = dtype.tensor_bytes(&shape).unwrap_or(usize::MAX);
             Array::from_bytes(dtype, shape, external_range(tensor, length, external)?)
         }
         _ if !tensor.raw_data.is_empty() => Array::from_bytes(dtype, shape, tensor.raw_data.clone()),

@@ -56,7 +56,7 @@ impl Buffer {
 
     /// The bytes that the elements take.
     pub fn bytes(&self) -> usize {
-        self.shape.iter().fold(self.dtype.bytes(), |bytes, extent| bytes * extent)
+        self.dtype.tensor_bytes(&self.shape).expect("a buffer has been allocated")
     }
 
     /// Waits for the elements and copies them to the host. Reports a fault that the runs before it met.
@@ -167,7 +167,7 @@ impl Buffer {
 
 /// The bytes that a tensor takes.
 pub(crate) fn bytes_of(dtype: DType, shape: &[usize]) -> Result<usize> {
-    shape.iter().try_fold(dtype.bytes(), |bytes, &extent| bytes.checked_mul(extent)).ok_or_else(|| {
+    dtype.tensor_bytes(shape).ok_or_else(|| {
         Error::refused(format!("a tensor of {dtype}{shape:?} has more bytes than can be addressed"), "make it smaller")
     })
 }

@@ -238,10 +238,7 @@ impl Feed {
     /// Refuses to make the tensors that have no value, if they cannot all fit.
     fn require_room(&self, sizes: &Sizes) -> Result<()> {
         let absent = self.sources().iter().zip(&self.tensors).filter(|(_, given)| given.is_none());
-        let bytes = |(source, _): (&Source, _)| {
-            Some(source.ty.shape.elements().eval(sizes)? as u64 * source.ty.dtype.bytes() as u64)
-        };
-        let needed = absent.filter_map(bytes).fold(0, u64::saturating_add);
+        let needed = absent.filter_map(|(source, _)| source.ty.bytes(sizes)).fold(0, u64::saturating_add);
         Ok(host::require_room("making the inputs", needed).map_err(|refusal| refusal.help("use smaller sizes"))?)
     }
 
@@ -278,5 +275,5 @@ fn advice(matching: &Matching<'_>) -> &'static str {
 
 /// How many values of an integer dtype are not negative, at most.
 fn positive_values(dtype: DType) -> i64 {
-    1 << (8 * dtype.bytes() - usize::from(dtype.is_signed())).min(62)
+    1 << (dtype.bits() - u32::from(dtype.is_signed())).min(62)
 }

@@ -80,7 +80,7 @@ impl Widened for f64 {
 
 impl Widened for i128 {
     fn load(array: &Array) -> Vec<i128> {
-        let spare = if array.dtype.is_signed() { 128 - 8 * array.dtype.bytes() } else { 0 };
+        let spare = if array.dtype.is_signed() { 128 - array.dtype.bits() } else { 0 };
         with_word!(array.dtype, W => array.words::<W>().iter().map(|&word| i128::from(word) << spare >> spare).collect())
     }
 
@@ -92,15 +92,19 @@ impl Widened for i128 {
 impl Array {
     /// The number of elements in `shape`, if their bytes can be addressed.
     pub(crate) fn count(dtype: DType, shape: &[usize]) -> Result<usize> {
-        let bytes = shape
-            .iter()
-            .try_fold(dtype.bytes() as isize, |all, &extent| all.checked_mul(extent.max(1).try_into().ok()?));
-        bytes.map(|_| shape.iter().product()).ok_or_else(|| too_large(dtype, shape))
+        // The strides must fit too, even where an empty axis leaves no elements.
+        let nonempty = Vec::from_iter(shape.iter().map(|&extent| extent.max(1)));
+        dtype.tensor_bytes(&nonempty).map(|_| shape.iter().product()).ok_or_else(|| too_large(dtype, shape))
+    }
+
+    /// The bytes of an array of `shape`, if they can be addressed.
+    pub(super) fn byte_count(dtype: DType, shape: &[usize]) -> Result<usize> {
+        dtype.tensor_bytes(&[Array::count(dtype, shape)?]).ok_or_else(|| too_large(dtype, shape))
     }
 
     /// An array whose bytes `fill` writes. They start as zeros, and it is not called if there are none.
     pub(crate) fn build(dtype: DType, shape: &[usize], fill: impl FnOnce(&mut [u8])) -> Result<Array> {
-        let length = Array::count(dtype, shape)? * dtype.bytes();
+        let length = Array::byte_count(dtype, shape)?;
         // Only a vector of bytes can be had back for `Array::changed`, so it is aligned by hand.
         let mut bytes = bytemuck::try_zeroed_vec::<u8>(length + 7).map_err(|()| too_large(dtype, shape))?;
         let start = bytes.as_ptr().addr().wrapping_neg() % 8;

@@ -53,7 +53,7 @@ impl Array {
     }
 
     fn checked(dtype: DType, shape: Vec<usize>, bytes: Bytes) -> Result<Array> {
-        if Array::count(dtype, &shape)? * dtype.bytes() != bytes.len() {
+        if Array::byte_count(dtype, &shape)? != bytes.len() {
             let given = bytes.len() as f64 / dtype.bytes() as f64;
             return Err(Error::new(format!("{given} values of {dtype} do not fill the shape {shape:?}")));
         }

@@ -162,7 +162,7 @@ impl Func {
         match self {
             _ if !accepted || values.iter().any(|other| *other != dtype) => None,
             Func::Cast(to) => Some(to),
-            Func::Bitcast(to) => (to.bytes() == dtype.bytes() && to != DType::Bool).then_some(to),
+            Func::Bitcast(to) => (to.bits() == dtype.bits() && to != DType::Bool).then_some(to),
             _ if self.is_comparison() => Some(DType::Bool),
             _ => Some(dtype),
         }

@@ -106,7 +106,7 @@ float_lane!(f64, libm::exp, libm::erf);
 
 impl Lane for i128 {
     fn compute(func: Func, dtype: DType, a: &mut [i128], b: &[i128]) {
-        let width = 8 * dtype.bytes() as i128;
+        let width = i128::from(dtype.bits());
         let count = |count: i128| if (0..width).contains(&count) { count } else { width };
         let fmod = |x: i128, y: i128| x.checked_rem(y).unwrap_or(0);
         let crosses = |x: i128, y: i128| fmod(x, y) != 0 && (x < 0) != (y < 0);

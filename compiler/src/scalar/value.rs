@@ -82,7 +82,7 @@ impl Scalar {
     /// Converts `number` as [`Func::Cast`](super::Func::Cast) does.
     pub fn new(dtype: DType, number: impl Into<Number>) -> Scalar {
         let number = number.into();
-        let width = 8 * dtype.bytes() as u32;
+        let width = dtype.bits();
         let bits = match (dtype, number) {
             (DType::Bool, _) => u64::from(number.to_f64() != 0.0),
             (DType::F16, _) => f16::from_f32(number.to_odd_f32()).to_bits().into(),
@@ -101,7 +101,7 @@ impl Scalar {
 
     /// The value whose representation is the low bits of `bits`.
     pub fn from_bits(dtype: DType, bits: u64) -> Scalar {
-        Scalar { dtype, bits: bits & (u64::MAX >> (64 - 8 * dtype.bytes())) }
+        Scalar { dtype, bits: bits & (u64::MAX >> (64 - dtype.bits())) }
     }
 
     /// The dtype.
@@ -116,7 +116,7 @@ impl Scalar {
 
     /// The exact value.
     pub fn number(self) -> Number {
-        let spare = 64 - 8 * self.dtype.bytes();
+        let spare = 64 - self.dtype.bits();
         match self.dtype {
             DType::Bool => Number::Bool(self.bits != 0),
             DType::F16 => f16::from_bits(self.bits as u16).into(),

@@ -14,10 +14,7 @@ const NAMED: usize = 3;
 
 /// Refuses a run of `core` on `cpu` if the values that are alive at some node cannot all fit.
 pub(super) fn require_on_host(core: &Core, sizes: &Sizes) -> Result<()> {
-    let bytes = |id: NodeId| {
-        let elements = core[id].ty.shape.eval(sizes).map_or(0, |shape| shape.iter().product::<usize>());
-        elements.saturating_mul(core[id].ty.dtype.bytes()) as u64
-    };
+    let bytes = |id: NodeId| core[id].ty.bytes(sizes).unwrap_or(u64::MAX);
     let mut alive = vec![None; core.nodes().len()];
     core.results().for_each(|id| alive[id.index()] = Some(bytes(id)));
     let mut now: u128 = alive.iter().flatten().copied().map(u128::from).sum();
