@@ -140,7 +140,7 @@ impl Feed {
     pub fn randomize(&mut self, seed: u64) -> Result<Vec<String>> {
         self.assume_hints()?;
         let sizes = self.sizes()?;
-        self.require_room(&sizes)?;
+        self.require_memory(&sizes)?;
         let bounds = index_bounds(&self.core, &sizes);
         let mut drawn = Vec::new();
         for ((source, tensor), bound) in self.core.interface.sources.iter().zip(&mut self.tensors).zip(bounds) {
@@ -197,7 +197,7 @@ impl Feed {
     pub(crate) fn values(&self) -> Result<Vec<Array>> {
         self.require(|_| true)?;
         let sizes = self.sizes()?;
-        self.require_room(&sizes)?;
+        self.require_memory(&sizes)?;
         let value = |(source, given): (&Source, &Option<Array>)| match given {
             Some(array) => Some(conversion::convert(array, source.ty.dtype)),
             None => source.init.as_ref().map(|init| generate(source, init, &sizes)),
@@ -236,10 +236,10 @@ impl Feed {
     }
 
     /// Refuses to make the tensors that have no value, if they cannot all fit.
-    fn require_room(&self, sizes: &Sizes) -> Result<()> {
+    fn require_memory(&self, sizes: &Sizes) -> Result<()> {
         let absent = self.sources().iter().zip(&self.tensors).filter(|(_, given)| given.is_none());
         let needed = absent.filter_map(|(source, _)| source.ty.bytes(sizes)).fold(0, u64::saturating_add);
-        Ok(host::require_room("making the inputs", needed).map_err(|refusal| refusal.help("use smaller sizes"))?)
+        Ok(host::require_memory("making the inputs", needed).map_err(|refusal| refusal.help("use smaller sizes"))?)
     }
 
     fn sources(&self) -> &[Source] {

@@ -18,7 +18,7 @@ pub(crate) fn free_bytes() -> usize {
 }
 
 /// Refuses a `task` that needs more than all of the memory.
-pub(crate) fn require_room(task: &str, needed: u64) -> Result<()> {
+pub(crate) fn require_memory(task: &str, needed: u64) -> Result<()> {
     let total = total_bytes();
     if needed <= total as u64 {
         return Ok(());

@@ -1,4 +1,4 @@
-//! Arrays in bulk: building them a block at a time, and moving blocks in and out of the lanes that arithmetic is done in.
+//! Arrays in bulk: building them a block at a time, and moving blocks in and out of the types that arithmetic is done in.
 
 use std::ops::Range;
 
@@ -11,7 +11,7 @@ use rayon::prelude::*;
 use super::Array;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::scalar::{Lane, Scalar};
+use crate::scalar::{Arithmetic, Scalar};
 
 /// The elements in a block: enough to hide the cost of choosing a loop, and few enough to stay in the cache.
 pub(crate) const BLOCK: usize = 4096;
@@ -32,18 +32,18 @@ macro_rules! with_word {
 }
 pub(crate) use with_word;
 
-/// Evaluates `$body` with `$lane` as the [`Lane`] of `$dtype`.
-macro_rules! with_lane {
-    ($dtype:expr, $lane:ident => $body:expr) => {
-        $crate::array::with_word!($dtype.computed_as(), $lane => $body;
+/// Evaluates `$body` with `$type` as the [`Arithmetic`] type that `$dtype` is computed in.
+macro_rules! with_compute_type {
+    ($dtype:expr, $type:ident => $body:expr) => {
+        $crate::array::with_word!($dtype.computed_as(), $type => $body;
             $crate::dtype::DType::F32 => f32, $crate::dtype::DType::F64 => f64, _ => i128)
     };
 }
-pub(crate) use with_lane;
+pub(crate) use with_compute_type;
 
-/// A lane that blocks can be moved through.
-pub(crate) trait Widened: Lane {
-    /// The elements of an array whose dtype has this lane.
+/// A compute type that blocks can be moved through.
+pub(crate) trait Widened: Arithmetic {
+    /// The elements of an array whose dtype is computed in this type.
     fn load(array: &Array) -> Vec<Self>;
 
     /// Rounds or wraps `values` into `out`, which holds as many elements of `dtype`.

@@ -5,7 +5,7 @@ mod convert;
 mod element;
 mod print;
 
-pub(crate) use blocks::{BLOCK, Widened, store_scalars, with_lane, with_word};
+pub(crate) use blocks::{BLOCK, Widened, store_scalars, with_compute_type, with_word};
 use bytes::Bytes;
 pub use element::Element;
 

@@ -3,10 +3,10 @@
 use bytemuck::{Pod, cast_slice_mut};
 
 use super::strided::Strided;
-use crate::array::{Array, Widened, with_lane, with_word};
+use crate::array::{Array, Widened, with_compute_type, with_word};
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::scalar::{Func, Lane};
+use crate::scalar::{Arithmetic, Func};
 
 pub fn map(func: Func, args: Vec<Strided>, dtype: DType) -> Result<Array> {
     match (func, dtype) {
@@ -17,13 +17,13 @@ pub fn map(func: Func, args: Vec<Strided>, dtype: DType) -> Result<Array> {
     }
 }
 
-/// Arithmetic on a dtype that is its own lane. At the first argument's last use, the result takes its memory.
-fn in_place<L: Lane + Pod>(func: Func, mut args: Vec<Strided>) -> Result<Array> {
+/// Arithmetic on a dtype that is its own compute type. At the first argument's last use, the result takes its memory.
+fn in_place<T: Arithmetic + Pod>(func: Func, mut args: Vec<Strided>) -> Result<Array> {
     let first = args.remove(0).to_array()?;
     let dtype = first.dtype();
     first.changed(&|positions, out| {
         let second = args.first().map(|second| second.block(positions));
-        L::compute(func, dtype, cast_slice_mut(out), second.as_ref().map_or(&[], Array::words));
+        T::compute(func, dtype, cast_slice_mut(out), second.as_ref().map_or(&[], Array::words));
     })
 }
 
@@ -34,18 +34,20 @@ fn copying(func: Func, args: &[Strided], dtype: DType) -> Result<Array> {
             Func::Cast(_) | Func::Copy => block(0).cast_into(dtype, out),
             Func::Bitcast(_) => args[0].copy(positions, out),
             Func::Select => select(block(0).as_bytes(), &block(1), &block(2), out),
-            _ => with_lane!(args[0].dtype(), L => arithmetic::<L>(func, &block(0), args.get(1).map(|_| block(1)), out)),
+            _ => {
+                with_compute_type!(args[0].dtype(), T => arithmetic::<T>(func, &block(0), args.get(1).map(|_| block(1)), out))
+            }
         }
     })
 }
 
-fn arithmetic<L: Widened>(func: Func, first: &Array, second: Option<Array>, out: &mut [u8]) {
-    let (mut a, b) = (L::load(first), second.as_ref().map(L::load).unwrap_or_default());
+fn arithmetic<T: Widened>(func: Func, first: &Array, second: Option<Array>, out: &mut [u8]) {
+    let (mut a, b) = (T::load(first), second.as_ref().map(T::load).unwrap_or_default());
     if func.is_comparison() {
         (0..out.len()).for_each(|i| out[i] = func.holds(a[i].partial_cmp(&b[i])).into());
     } else {
-        L::compute(func, first.dtype(), &mut a, &b);
-        L::store(&a, first.dtype(), out);
+        T::compute(func, first.dtype(), &mut a, &b);
+        T::store(&a, first.dtype(), out);
     }
 }
 

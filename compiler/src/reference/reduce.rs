@@ -6,7 +6,7 @@ use rayon::prelude::*;
 
 use super::strided::Strided;
 use super::view::fill;
-use crate::array::{Array, BLOCK, Widened, with_lane};
+use crate::array::{Array, BLOCK, Widened, with_compute_type};
 use crate::error::Result;
 use crate::scalar::Reducer;
 
@@ -25,12 +25,12 @@ pub fn reduce(reducer: Reducer, axes: &[usize], x: &Strided, shape: &[usize]) ->
     let identity = fill(reducer.identity(dtype), &[*width])?.to_array()?;
     Array::build(dtype, shape, |out| {
         out.par_chunks_mut(width * dtype.bytes()).enumerate().for_each(|(outer, out)| {
-            with_lane!(dtype, L => {
-                let mut result = L::load(&identity);
+            with_compute_type!(dtype, T => {
+                let mut result = T::load(&identity);
                 if *rows > 0 {
                     reduction.combine(&mut result, &reduction.over(outer * rows..(outer + 1) * rows));
                 }
-                L::store(&result, dtype, out);
+                T::store(&result, dtype, out);
             });
         });
     })
@@ -44,19 +44,19 @@ struct Reduction {
 }
 
 impl Reduction {
-    fn combine<L: Widened>(&self, a: &mut [L], b: &[L]) {
-        L::compute(self.reducer.func(), self.x.dtype(), a, b);
+    fn combine<T: Widened>(&self, a: &mut [T], b: &[T]) {
+        T::compute(self.reducer.func(), self.x.dtype(), a, b);
     }
 
     /// One row that combines `rows`, of which there is at least one.
-    fn over<L: Widened>(&self, rows: Range<usize>) -> Vec<L> {
+    fn over<T: Widened>(&self, rows: Range<usize>) -> Vec<T> {
         if rows.len() > 1 && rows.len() * self.width > BLOCK {
             let middle = rows.start + rows.len() / 2;
             let (mut first, second) = rayon::join(|| self.over(rows.start..middle), || self.over(middle..rows.end));
             self.combine(&mut first, &second);
             return first;
         }
-        let mut values = L::load(&self.x.block(rows.start * self.width..rows.end * self.width));
+        let mut values = T::load(&self.x.block(rows.start * self.width..rows.end * self.width));
         while values.len() > self.width {
             let kept = (values.len() / self.width).div_ceil(2) * self.width;
             let (low, high) = values.split_at_mut(kept);

@@ -3,10 +3,10 @@
 use rayon::prelude::*;
 
 use super::strided::Strided;
-use crate::array::{Array, Widened, with_lane};
+use crate::array::{Array, Widened, with_compute_type};
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::scalar::{Lane, Reducer};
+use crate::scalar::{Arithmetic, Reducer};
 
 /// The dtype of a total that takes elements one by one, whose error would otherwise grow with their number.
 pub fn running_dtype(dtype: DType) -> DType {
@@ -18,13 +18,13 @@ pub fn scan(reducer: Reducer, axis: usize, x: &Strided) -> Result<Array> {
     let (elements, slab) = (x.to_array()?.cast(running)?, x.shape[axis] * width);
     let totals = Array::build(running, &x.shape, |out| {
         out.par_chunks_mut(slab * running.bytes()).enumerate().for_each(|(outer, out)| {
-            with_lane!(running, L => {
-                let mut values = L::load(&elements.block(outer * slab..(outer + 1) * slab));
+            with_compute_type!(running, T => {
+                let mut values = T::load(&elements.block(outer * slab..(outer + 1) * slab));
                 for start in (width..slab).step_by(width) {
                     let (before, rest) = values.split_at_mut(start);
-                    L::compute(reducer.func(), running, &mut rest[..width], &before[start - width..]);
+                    T::compute(reducer.func(), running, &mut rest[..width], &before[start - width..]);
                 }
-                L::store(&values, running, out);
+                T::store(&values, running, out);
             });
         });
     })?;

@@ -6,10 +6,10 @@ use super::Error;
 use super::gather::Picked;
 use super::scan::running_dtype;
 use super::strided::Strided;
-use crate::array::{Array, BLOCK, Widened, with_lane, with_word};
+use crate::array::{Array, BLOCK, Widened, with_compute_type, with_word};
 use crate::fault::FaultKind;
 use crate::ir::Pick;
-use crate::scalar::{Lane, Reducer};
+use crate::scalar::{Arithmetic, Reducer};
 
 pub fn scatter(
     reducer: Option<Reducer>,
@@ -33,13 +33,13 @@ pub fn scatter(
         })?);
     };
     let running = running_dtype(dtype);
-    with_lane!(running, L => {
-        let mut totals = L::load(&base.data.cast(running)?);
+    with_compute_type!(running, T => {
+        let mut totals = T::load(&base.data.cast(running)?);
         for (offsets, block) in blocks {
-            for (at, value) in offsets.into_iter().zip(L::load(&block.cast(running)?)) {
-                L::compute(reducer.func(), running, &mut totals[at as usize..][..1], &[value]);
+            for (at, value) in offsets.into_iter().zip(T::load(&block.cast(running)?)) {
+                T::compute(reducer.func(), running, &mut totals[at as usize..][..1], &[value]);
             }
         }
-        Ok(Array::build(running, &base.shape, |out| L::store(&totals, running, out))?.cast(dtype)?)
+        Ok(Array::build(running, &base.shape, |out| T::store(&totals, running, out))?.cast(dtype)?)
     })
 }

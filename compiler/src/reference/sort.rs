@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use rayon::prelude::*;
 
 use super::strided::{Strided, pick};
-use crate::array::{Array, Widened, with_lane};
+use crate::array::{Array, Widened, with_compute_type};
 use crate::error::Result;
 use crate::ir::Sort;
 
@@ -20,7 +20,7 @@ pub fn sort(sort: &Sort, keep: usize, x: &Strided) -> Result<[Array; 2]> {
     let mut positions = vec![0; shape.iter().product()];
     positions.par_chunks_mut(keep.max(1)).enumerate().for_each(|(row, out)| {
         let row = rows.block(row * length..(row + 1) * length);
-        with_lane!(row.dtype(), L => first_positions(&L::load(&row), sort.descending, out));
+        with_compute_type!(row.dtype(), T => first_positions(&T::load(&row), sort.descending, out));
     });
     let elements = Array::from_blocks(x.dtype(), &shape, &|range, out| {
         pick(&rows, &range.map(|at| (at / keep * length) as i64 + positions[at]).collect::<Vec<_>>(), out);
@@ -29,8 +29,8 @@ pub fn sort(sort: &Sort, keep: usize, x: &Strided) -> Result<[Array; 2]> {
     Ok([restored(elements)?, restored(Array::new(shape, positions)?)?])
 }
 
-fn first_positions<L: Widened>(row: &[L], descending: bool, out: &mut [i64]) {
-    let is_nan = |x: L| x.partial_cmp(&x).is_none();
+fn first_positions<T: Widened>(row: &[T], descending: bool, out: &mut [i64]) {
+    let is_nan = |x: T| x.partial_cmp(&x).is_none();
     let compare = |a: &usize, b: &usize| -> Ordering {
         let (x, y) = if descending { (row[*b], row[*a]) } else { (row[*a], row[*b]) };
         x.partial_cmp(&y).unwrap_or_else(|| is_nan(x).cmp(&is_nan(y))).then(a.cmp(b))

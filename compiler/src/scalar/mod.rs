@@ -1,18 +1,18 @@
 //! Single values, and the functions that map and reduce them.
 
 mod approximation;
+mod arithmetic;
 mod body;
 mod branchless;
 mod func;
-mod lane;
 mod philox;
 mod value;
 mod variable;
 
 pub use approximation::Approximation;
+pub(crate) use arithmetic::Arithmetic;
 pub use body::{Body, Expr, Load, Store, Value, ValueId};
 pub use func::{Func, Reducer};
-pub(crate) use lane::Lane;
 pub(crate) use philox::philox;
 pub use value::{Number, Scalar};
 pub use variable::Variable;

@@ -118,7 +118,7 @@ pub(super) fn read_npz(bytes: &[u8]) -> io::Result<Entries> {
         .map_err(|cause| invalid(format!("it is damaged, or is not an .npz file ({cause})")))?;
     let count = archive.len();
     let sizes = (0..count).map(|index| Ok(archive.by_index_raw(index)?.size())).collect::<io::Result<Vec<_>>>()?;
-    host::require_room("unpacking it", sizes.iter().copied().fold(0, u64::saturating_add)).map_err(invalid)?;
+    host::require_memory("unpacking it", sizes.iter().copied().fold(0, u64::saturating_add)).map_err(invalid)?;
     let mut entries = Entries::default();
     for (index, size) in sizes.into_iter().enumerate() {
         let name = archive.name_for_index(index).unwrap_or_default();

@@ -22,7 +22,7 @@ impl Call<'_> {
         let arguments = Arguments::new(self.program, inputs)?;
         let values = located(|| match &self.program.engine {
             Engine::Reference(core) => reference::run(core, self, &arguments),
-            Engine::Planned { runner, .. } => runner.in_lane(|lane| lane.run(runner, self, &arguments)),
+            Engine::Planned { runner, .. } => runner.on_stream(|stream| stream.run(runner, self, &arguments)),
         })?;
         self.program.deliver(values, |array| Ok(array.clone()))
     }
@@ -42,7 +42,7 @@ impl Call<'_> {
             Engine::Reference(core) => {
                 reference::run(core, self, arguments)?.iter().map(|array| self.program.device.upload(array)).collect()
             }
-            Engine::Planned { runner, .. } => runner.in_lane(|lane| lane.launch(runner, self, arguments)),
+            Engine::Planned { runner, .. } => runner.on_stream(|stream| stream.launch(runner, self, arguments)),
         })?;
         self.program.deliver(values, Buffer::download)
     }
@@ -61,7 +61,7 @@ impl Call<'_> {
         }
         located(|| match &self.program.engine {
             Engine::Reference(core) => reference::run(core, self, &arguments).map(drop),
-            Engine::Planned { runner, .. } => runner.in_lane(|lane| lane.launch_into(runner, self, &arguments)),
+            Engine::Planned { runner, .. } => runner.on_stream(|stream| stream.launch_into(runner, self, &arguments)),
         })
     }
 

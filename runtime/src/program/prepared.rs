@@ -119,8 +119,8 @@ impl Prepared {
                 None => Ok(Operation::Launch(launch)),
             }
         };
-        let mut spent =
-            context.driver.poison().map_or(Vec::new(), |_| super::spent::ranges(&self.executable.plan)).into_iter();
+        let mut dead_ranges =
+            context.driver.poison().map_or(Vec::new(), |_| super::dead_ranges::find(&self.executable.plan)).into_iter();
         let commands = self.executable.plan.steps.iter().map(|step| {
             Ok(Command {
                 operation: match &step.action {
@@ -137,7 +137,12 @@ impl Prepared {
                 },
                 branch: step.stream.index(),
                 waits: step.waits.iter().map(|wait| wait.index()).collect(),
-                spent: spent.next().iter().flatten().map(|range| (place(range), range.bytes as usize)).collect(),
+                dead_ranges: dead_ranges
+                    .next()
+                    .iter()
+                    .flatten()
+                    .map(|range| (place(range), range.bytes as usize))
+                    .collect(),
             })
         });
         commands.collect()

@@ -4,14 +4,14 @@ use symfuse_compiler::ir::Core;
 use symfuse_compiler::reference::evaluate;
 
 use super::arguments::Arguments;
-use super::{Call, room};
+use super::{Call, out_of_memory};
 use crate::{Array, Error, Result, Sizes, Value, files};
 
 /// Computes the outputs, which also go to the caller's buffers, and updates the variables.
 pub(super) fn run(core: &Core, call: Call<'_>, arguments: &Arguments<'_>) -> Result<Vec<Array>> {
     let program = call.program;
     let sizes = program.start(call.sizes, arguments.inputs())?;
-    room::require_on_host(core, &sizes)?;
+    out_of_memory::require_on_host(core, &sizes)?;
     let shapes = output_shapes(core, &sizes)?;
     let destinations = shapes.iter().enumerate().map(|(position, shape)| arguments.destination(position, shape));
     let destinations = destinations.collect::<Result<Vec<_>>>()?;

@@ -10,9 +10,9 @@ use symfuse_compiler::schedule::Choices;
 
 use super::fallback;
 use super::folded::Folded;
-use super::lane::Lane;
+use super::lru::Lru;
 use super::prepared::Prepared;
-use super::recent::Recent;
+use super::stream_context::StreamContext;
 use crate::device::driver::LIBRARY_WORKSPACE;
 use crate::device::{Context, Memory, Queue};
 use crate::sync::lock;
@@ -28,24 +28,25 @@ pub(super) struct Runner {
     pub planner: Arc<dyn Planner>,
     pub constants: Vec<Arc<Memory>>,
     pub folded: Folded,
-    /// The least arena that a lane allocates.
+    /// The least arena that each stream allocates.
     reserved: AtomicU64,
     /// Plans that are kept for the sake of their kernels.
     covering: Mutex<Vec<Arc<Prepared>>>,
-    plans: Mutex<Recent<Arc<Prepared>, PLANS>>,
+    plans: Mutex<Lru<Arc<Prepared>, PLANS>>,
     /// What tuning chose, by the sizes that it was done at.
     choices: Mutex<HashMap<Sizes, Choices>>,
     /// Held while planning, so that threads that meet new sizes together build their kernels once.
     preparing: Mutex<()>,
-    lanes: Mutex<Vec<(Arc<Queue>, SharedLane)>>,
+    /// A context for each stream that has run the program.
+    streams: Mutex<Vec<(Arc<Queue>, SharedContext)>>,
 }
 
-type SharedLane = Arc<Mutex<Lane>>;
+type SharedContext = Arc<Mutex<StreamContext>>;
 
 impl Runner {
     pub fn new(context: &'static Context, planner: Arc<dyn Planner>) -> Result<Runner> {
         let constants = upload_constants(context, &*planner)?;
-        let plans = Mutex::new(Recent::new());
+        let plans = Mutex::new(Lru::new());
         Ok(Runner {
             context,
             planner,
@@ -56,7 +57,7 @@ impl Runner {
             plans,
             choices: Mutex::default(),
             preparing: Mutex::default(),
-            lanes: Mutex::default(),
+            streams: Mutex::default(),
         })
     }
 
@@ -108,7 +109,7 @@ impl Runner {
         let most = plans.iter().map(|plan| plan.arena_bytes).max().unwrap_or(0);
         let workspace = if plans.iter().any(|plan| plan.calls_libraries) { LIBRARY_WORKSPACE as u64 } else { 0 };
         let bytes = most.saturating_add(most / 8).saturating_add(workspace).max(self.reserved());
-        self.in_lane(|lane| lane.grow_arena(self.context, bytes))?;
+        self.on_stream(|stream| stream.grow_arena(self.context, bytes))?;
         self.reserved.fetch_max(bytes, Relaxed);
         let mut covering = lock(&self.covering);
         covering.retain(|kept| !sizes.contains(&kept.sizes));
@@ -116,7 +117,7 @@ impl Runner {
         Ok(bytes)
     }
 
-    /// The least arena that a lane allocates.
+    /// The least arena that each stream allocates.
     pub fn reserved(&self) -> u64 {
         self.reserved.load(Relaxed)
     }
@@ -124,22 +125,22 @@ impl Runner {
     /// Makes runs at `sizes` use other kernels than the usual ones.
     pub fn choose(&self, sizes: &Sizes, choices: Choices) {
         lock(&self.choices).insert(sizes.clone(), choices);
-        *lock(&self.plans) = Recent::new();
+        *lock(&self.plans) = Lru::new();
         self.forget_bindings();
     }
 
-    /// Does `work` in the lane of the calling thread's stream.
-    pub fn in_lane<T>(&self, work: impl FnOnce(&mut Lane) -> Result<T>) -> Result<T> {
+    /// Does `work` in the context of the calling thread's stream.
+    pub fn on_stream<T>(&self, work: impl FnOnce(&mut StreamContext) -> Result<T>) -> Result<T> {
         let stream = self.context.stream()?;
-        let lane = {
-            let mut lanes = lock(&self.lanes);
-            let position = lanes.iter().position(|(known, _)| Arc::ptr_eq(known, &stream)).unwrap_or_else(|| {
-                lanes.push((stream.clone(), Arc::new(Mutex::new(Lane::new(stream)))));
-                lanes.len() - 1
+        let context = {
+            let mut streams = lock(&self.streams);
+            let position = streams.iter().position(|(known, _)| Arc::ptr_eq(known, &stream)).unwrap_or_else(|| {
+                streams.push((stream.clone(), Arc::new(Mutex::new(StreamContext::new(stream)))));
+                streams.len() - 1
             });
-            lanes[position].1.clone()
+            streams[position].1.clone()
         };
-        work(&mut lock(&lane))
+        work(&mut lock(&context))
     }
 
     /// Forgets what the weights were folded to, and which sizes went with which inputs, since the variables and weights
@@ -150,7 +151,7 @@ impl Runner {
     }
 
     fn forget_bindings(&self) {
-        lock(&self.lanes).iter().for_each(|(_, lane)| lock(lane).forget_bindings());
+        lock(&self.streams).iter().for_each(|(_, context)| lock(context).forget_bindings());
     }
 }
 

@@ -97,7 +97,7 @@ impl Program {
             runner.choose(&sizes, choices.clone());
             let batch = |runs: u32| -> Result<f64> {
                 let start = Instant::now();
-                (0..runs).try_for_each(|_| runner.in_lane(|lane| lane.launch_into(runner, call, &arguments)))?;
+                (0..runs).try_for_each(|_| runner.on_stream(|stream| stream.launch_into(runner, call, &arguments)))?;
                 self.device.synchronize()?;
                 Ok(start.elapsed().as_secs_f64() / f64::from(runs))
             };

@@ -85,7 +85,7 @@ pub(crate) struct Command {
     /// The positions of earlier commands that must finish first.
     pub waits: Vec<usize>,
     /// The start and length of the memory that nothing reads after it, which a driver that poisons is told.
-    pub spent: Vec<(Address, usize)>,
+    pub dead_ranges: Vec<(Address, usize)>,
 }
 
 /// One device. Any thread may make any call.

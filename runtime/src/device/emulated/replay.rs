@@ -46,11 +46,11 @@ impl Recording for Script {
         self.replays += 1;
         for turn in 0..self.commands.len() {
             let at = order.as_ref().map_or(turn, |order| order[turn]);
-            let Command { operation, spent, .. } = &self.commands[at];
+            let Command { operation, dead_ranges, .. } = &self.commands[at];
             // SAFETY: the caller vouches for the commands, and the order satisfies every wait.
             unsafe {
                 self.emulator.perform(operation, stable_hash(&(self.replays, at, self.commands.len())))?;
-                spent.iter().for_each(|&(start, bytes)| pointer(start).write_bytes(POISON, bytes));
+                dead_ranges.iter().for_each(|&(start, bytes)| pointer(start).write_bytes(POISON, bytes));
             }
         }
         Ok(())

@@ -41,7 +41,7 @@ fn replays<T: Pod>(
 }
 
 fn command(operation: Operation, branch: usize, waits: &[usize]) -> Command {
-    Command { operation, branch, waits: waits.to_vec(), spent: Vec::new() }
+    Command { operation, branch, waits: waits.to_vec(), dead_ranges: Vec::new() }
 }
 
 #[test]
@@ -159,8 +159,8 @@ fn a_dropped_wait_or_a_read_of_what_is_spent_gives_a_wrong_answer() -> Result<()
     let context = Device::emulated()?.context().unwrap();
     let memory = Memory::new(context, 2)?;
     let (first, second) = (memory.address(), memory.address() + 1);
-    let copied = |waits: &[usize], spent| -> Result<u8> {
-        let fill = Command { spent, ..command(Operation::Fill { to: first, byte: 7, bytes: 1 }, 0, &[]) };
+    let copied = |waits: &[usize], dead_ranges| -> Result<u8> {
+        let fill = Command { dead_ranges, ..command(Operation::Fill { to: first, byte: 7, bytes: 1 }, 0, &[]) };
         let (copy, mut bytes) = (command(Operation::Copy { from: first, to: second, bytes: 1 }, 1, waits), [0; 2]);
         memory.write(&bytes)?;
         // SAFETY: both bytes are the memory's.

@@ -1,4 +1,4 @@
-//! One program's runs on one stream: their arena, their other memory, and the graphs recorded over it.
+//! The per-stream context of a program: the arena and other memory of its runs, and the CUDA graphs recorded over that.
 //!
 //! A run like an earlier one finds everything that it needs here, and allocates nothing.
 
@@ -7,10 +7,10 @@ use std::sync::Arc;
 use symfuse_compiler::ir::{Role, SourceId};
 
 use super::arguments::Arguments;
+use super::lru::Lru;
 use super::prepared::{Addresses, Prepared};
-use super::recent::Recent;
 use super::runner::{PLANS, Runner};
-use super::{Call, Program, room};
+use super::{Call, Program, out_of_memory};
 use crate::buffer::bytes_of;
 use crate::device::driver::{Address, Command, Recording};
 use crate::device::{self, Access, Context, ErrorKind, Memory, Queue, StatusWord};
@@ -22,10 +22,10 @@ const RECORDINGS: usize = 32;
 /// How many allocations are kept for each output. A loop that holds one result while it asks for the next needs two.
 const SPARES: usize = 2;
 
-pub(super) struct Lane {
+pub(super) struct StreamContext {
     stream: Arc<Queue>,
-    bindings: Recent<Binding, PLANS>,
-    recordings: Recent<Recorded, RECORDINGS>,
+    bindings: Lru<Binding, PLANS>,
+    recordings: Lru<Recorded, RECORDINGS>,
     arena: Option<Arc<Memory>>,
     status: Option<Arc<StatusWord>>,
     /// By source.
@@ -60,12 +60,12 @@ struct Staged {
     default: Option<Vec<usize>>,
 }
 
-impl Lane {
-    pub fn new(stream: Arc<Queue>) -> Lane {
-        Lane {
+impl StreamContext {
+    pub fn new(stream: Arc<Queue>) -> StreamContext {
+        StreamContext {
             stream,
-            bindings: Recent::new(),
-            recordings: Recent::new(),
+            bindings: Lru::new(),
+            recordings: Lru::new(),
             arena: None,
             status: None,
             staged: Vec::new(),
@@ -76,7 +76,7 @@ impl Lane {
     }
 
     pub fn forget_bindings(&mut self) {
-        self.bindings = Recent::new();
+        self.bindings = Lru::new();
         // It knows which variables a fault spoils, and they may be others now.
         self.status = None;
     }
@@ -112,7 +112,7 @@ impl Lane {
 
     /// Runs and waits, then gives `work` the run's commands. It may queue them again on the stream, until it returns.
     /// A fault counts only in the first run, since the later ones may have taken the variables anywhere.
-    pub fn rehearse<T>(
+    pub fn run_for_timing<T>(
         &mut self,
         runner: &Runner,
         call: Call<'_>,
@@ -149,7 +149,7 @@ impl Lane {
         program.check_untainted()?;
         let prepared = self.place_sources(runner, call, arguments.inputs())?;
         let arena_bytes = prepared.arena_bytes.max(runner.reserved()) as usize;
-        self.make_room(context, program, &prepared, arguments, arena_bytes)?;
+        self.allocate(context, program, &prepared, arguments, arena_bytes)?;
         if prepared.is_empty() {
             return Ok(prepared);
         }
@@ -172,7 +172,7 @@ impl Lane {
             Ok(Recorded { recording, prepared: prepared.clone(), addresses: addresses.clone() })
         })?;
 
-        // Weights and constants have settled, and the lane's own memory meets no other stream.
+        // Weights and constants have settled, and this context's own memory meets no other stream.
         let _hold = program.hold_variables();
         let mut access = Access::on(&self.stream);
         for id in program.ids().filter(|&id| program.interface[id].role != Role::Weight) {
@@ -216,8 +216,8 @@ impl Lane {
         Ok(binding.prepared.clone())
     }
 
-    /// Allocates the outputs and the arena. If they do not fit, the lane gives back all of its memory.
-    fn make_room(
+    /// Allocates the outputs and the arena. If they do not fit, this context gives back all of its memory.
+    fn allocate(
         &mut self,
         context: &'static Context,
         program: &Program,
@@ -243,8 +243,8 @@ impl Lane {
                 outcome => return outcome,
             }
         }
-        *self = Lane { status: self.status.take(), ..Lane::new(self.stream.clone()) };
-        Err(room::shortage(context, &program.interface, &prepared.executable().plan, needed()))
+        *self = StreamContext { status: self.status.take(), ..StreamContext::new(self.stream.clone()) };
+        Err(out_of_memory::shortage(context, &program.interface, &prepared.executable().plan, needed()))
     }
 
     fn place_outputs(

@@ -1,6 +1,6 @@
 //! What each function computes. This is the one definition, shared by the constant folder and the `cpu` device.
 //!
-//! Every dtype widens exactly into one of three lanes, `f32`, `f64` or `i128`, and is rounded or wrapped on the way back.
+//! Every dtype widens exactly into `f32`, `f64` or `i128`, and is rounded or wrapped on the way back.
 
 use std::cmp::Ordering;
 
@@ -10,7 +10,7 @@ use super::{Func, Number, Scalar, branchless};
 use crate::dtype::DType;
 
 /// A type in which arithmetic is done.
-pub(crate) trait Lane: Copy + PartialOrd + Send + Sync {
+pub(crate) trait Arithmetic: Copy + PartialOrd + Send + Sync {
     /// Replaces each `a[i]` with `func(a[i], b[i])`, or with `func(a[i])`. Both were widened from `dtype`.
     fn compute(func: Func, dtype: DType, a: &mut [Self], b: &[Self]);
 }
@@ -26,7 +26,8 @@ macro_rules! loops {
             $(Func::$binary => {
                 let others = &$b[..$a.len()];
                 for at in 0..$a.len() {
-                    let ($x, $y) = ($a[at], others[at]);
+                    let $x = $a[at];
+                    let $y = others[at];
                     $a[at] = $two;
                 }
             })*
@@ -35,9 +36,9 @@ macro_rules! loops {
     };
 }
 
-macro_rules! float_lane {
+macro_rules! float_arithmetic {
     ($float:ty, $exp:path, $erf:path) => {
-        impl Lane for $float {
+        impl Arithmetic for $float {
             fn compute(func: Func, _: DType, a: &mut [Self], b: &[Self]) {
                 type M = Libm<$float>;
 
@@ -101,10 +102,10 @@ macro_rules! float_lane {
         }
     };
 }
-float_lane!(f32, branchless::exp, branchless::erf);
-float_lane!(f64, libm::exp, libm::erf);
+float_arithmetic!(f32, branchless::exp, branchless::erf);
+float_arithmetic!(f64, libm::exp, libm::erf);
 
-impl Lane for i128 {
+impl Arithmetic for i128 {
     fn compute(func: Func, dtype: DType, a: &mut [i128], b: &[i128]) {
         let width = i128::from(dtype.bits());
         let count = |count: i128| if (0..width).contains(&count) { count } else { width };
@@ -168,19 +169,19 @@ impl Func {
             (Func::Cast(to), ..) => first.cast(to),
             (Func::Bitcast(to), ..) => Scalar::from_bits(to, first.bits()),
             (Func::Select, ..) => operands[2 - first.bits() as usize],
-            (_, Number::Int(x), Number::Int(y)) => self.in_lane(dtype, x, y, Number::Int),
-            (_, Number::Bool(x), Number::Bool(y)) => self.in_lane(dtype, x.into(), y.into(), Number::Int),
-            (_, x, y) if dtype == DType::F64 => self.in_lane(dtype, x.to_f64(), y.to_f64(), Number::Float),
-            (_, x, y) => self.in_lane(dtype, x.to_f64() as f32, y.to_f64() as f32, Number::from),
+            (_, Number::Int(x), Number::Int(y)) => self.compute_in(dtype, x, y, Number::Int),
+            (_, Number::Bool(x), Number::Bool(y)) => self.compute_in(dtype, x.into(), y.into(), Number::Int),
+            (_, x, y) if dtype == DType::F64 => self.compute_in(dtype, x.to_f64(), y.to_f64(), Number::Float),
+            (_, x, y) => self.compute_in(dtype, x.to_f64() as f32, y.to_f64() as f32, Number::from),
         }
     }
 
-    fn in_lane<L: Lane>(self, dtype: DType, x: L, y: L, number: fn(L) -> Number) -> Scalar {
+    fn compute_in<T: Arithmetic>(self, dtype: DType, x: T, y: T, number: fn(T) -> Number) -> Scalar {
         if self.is_comparison() {
             return Scalar::new(DType::Bool, self.holds(x.partial_cmp(&y)));
         }
         let mut result = [x];
-        L::compute(self, dtype, &mut result, &[y]);
+        T::compute(self, dtype, &mut result, &[y]);
         Scalar::new(dtype, number(result[0]))
     }
 }

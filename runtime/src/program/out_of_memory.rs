@@ -1,4 +1,4 @@
-//! Runs that need more memory than there is. The refusal names the values that are most to blame.
+//! The out-of-memory report, which names the values that are most to blame.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -33,7 +33,7 @@ pub(super) fn require_on_host(core: &Core, sizes: &Sizes) -> Result<()> {
         }
         peak = peak.max(now);
     }
-    host::require_room("the run", peak.try_into().unwrap_or(u64::MAX)).map_err(|refusal| {
+    host::require_memory("the run", peak.try_into().unwrap_or(u64::MAX)).map_err(|refusal| {
         let values = core.ids().filter_map(|id| Some((core[id].origin, alive[id.index()]?)));
         let message = format!("{}: {}", refusal.message, largest(&core.interface, values));
         Error::refused(message, "use smaller sizes, or a device that fuses: `cpu` stores the result of every node")

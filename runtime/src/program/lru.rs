@@ -1,11 +1,11 @@
-//! A short list that forgets what was used longest ago.
+//! A small cache that evicts the least recently used item.
 
 /// At most `N` items, the last used first. Finding the first again, as a loop of runs does, is one comparison.
-pub(super) struct Recent<T, const N: usize>(Vec<T>);
+pub(super) struct Lru<T, const N: usize>(Vec<T>);
 
-impl<T, const N: usize> Recent<T, N> {
+impl<T, const N: usize> Lru<T, N> {
     pub fn new() -> Self {
-        Recent(Vec::new())
+        Lru(Vec::new())
     }
 
     /// The item that `wanted` picks, if there is one.
@@ -38,11 +38,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn forgets_what_was_used_longest_ago() {
-        let mut recent = Recent::<u32, 3>::new();
+    fn evicts_the_least_recently_used() {
+        let mut lru = Lru::<u32, 3>::new();
         for number in [1, 2, 3, 1, 4] {
-            assert_eq!(recent.find_or(|&known| known == number, || Ok::<_, ()>(number)), Ok(&mut { number }));
+            assert_eq!(lru.find_or(|&known| known == number, || Ok::<_, ()>(number)), Ok(&mut { number }));
         }
-        assert_eq!(recent.0, [4, 1, 3]);
+        assert_eq!(lru.0, [4, 1, 3]);
     }
 }

@@ -56,11 +56,11 @@ impl Program {
             return Err(Error::refused("the cpu device has no steps to time", "use cuda or emulated"));
         };
         let (call, arguments) = (self.with_sizes(given), Arguments::new(self, inputs.iter().copied())?);
-        runner.in_lane(|lane| {
-            lane.rehearse(runner, call, &arguments, |prepared, commands, stream| {
+        runner.on_stream(|context| {
+            context.run_for_timing(runner, call, &arguments, |prepared, commands, stream| {
                 let _span = tracing::info_span!("timing the steps").entered();
                 let plan = compiled.report(prepared.executable(), &prepared.sizes);
-                // SAFETY: the lane vouches for the commands until this returns, and `measure` waits for them.
+                // SAFETY: the stream's context vouches for the commands until this returns, and `measure` waits for them.
                 let (run, steps) = unsafe { measure(stream, commands)? };
                 Ok(Profile::new(&self.device, plan, run, &steps))
             })
@@ -79,7 +79,7 @@ unsafe fn measure(stream: &Queue, commands: Vec<Command>) -> Result<(f64, Vec<f6
         operation: command.operation.clone(),
         branch: 0,
         waits: Vec::new(),
-        spent: Vec::new(),
+        dead_ranges: Vec::new(),
     });
     let in_line: Vec<_> = in_line.collect();
     if in_line.is_empty() {
