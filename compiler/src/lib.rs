@@ -6,6 +6,7 @@
 
 // What every stage stands on.
 pub mod array;
+mod contraction_path;
 pub mod cost;
 pub mod dtype;
 pub mod error;

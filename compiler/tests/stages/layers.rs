@@ -18,6 +18,7 @@ const ORDER: &[&str] = &[
     "options",
     "target",
     "cost",
+    "contraction_path",
     "ir",
     "graph",
     "reference",

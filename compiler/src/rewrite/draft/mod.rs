@@ -194,3 +194,45 @@ impl Index<NodeId> for Draft<'_> {
         &self.core[id]
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::dtype::DType;
+    use crate::graph::Graph;
+    use crate::options::Options;
+    use crate::size::Sizes;
+    use crate::target::Target;
+
+    /// The nodes that are written, and those that the rules add, for the gradient of a weight that is used `uses` times.
+    fn nodes(uses: usize, reassociate: bool) -> [usize; 2] {
+        let g = Graph::new();
+        let w = g.input("w", DType::F32, [32, 32]);
+        let mut states = vec![g.input("x", DType::F32, [64, 32])];
+        (0..uses).for_each(|at| states.push(states[at].matmul(w).tanh()));
+        let mut cotangent = states[uses];
+        let mut gradient = w;
+        for at in (0..uses).rev() {
+            cotangent = cotangent * ((1.0 - states[at + 1]) * (states[at + 1] + 1.0));
+            gradient += states[at].t().matmul(cotangent);
+            cotangent = cotangent.matmul(w.t());
+        }
+        g.output("gradient", gradient);
+
+        let options = Options { reassociate, ..Options::default() };
+        let costs = Costs { target: &Target::typical(90).unwrap(), sizes: &Sizes::new(), options: &options };
+        let rules = Vec::from_iter(crate::rewrite::rules::all());
+        let draft = Draft::new(&g.core().unwrap(), costs, &rules, &mut Rewrites::new()).unwrap();
+        [draft.written.len(), draft.core.nodes().len() - draft.written.len()]
+    }
+
+    #[test]
+    fn proposals_are_linear_in_the_uses_of_a_weight() {
+        for reassociate in [false, true] {
+            for uses in [30, 300] {
+                let [written, added] = nodes(uses, reassociate);
+                assert!(added <= written, "{added} nodes were added to {written}");
+            }
+        }
+    }
+}

@@ -1,6 +1,6 @@
 //! Turning a network back into nodes.
 
-use super::order::{Order, Subset};
+use super::order::Order;
 use super::{Factor, Lookup, Network, Vars, each, first, vars};
 use crate::dtype::DType;
 use crate::ir::{Kind, NodeId, Pick};
@@ -30,7 +30,7 @@ impl Network {
             self.summed &= !unused;
             self.has_count = true;
         }
-        Order::best(self, d)
+        Some(Order::best(self, d))
     }
 
     /// The result, computed in `order`.
@@ -42,7 +42,7 @@ impl Network {
     /// An element of the result, in terms of the free variables.
     pub fn element(&self, d: &mut Draft<'_>, order: &Order) -> Option<At> {
         (!self.count_may_overflow()).then_some(())?;
-        self.product(d, order, first(self.factors.len()))
+        self.partial(d, order, order.path.partials.len() - 1)
     }
 
     /// Has each factor that uses the variable of `lookup` gathered. Returns how many elements that is.
@@ -74,34 +74,38 @@ impl Network {
         gathered.or(is_lenient.then_some(0.0))
     }
 
-    fn product(&self, d: &mut Draft<'_>, order: &Order, subset: Subset) -> Option<At> {
-        let (step, dtype) = (order.steps[subset as usize]?, self.ty.dtype);
-        if step.left == 0 {
-            let Factor { at, is_inverted, .. } = &self.factors[subset.trailing_zeros() as usize];
+    /// An element of the partial product at `position` in the path.
+    fn partial(&self, d: &mut Draft<'_>, order: &Order, position: usize) -> Option<At> {
+        let dtype = self.ty.dtype;
+        let vars_of = |position: usize| order.path.partials[position].labels as Vars;
+        let kept = vars_of(position);
+        let Some(step) = position.checked_sub(self.factors.len()) else {
+            let Factor { at, is_inverted, .. } = &self.factors[position];
             let mut node = d.cast(at.node, dtype)?;
             if *is_inverted {
                 let one = d.fill(1.0, node)?;
                 node = d.map(Func::Div, &[one, node])?;
             }
-            return self.sum(d, at.of(node), vars(at), step.vars);
-        }
-        let sides = [step.left, subset & !step.left];
-        let [mut a, mut b] = [self.product(d, order, sides[0])?, self.product(d, order, sides[1])?];
-        let [left, right] = sides.map(|side| order.steps[side as usize].map_or(0, |step| step.vars));
-        if !step.is_product {
+            return self.sum(d, at.of(node), vars(at), kept);
+        };
+        let pair = order.path.pairs[step];
+        let mut a = self.partial(d, order, pair[0])?;
+        let mut b = self.partial(d, order, pair[1])?;
+        let [left, right] = pair.map(vars_of);
+        if !order.is_matmul[step] {
             // A product of halves is summed before it is rounded, here or in its gradient.
-            let wide = if left | right == step.vars && !d.awaits_derivatives { dtype } else { dtype.computed_as() };
+            let wide = if left | right == kept && !d.awaits_derivatives { dtype } else { dtype.computed_as() };
             (a.node, b.node) = (d.cast(a.node, wide)?, d.cast(b.node, wide)?);
             let product = self.combine(d, Func::Mul, [&a, &b], left | right)?;
-            let total = self.sum(d, product, left | right, step.vars)?;
+            let total = self.sum(d, product, left | right, kept)?;
             return Some(total.of(d.cast(total.node, dtype)?));
         }
-        let (mut rows, mut columns, inner) = (left & !right, right & !left, left & right & !step.vars);
+        let (mut rows, mut columns, inner) = (left & !right, right & !left, left & right & !kept);
         // The last product is laid out as the result is.
-        if step.vars & self.summed == 0 && rows != 0 && columns.trailing_zeros() < rows.trailing_zeros() {
+        if kept & self.summed == 0 && rows != 0 && columns.trailing_zeros() < rows.trailing_zeros() {
             (a, b, rows, columns) = (b, a, columns, rows);
         }
-        let matrices = |rows: Vars, columns: Vars| [apart(left & right & step.vars), vec![rows, columns]].concat();
+        let matrices = |rows: Vars, columns: Vars| [apart(left & right & kept), vec![rows, columns]].concat();
         let operands =
             [self.laid_out(d, &a, &matrices(rows, inner))?, self.laid_out(d, &b, &matrices(inner, columns))?];
         Some(self.element_of(d.add(Kind::Matmul, &operands)?, &matrices(rows, columns)))

@@ -15,7 +15,7 @@ use crate::dtype::DType;
 use crate::ir::{NodeId, Type};
 use crate::size::{Atom, Size, Var};
 
-/// Ordering takes time exponential in this.
+/// The longest stretch of a chain that is ordered at once.
 const MAX_FACTORS: usize = 14;
 
 /// A set of variables, one bit for each.

@@ -1,12 +1,10 @@
 //! Reads an equation such as `...ij,jk->...ik`.
 
+use crate::contraction_path::Labels;
 use crate::error::{Error, Result};
 
 /// What an axis is called: an ASCII letter, or for those under an ellipsis, how many of them follow it.
 pub type Label = u8;
-
-/// A set of labels, one bit to each.
-pub type Labels = u128;
 
 /// The labels of every axis.
 pub struct Equation {

@@ -1,12 +1,11 @@
 //! Sums of products in Einstein's notation, as a series of matrix products.
 
 mod equation;
-mod path;
 
 use std::collections::BTreeMap;
 
-use self::equation::{Equation, Label, Labels, describe, set_of};
-use self::path::Network;
+use self::equation::{Equation, Label, describe, set_of};
+use crate::contraction_path::{Labels, Problem};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::expand::{common_dtype, wrong_dtype};
@@ -16,6 +15,9 @@ use crate::ir::{Kind, View};
 use crate::limits;
 use crate::scalar::Reducer;
 use crate::size::{Shape, Size};
+
+/// Enough to search every order of 12 operands.
+const MAX_SUBSETS: usize = 1 << 12;
 
 /// The size of each label.
 type Extents = BTreeMap<Label, Size>;
@@ -80,6 +82,7 @@ fn has_intermediates(factors: &[Factor<'_>], result: Labels) -> bool {
     }
 }
 
+/// The pairs to multiply. The operands are numbered from 0, and each product takes the next number.
 fn order(g: &Graph, factors: &[Option<Factor<'_>>], result: Labels, extents: &Extents) -> Vec<[usize; 2]> {
     let hints = g.state.borrow().core.interface.hints();
     let mut sizes = [1.0; Labels::BITS as usize];
@@ -87,7 +90,9 @@ fn order(g: &Graph, factors: &[Option<Factor<'_>>], result: Labels, extents: &Ex
         sizes[usize::from(label)] = size.eval(&hints).unwrap_or(i64::MAX).max(1) as f64;
     }
     let operands: Vec<_> = factors.iter().flatten().map(Factor::set).collect();
-    Network { operands: &operands, result, sizes: &sizes }.order()
+    let problem =
+        Problem { operands: &operands, result, extents: &sizes, tries_outer_products: true, max_subsets: MAX_SUBSETS };
+    problem.path(&|[a, b], _| problem.elements(a.labels | b.labels)).pairs
 }
 
 /// A tensor with a different label for each axis.
