@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 
 use super::cotangent::{Cotangent, Holes, Share};
 use super::reverse::{Cotangents, Sweep};
-use super::value::{Value, spreading};
+use super::value::Value;
 use super::{copy, linalg, loops, scalar, view};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::ir::{Kind, Mark, NodeId, Pick, Pullback, Type, View, attention_types};
+use crate::ir::{At, Casts, Kind, Mark, MaskedRow, NodeId, Pick, Pullback, Softmax, Type, View, attention_types};
 use crate::scalar::{Func, Reducer};
 use crate::size::{Shape, Size, Var};
 
@@ -65,26 +65,16 @@ pub fn pull<'b>(sweep: &mut Sweep<'b>, y: Value<'b>, cotangents: &Cotangents<'b>
     Ok(())
 }
 
-/// The logits and the axes, if `y` is `exp(logits - shift)` over its sum, with a shift that is constant along them.
-///
-/// A softmax is found rather than marked, so that nothing hides it from the rewrite rules.
+/// The logits and the axes, if `y` is a softmax of a whole tensor, with no cast on the way that its gradient would skip.
 fn as_softmax(y: Value<'_>) -> Option<(Value<'_>, Vec<usize>)> {
-    let [exponentials, sums] = y.args()[..] else { return None };
-    let sum = *sums.args().first()?;
-    let Kind::Reduce(Reducer::Sum, axes) = sum.kind() else { return None };
-    let is_softmax = y.kind() == Kind::Map(Func::Div)
-        && exponentials.kind() == Kind::Map(Func::Exp)
-        && sum.args()[0].id == exponentials.id
-        && sums.kind() == Kind::View(spreading(&y.shape(), &axes));
-    let shifted = *exponentials.args().first().filter(|_| is_softmax)?;
-    let is_level =
-        |view: &View| view.index.iter().chain(&view.mask).all(|at| axes.iter().all(|&axis| !at.uses(Var::new(axis))));
-    match (shifted.kind(), &shifted.args()[..]) {
-        (Kind::Map(Func::Sub), &[logits, shift]) if matches!(shift.kind(), Kind::View(view) if is_level(&view)) => {
-            Some((logits, axes))
-        }
-        _ => Some((shifted, axes)),
-    }
+    let core = y.b.core();
+    let node = &core[y.id];
+    (node.kind == Kind::Map(Func::Div) && core[node.args[0]].kind == Kind::Map(Func::Exp)).then_some(())?;
+    let [exponential, total] = core.quotient(&core.element(y.id))?;
+    let softmax = Softmax::from_parts(&core, &exponential, &total, &node.ty.shape, Casts::None)?;
+    let is_whole = |logits: &At| core[logits.node].ty == node.ty && logits.index == exponential.index;
+    let logits = softmax.unshifted.filter(is_whole).unwrap_or(softmax.exponent);
+    Some((y.b.value(logits.node), softmax.axes))
 }
 
 fn reduce<'b>(reducer: Reducer, axes: &[usize], x: Value<'b>, y: Value<'b>, g: Cotangent<'b>) -> Cotangent<'b> {

@@ -20,12 +20,12 @@ use std::collections::BTreeMap;
 use egg::{Id, Language};
 pub use hoist::hoist_products;
 
-use self::draft::{Casts, Draft};
+use self::draft::Draft;
 use self::language::{EGraph, Term, Typing};
 use self::rule::Rule;
 use crate::cost::Costs;
 use crate::error::Result;
-use crate::ir::{Core, NodeId};
+use crate::ir::{Casts, Core, NodeId};
 
 const MAX_PASSES: usize = 6;
 const MAX_ROUNDS: usize = 8;

@@ -1,9 +1,9 @@
 //! Adding nodes to a draft. Each method gives `None` for a node that is not legal.
 
-use super::{At, Casts, Draft};
+use super::Draft;
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::ir::{Condition, Constraint, Core, Kind, NodeId, OriginId, View};
+use crate::ir::{At, Casts, Condition, Constraint, Core, Kind, NodeId, OriginId, View};
 use crate::scalar::{Func, Scalar};
 use crate::size::{Shape, Size};
 

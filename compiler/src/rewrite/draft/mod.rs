@@ -1,12 +1,9 @@
 //! The graph as the wide rules see it: plain nodes with known users, beside which they build other forms.
 
 mod build;
-mod elements;
 
 use std::collections::HashSet;
-use std::ops::Index;
-
-pub use elements::{At, Casts};
+use std::ops::Deref;
 
 use super::nature::{Nature, Survey, price};
 use super::regrouping::Regrouping;
@@ -187,11 +184,11 @@ impl<'a> Draft<'a> {
     }
 }
 
-impl Index<NodeId> for Draft<'_> {
-    type Output = Node;
+impl Deref for Draft<'_> {
+    type Target = Core;
 
-    fn index(&self, id: NodeId) -> &Node {
-        &self.core[id]
+    fn deref(&self) -> &Core {
+        &self.core
     }
 }
 

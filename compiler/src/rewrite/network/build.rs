@@ -3,8 +3,8 @@
 use super::order::Order;
 use super::{Factor, Lookup, Network, Vars, each, first, vars};
 use crate::dtype::DType;
-use crate::ir::{Kind, NodeId, Pick};
-use crate::rewrite::draft::{At, Draft};
+use crate::ir::{At, Kind, NodeId, Pick};
+use crate::rewrite::draft::Draft;
 use crate::scalar::{Func, Reducer};
 use crate::size::{Shape, Size};
 

@@ -10,9 +10,9 @@ mod order;
 
 pub use open::Reach;
 
-use super::draft::{At, Draft};
+use super::draft::Draft;
 use crate::dtype::DType;
-use crate::ir::{NodeId, Type};
+use crate::ir::{At, NodeId, Type};
 use crate::size::{Atom, Size, Var};
 
 /// The longest stretch of a chain that is ordered at once.

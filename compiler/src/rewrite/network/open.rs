@@ -2,8 +2,8 @@
 
 use super::{Factor, Lookup, MAX_FACTORS, Network, Vars, each, vars};
 use crate::dtype::DType;
-use crate::ir::{Kind, Node, NodeId, Pick};
-use crate::rewrite::draft::{At, Casts, Draft};
+use crate::ir::{At, Casts, Kind, Node, NodeId, Pick};
+use crate::rewrite::draft::Draft;
 use crate::rewrite::nature::Supply;
 use crate::scalar::{Func, Reducer, Scalar};
 use crate::size::{Atom, Shape, Size, Var};

@@ -1,9 +1,8 @@
 //! Finding attention: a product with a softmax along its inner axis. The logits stay as they are written.
 
-use super::softmax::{Softmax, quotient};
 use crate::dtype::DType;
-use crate::ir::{Kind, MaskedRow, Node, NodeId};
-use crate::rewrite::draft::{At, Casts, Draft};
+use crate::ir::{At, Casts, Kind, MaskedRow, Node, NodeId, Softmax};
+use crate::rewrite::draft::Draft;
 use crate::rewrite::rule::{Rule, proposal};
 use crate::scalar::Func;
 use crate::size::Shape;
@@ -23,7 +22,7 @@ fn normalised_before(d: &mut Draft<'_>, node: NodeId) -> Option<()> {
         let (weights, masked_row) =
             with_nans(d, &weights).map_or((weights, MaskedRow::Nan), |it| (it, MaskedRow::Zero));
         let softmax = Softmax::of(d, &weights, &frame).filter(|it| it.axes == [frame.len() - 1 - side])?;
-        let new = attend(d, node, side, &softmax.logits, masked_row)?;
+        let new = attend(d, node, side, softmax.logits(), masked_row)?;
         d.propose(node, new)
     })
 }
@@ -42,7 +41,7 @@ fn with_nans(d: &Draft<'_>, weights: &At) -> Option<At> {
 fn normalised_after(d: &mut Draft<'_>, node: NodeId) -> Option<()> {
     let Node { kind: Kind::Map(Func::Div | Func::Mul), args, ty, .. } = d[node].clone() else { return None };
     args.iter().find(|&&arg| d.bottom(arg, Casts::All).kind == Kind::Matmul)?;
-    let [mixed, total] = quotient(d, &d.element(node))?;
+    let [mixed, total] = d.quotient(&d.element(node))?;
     let mixed = Some(d.peel(mixed, Casts::All)).filter(|mixed| d[mixed.node].kind == Kind::Matmul)?;
     // Attention rounds the quotient to the values' dtype, and in `f16` that may be subnormal where the dividend is not.
     let narrows_range = d[mixed.node].ty.dtype == DType::F16 && ty.dtype != DType::F16;
@@ -52,7 +51,8 @@ fn normalised_after(d: &mut Draft<'_>, node: NodeId) -> Option<()> {
         let frame: Shape = ty.shape.iter().chain([&d[weights].ty.shape[inner]]).collect();
         let mut weight = mixed.of(weights);
         weight.index[inner] = frame.indices().pop()?;
-        let found = Softmax::from_parts(d, &weight, &total, &frame).filter(|it| it.axes == [ty.shape.len()])?;
+        let found =
+            Softmax::from_parts(d, &weight, &total, &frame, Casts::All).filter(|it| it.axes == [ty.shape.len()])?;
 
         let [exponent] = d.operands(&d.element(weights), Func::Exp, Casts::All)?;
         let unshifted = d.operands(&exponent, Func::Sub, Casts::Widening);

@@ -1,7 +1,7 @@
 //! Solving in place of inverting.
 
-use crate::ir::{Factor, Kind, NodeId, Pick};
-use crate::rewrite::draft::{At, Casts, Draft};
+use crate::ir::{At, Casts, Factor, Kind, NodeId, Pick};
+use crate::rewrite::draft::Draft;
 use crate::rewrite::rule::{Rule, proposal};
 use crate::scalar::Func;
 use crate::size::{Shape, Size, Var};

@@ -10,7 +10,6 @@ mod narrow;
 mod products;
 mod scalar;
 mod siblings;
-mod softmax;
 mod stable;
 mod views;
 mod weights;

@@ -2,8 +2,8 @@
 //!
 //! Fusion does that for maps by itself. These rules are for what lies behind them: products and reductions.
 
-use crate::ir::{Kind, Node, NodeId, View};
-use crate::rewrite::draft::{At, Casts, Draft};
+use crate::ir::{At, Casts, Kind, Node, NodeId, View};
+use crate::rewrite::draft::Draft;
 use crate::rewrite::network::{Network, Reach};
 use crate::rewrite::rule::{Rule, proposal};
 use crate::size::{Shape, Size, Var};

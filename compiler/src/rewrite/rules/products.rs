@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::ir::{Kind, NodeId};
-use crate::rewrite::draft::{At, Casts, Draft};
+use crate::ir::{At, Casts, Kind, NodeId};
+use crate::rewrite::draft::Draft;
 use crate::rewrite::nature::Supply;
 use crate::rewrite::network::{Network, Reach, vars};
 use crate::rewrite::rule::{Rule, proposal};

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use super::weights::is_early;
 use crate::cost::Work;
-use crate::ir::{Kind, NodeId, View};
-use crate::rewrite::draft::{At, Casts, Draft};
+use crate::ir::{At, Casts, Kind, NodeId, View};
+use crate::rewrite::draft::Draft;
 use crate::rewrite::nature::Known;
 use crate::rewrite::rule::{Rule, proposal};
 use crate::size::{Size, Var};

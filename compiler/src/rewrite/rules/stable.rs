@@ -1,9 +1,8 @@
 //! Forms that keep their accuracy where the textbook's overflow or cancel. They replace those whatever they cost.
 
-use super::softmax::{Softmax, is_shifted};
 use crate::dtype::DType;
-use crate::ir::{Kind, Mark, Node, NodeId};
-use crate::rewrite::draft::{At, Casts, Draft};
+use crate::ir::{At, Casts, Kind, Mark, Node, NodeId, Softmax};
+use crate::rewrite::draft::Draft;
 use crate::rewrite::rule::{Rule, replacement};
 use crate::scalar::Func::{self, *};
 use crate::scalar::Reducer;
@@ -140,9 +139,9 @@ fn softmax(d: &mut Draft<'_>, node: NodeId) -> Option<NodeId> {
     let Node { kind: Kind::Map(Div | Mul), ty, args, .. } = &d[node] else { return None };
     args.iter().find(|&&arg| d.bottom(arg, Casts::All).kind == Kind::Map(Exp))?;
     let (dtype, frame) = (ty.dtype, ty.shape.clone());
-    let Softmax { logits, axes, is_stable: false } = Softmax::of(d, &d.element(node), &frame)? else { return None };
-    let rows = Rows { frame, axes };
-    let shifted = rows.shifted(d, &logits)?;
+    let softmax = Softmax::of(d, &d.element(node), &frame).filter(|it| !it.is_stable)?;
+    let rows = Rows { frame, axes: softmax.axes.clone() };
+    let shifted = rows.shifted(d, softmax.logits())?;
     let exponentials = d.map(Exp, &[shifted])?;
     let total = rows.reduce(d, Reducer::Sum, exponentials)?;
     let weights = rows.apply(d, Div, exponentials, total)?;
@@ -168,9 +167,9 @@ fn log_softmax(d: &mut Draft<'_>, node: NodeId) -> Option<NodeId> {
 /// As the operation does, this keeps the greatest term, which is 1, out of the sum.
 fn logarithm_of_softmax(d: &mut Draft<'_>, node: NodeId) -> Option<NodeId> {
     let frame = d[node].ty.shape.clone();
-    let Softmax { logits, axes, .. } = Softmax::of(d, &d.element(node), &frame)?;
-    let rows = Rows { frame, axes };
-    let shifted = rows.shifted(d, &logits)?;
+    let softmax = Softmax::of(d, &d.element(node), &frame)?;
+    let rows = Rows { frame, axes: softmax.axes.clone() };
+    let shifted = rows.shifted(d, softmax.logits())?;
     let (zero, exponentials) = (d.fill(0.0, shifted)?, d.map(Exp, &[shifted])?);
     let is_greatest = d.map(Eq, &[shifted, zero])?;
     let (ones, others) =
@@ -189,7 +188,7 @@ fn log_sum_exp(d: &mut Draft<'_>, node: NodeId) -> Option<NodeId> {
     let [total] = operands(d, node, Log)?;
     let total = d.peel(total, Casts::Widening);
     let Node { kind: Kind::Reduce(Reducer::Sum, axes), args, .. } = &d[total.node] else { return None };
-    let [x] = d.operands(&d.element(args[0]), Exp, Casts::Widening).filter(|[x]| !is_shifted(d, x.node, total.node))?;
+    let [x] = d.operands(&d.element(args[0]), Exp, Casts::Widening).filter(|[x]| !d.is_shifted(x.node, total.node))?;
     let rows = Rows { frame: d[args[0]].ty.shape.clone(), axes: axes.clone() };
 
     let x = rows.widened(d, &x)?;

@@ -1,7 +1,7 @@
 //! Moving work on a product's results into its weights, where it is done once.
 
-use crate::ir::{Kind, Node, NodeId};
-use crate::rewrite::draft::{At, Casts, Draft};
+use crate::ir::{At, Casts, Kind, Node, NodeId};
+use crate::rewrite::draft::Draft;
 use crate::rewrite::nature::{Known, Supply};
 use crate::rewrite::regrouping::Regrouping;
 use crate::rewrite::rule::{Rule, proposal};

@@ -1,7 +1,8 @@
-//! Following an element of a draft through views and casts.
+//! Following an element through views and casts.
+//!
+//! The element `[i, j]` of `x.t().cast(F32)` is the element `[j, i]` of `x`.
 
-use super::Draft;
-use crate::ir::{Kind, Node, NodeId};
+use super::{Core, Kind, Node, NodeId};
 use crate::scalar::Func;
 use crate::size::{Size, Var};
 
@@ -34,14 +35,14 @@ impl At {
     }
 }
 
-impl Draft<'_> {
+impl Core {
     /// An arbitrary element of `node`, in the frame of its own shape.
-    pub fn element(&self, node: NodeId) -> At {
+    pub(crate) fn element(&self, node: NodeId) -> At {
         At { node, index: self[node].ty.shape.indices() }
     }
 
     /// The argument of `node`, if `node` only moves its elements or is one of `casts`.
-    pub fn beneath(&self, node: NodeId, casts: Casts) -> Option<NodeId> {
+    pub(crate) fn beneath(&self, node: NodeId, casts: Casts) -> Option<NodeId> {
         let (Node { kind, ty, .. }, &arg) = (&self[node], self[node].args.first()?);
         let from = self[arg].ty.dtype;
         let is_transparent = match kind {
@@ -55,17 +56,17 @@ impl Draft<'_> {
     }
 
     /// `node` and then each node [beneath](Self::beneath) the last.
-    pub fn layers(&self, node: NodeId, casts: Casts) -> impl Iterator<Item = NodeId> {
+    pub(crate) fn layers(&self, node: NodeId, casts: Casts) -> impl Iterator<Item = NodeId> {
         std::iter::successors(Some(node), move |&node| self.beneath(node, casts))
     }
 
-    /// The last of the [layers](Self::layers). It is a cheap test before the arithmetic of [`Draft::peel`].
-    pub fn bottom(&self, node: NodeId, casts: Casts) -> &Node {
+    /// The last of the [layers](Self::layers). It is a cheap test before the arithmetic of [`Core::peel`].
+    pub(crate) fn bottom(&self, node: NodeId, casts: Casts) -> &Node {
         &self[self.layers(node, casts).last().unwrap_or(node)]
     }
 
     /// The same element, found beneath any views and `casts`.
-    pub fn peel(&self, mut at: At, casts: Casts) -> At {
+    pub(crate) fn peel(&self, mut at: At, casts: Casts) -> At {
         while let Some(node) = self.beneath(at.node, casts) {
             at = match &self[at.node].kind {
                 Kind::View(view) => At { node, index: view.index.iter().map(|index| index.at(&at.index)).collect() },
@@ -76,7 +77,7 @@ impl Draft<'_> {
     }
 
     /// The operands of the element `at`, if beneath views and `casts` it is a `func` of them.
-    pub fn operands<const N: usize>(&self, at: &At, func: Func, casts: Casts) -> Option<[At; N]> {
+    pub(crate) fn operands<const N: usize>(&self, at: &At, func: Func, casts: Casts) -> Option<[At; N]> {
         let node = self.bottom(at.node, casts);
         let args = <[NodeId; N]>::try_from(&node.args[..]).ok().filter(|_| node.kind == Kind::Map(func))?;
         let at = self.peel(at.clone(), casts);
@@ -84,13 +85,13 @@ impl Draft<'_> {
     }
 
     /// Whether the element depends on the frame's variable for `axis`.
-    pub fn varies(&self, at: &At, axis: usize) -> bool {
+    pub(crate) fn varies(&self, at: &At, axis: usize) -> bool {
         let at = self.peel(at.clone(), Casts::All);
         !matches!(self[at.node].kind, Kind::Fill(..)) && at.index.iter().any(|index| index.uses(Var::new(axis)))
     }
 
     /// Whether every element of `node` is `value`.
-    pub fn is_filled(&self, node: NodeId, value: f64) -> bool {
+    pub(crate) fn is_filled(&self, node: NodeId, value: f64) -> bool {
         matches!(self[node].kind, Kind::Fill(scalar, _) if scalar.number().to_f64() == value)
     }
 }
