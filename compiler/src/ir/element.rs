@@ -43,7 +43,8 @@ impl Core {
 
     /// The argument of `node`, if `node` only moves its elements or is one of `casts`.
     pub(crate) fn beneath(&self, node: NodeId, casts: Casts) -> Option<NodeId> {
-        let (Node { kind, ty, .. }, &arg) = (&self[node], self[node].args.first()?);
+        let Node { kind, ty, args, .. } = &self[node];
+        let &arg = args.first()?;
         let from = self[arg].ty.dtype;
         let is_transparent = match kind {
             Kind::View(view) => view.mask.is_empty(),

@@ -4,6 +4,9 @@
 //! the user's program and makes only moves that lower the cost of the whole graph, which it keeps by counting
 //! references. A move changes one class's term, or those of a group: all the users of a class leave it together, or
 //! all that could use a class join it together.
+//!
+//! For example, with `(A @ B) @ x` and `(A @ B) @ y`, neither gains by regrouping while the other keeps `A @ B` alive. Both do
+//! if they leave it together.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -148,8 +151,10 @@ impl<'a> Choice<'a> {
 
     /// Chooses the term at `position` for `class`, unless that would close a cycle. Returns the old position.
     fn switch(&mut self, class: Id, position: usize) -> Option<usize> {
-        let (rank, term) = (self.at(class).rank, &self.egraph[class].nodes[position]);
-        let (mut above, mut pending) = (BTreeSet::new(), term.args.clone());
+        let rank = self.at(class).rank;
+        let term = &self.egraph[class].nodes[position];
+        let mut above = BTreeSet::new();
+        let mut pending = term.args.clone();
         while let Some(next) = pending.pop() {
             if next == class {
                 return None;
@@ -160,7 +165,8 @@ impl<'a> Choice<'a> {
         }
         above.into_iter().for_each(|below| self.at_mut(below).rank = rank);
 
-        let (old, was) = (self.chosen(class), std::mem::replace(&mut self.at_mut(class).chosen, position));
+        let old = self.chosen(class);
+        let was = std::mem::replace(&mut self.at_mut(class).chosen, position);
         if self.at(class).references > 0 {
             self.total += self.at(class).costs[position] - self.at(class).costs[was];
             term.args.iter().for_each(|&arg| self.refer(arg, true));

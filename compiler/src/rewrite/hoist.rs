@@ -67,8 +67,10 @@ fn classify(it: &Loop, costs: Costs<'_>) -> Vec<Variance> {
 fn saving(it: &Loop, product: &Node, variance: &[Variance], costs: Costs<'_>) -> f64 {
     let Some(fixed) = product.args.iter().position(|arg| variance[arg.index()] == Variance::Fixed) else { return 0.0 };
     let bytes = |node: &Node| costs.bytes(node.ty.dtype, &node.ty.shape.elements());
-    let (matrix, slice) = (bytes(&it.body[product.args[fixed]]), bytes(&it.body[product.args[1 - fixed]]));
-    let (trips, result) = (costs.count(&it.trips), bytes(product));
+    let matrix = bytes(&it.body[product.args[fixed]]);
+    let slice = bytes(&it.body[product.args[1 - fixed]]);
+    let trips = costs.count(&it.trips);
+    let result = bytes(product);
     let inside = Work { bytes: trips * (matrix + slice + result), flops: 0.0, launches: trips };
     let outside = Work { bytes: matrix + trips * (slice + 2.0 * result), flops: 0.0, launches: 1.0 };
     if trips * (slice + result) <= MAX_BYTES { costs.seconds(inside) - costs.seconds(outside) } else { 0.0 }
@@ -83,14 +85,16 @@ fn hoist(
     variance: &[Variance],
     products: &[NodeId],
 ) -> Result<NodeId> {
-    let (body, needed) = (&it.body, it.body.reachable(products.iter().copied()));
+    let body = &it.body;
+    let needed = it.body.reachable(products.iter().copied());
     // Each parameter of the new body, with its argument.
     let mut parameters = Vec::new();
     for (source, &arg) in body.interface.sources.iter().zip(args).take(it.carried + it.sliced) {
         parameters.push((new.parameter(source.ty.clone(), source.origin)?, arg));
     }
     // Each node in one iteration, and in all of them at once.
-    let (mut one, mut all): (Vec<NodeId>, Vec<NodeId>) = (Vec::new(), Vec::new());
+    let mut one: Vec<NodeId> = Vec::new();
+    let mut all: Vec<NodeId> = Vec::new();
     for id in body.ids() {
         let node = &body[id];
         let [own, stacked] = [&one, &all].map(|moved| Vec::from_iter(node.args.iter().map(|arg| moved[arg.index()])));
@@ -109,7 +113,8 @@ fn hoist(
                 whole = match variance[node.args[1].index()] {
                     Variance::Fixed => tall_product(new, stacked[0], own[1], node.origin)?,
                     _ => {
-                        let (rows, matrix) = (transpose(new, stacked[1])?, transpose(new, own[0])?);
+                        let rows = transpose(new, stacked[1])?;
+                        let matrix = transpose(new, own[0])?;
                         tall_product(new, rows, matrix, node.origin).and_then(|product| transpose(new, product))?
                     }
                 };
@@ -143,7 +148,9 @@ fn hoist(
 fn tall_product(new: &mut Core, rows: NodeId, matrix: NodeId, origin: OriginId) -> Result<NodeId> {
     let shape = new[rows].ty.shape.clone();
     let last = shape.len() - 1;
-    let (trips, batch, m) = (&shape[0], &shape[1..last - 1], &shape[last - 1]);
+    let trips = &shape[0];
+    let batch = &shape[1..last - 1];
+    let m = &shape[last - 1];
     let tall = View::new([batch, &[trips * m, shape[last].clone()]].concat().into(), |index| {
         let (trip, row) = index[batch.len()].div_mod(m);
         [&[trip], &index[..batch.len()], &[row], &index[batch.len() + 1..]].concat()

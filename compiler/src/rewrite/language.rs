@@ -116,7 +116,8 @@ impl Analysis<Term> for Typing {
         kept.fill = kept.fill.or(gone.fill);
         kept.origin = kept.origin.min(gone.origin);
         if gone.age < kept.age {
-            (kept.nature, kept.age) = (gone.nature, gone.age);
+            kept.nature = gone.nature;
+            kept.age = gone.age;
         }
         DidMerge(false, false)
     }

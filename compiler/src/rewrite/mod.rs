@@ -1,9 +1,14 @@
 //! Stage 2: algebra, in an e-graph.
 //!
-//! A pass has three parts. The `draft` copies the graph, folding constants and putting in stable forms, and lets the
-//! wide `rules` propose other ways to compute whole stretches of it. The graph and the proposals go into an e-graph,
-//! which the small identities saturate. Then `extract` moves from the form that was written to a cheaper one. Passes
-//! repeat while they gain. All is bounded by counts and never by the clock, so a graph always gives the same result.
+//! Rewriting finds a cheaper or a more stable way to compute the same results: `trace(A @ B)` becomes a sum of elementwise
+//! products, and `log(1 + x)` becomes `log1p(x)`. A pass has three parts:
+//!
+//! 1. The `rewriter` copies the graph, folding constants and putting in stable forms. It then lets the wide `rules`
+//!    propose other ways to compute whole stretches of it.
+//! 2. The graph and the proposals go into an e-graph, which the small identities saturate.
+//! 3. `extract` moves from the form that was written to a cheaper one, at the prices of `cost_analysis`.
+//!
+//! Passes repeat while they gain. All is bounded by counts and never by the clock, so a graph always gives the same result.
 
 mod draft;
 mod extract;
@@ -22,7 +27,7 @@ pub use hoist::hoist_products;
 
 use self::draft::Draft;
 use self::language::{EGraph, Term, Typing};
-use self::rule::Rule;
+use self::rule::{Added, Rule};
 use crate::cost::Costs;
 use crate::error::Result;
 use crate::ir::{Casts, Core, NodeId};
@@ -48,7 +53,8 @@ pub struct Benefit {
 
 fn note(rewrites: &mut Rewrites, rule: &'static str, seconds: f64) {
     let benefit = rewrites.entry(rule).or_default();
-    (benefit.count, benefit.seconds) = (benefit.count + 1, benefit.seconds + seconds);
+    benefit.count += 1;
+    benefit.seconds += seconds;
 }
 
 /// Each rule's name, and whether `strict` allows it.
@@ -60,10 +66,29 @@ pub fn rule_names() -> impl Iterator<Item = (&'static str, bool)> {
 struct Finding {
     rule: &'static str,
     class: Id,
-    /// The new term that shows the rule to have been used, and its class.
-    witness: Option<(Id, Term)>,
-    /// If there is none, the class turned out to be one that existed, and this is what its own term cost.
+    witness: Option<Witness>,
+    /// If there is no witness, the class turned out to be one that existed, and this is what its own term cost.
     spared: f64,
+}
+
+/// A new term whose choice shows that a rule was used.
+struct Witness {
+    class: Id,
+    term: Term,
+}
+
+/// The result of one pass.
+struct Pass {
+    core: Core,
+    /// Whether the e-graph had a part in it, so that another pass may find more.
+    has_moved: bool,
+}
+
+/// A graph and its proposals, in an e-graph.
+struct Loaded {
+    /// The class of each node.
+    classes: Vec<Id>,
+    findings: Vec<Finding>,
 }
 
 /// The cheapest form of `core` and its loops that the rules lead to. Under `strict`, only exact rules are used.
@@ -74,48 +99,49 @@ pub fn rewrite(core: &Core, costs: Costs<'_>, rewrites: &mut Rewrites) -> Result
 }
 
 fn passes(core: &Core, costs: Costs<'_>, rules: &[&Rule], rewrites: &mut Rewrites) -> Result<Core> {
-    let (mut best, mut has_moved) = pass(core, costs, rules, rewrites)?;
+    let mut last = pass(core, costs, rules, rewrites)?;
     for done in 1..MAX_PASSES {
-        if !has_moved || done * core.nodes().len() > MAX_NODES_READ {
+        if !last.has_moved || done * core.nodes().len() > MAX_NODES_READ {
             break;
         }
-        (best, has_moved) = pass(&best, costs, rules, rewrites)?;
+        last = pass(&last.core, costs, rules, rewrites)?;
     }
-    best.map_bodies(|body| passes(body, costs, rules, rewrites))
+    last.core.map_bodies(|body| passes(body, costs, rules, rewrites))
 }
 
 /// `core` with the one identity that the pattern `from` equals `to`, true or not. It shows what the tests catch.
 pub fn rewrite_by(core: &Core, costs: Costs<'_>, from: &str, to: &str) -> Result<Core> {
-    Ok(pass(core, costs, &[&rule::rule("given", from, to)], &mut Rewrites::new())?.0)
+    Ok(pass(core, costs, &[&rule::rule("given", from, to)], &mut Rewrites::new())?.core)
 }
 
-/// A better form of `core`, and whether the e-graph had a part in it.
-fn pass(core: &Core, costs: Costs<'_>, rules: &[&Rule], rewrites: &mut Rewrites) -> Result<(Core, bool)> {
+/// Finds a better form of `core`, if there is one.
+fn pass(core: &Core, costs: Costs<'_>, rules: &[&Rule], rewrites: &mut Rewrites) -> Result<Pass> {
     let draft = Draft::new(core, costs, rules, rewrites)?;
     let mut egraph = EGraph::new(Typing::new(draft.survey.clone()));
-    let (classes, mut findings) = load(&mut egraph, &draft);
+    let Loaded { classes, mut findings } = load(&mut egraph, &draft);
     findings.extend(saturate(&mut egraph, rules, costs));
 
     let class = |node: NodeId| egraph.find(classes[node.index()]);
     let written: Vec<_> = draft.written.iter().map(|&node| (class(node), &draft[node])).collect();
     let written = written.iter().map(|(id, it)| (*id, Term::new(&it.kind, it.args.iter().map(|&arg| class(arg)))));
     let mut choice = extract::Choice::best(&egraph, written.collect(), draft.core.results().map(class), costs);
-    let is_chosen = |(of, term): &(Id, Term)| {
-        choice.term(egraph.find(*of)) == Some(&term.clone().map_children(|arg| egraph.find(arg)))
+    let is_chosen = |Witness { class, term }: &Witness| {
+        choice.term(egraph.find(*class)) == Some(&term.clone().map_children(|arg| egraph.find(arg)))
     };
     findings.retain(|it| it.witness.as_ref().map_or(choice.term(egraph.find(it.class)).is_some(), is_chosen));
     choice.pass_savings_on(&findings.iter().map(|it| egraph.find(it.class)).collect());
     for Finding { rule, class, witness, spared } in &findings {
         note(rewrites, rule, if witness.is_some() { choice.take_saving(egraph.find(*class)) } else { *spared });
     }
-    Ok((choice.to_core(&draft.core, class)?, !findings.is_empty()))
+    Ok(Pass { core: choice.to_core(&draft.core, class)?, has_moved: !findings.is_empty() })
 }
 
-/// Adds the written nodes and the proposals. Returns the class of each of those nodes.
-fn load(egraph: &mut EGraph, draft: &Draft<'_>) -> (Vec<Id>, Vec<Finding>) {
+/// Adds the written nodes and the proposals to `egraph`.
+fn load(egraph: &mut EGraph, draft: &Draft<'_>) -> Loaded {
     let core = &draft.core;
     let proposed = draft.proposals.iter().flat_map(|proposal| [proposal.old, proposal.new]);
-    let (is_written, is_wanted) = (core.reachable(core.results()), core.reachable(proposed));
+    let is_written = core.reachable(core.results());
+    let is_wanted = core.reachable(proposed);
     let others = core.ids().filter(|id| is_wanted[id.index()] && !is_written[id.index()]);
     let mut classes = vec![Id::from(0); is_written.len()];
     let term =
@@ -129,12 +155,12 @@ fn load(egraph: &mut EGraph, draft: &Draft<'_>) -> (Vec<Id>, Vec<Finding>) {
         if egraph.union(classes[old.index()], classes[new.index()]) {
             // The views on top may merge with others.
             let witness = draft.layers(new, Casts::None).take_while(|node| !is_written[node.index()]).last();
-            let witness = witness.map(|node| (classes[node.index()], term(&classes, node)));
+            let witness = witness.map(|node| Witness { class: classes[node.index()], term: term(&classes, node) });
             findings.push(Finding { rule, class: classes[old.index()], witness, spared: draft.price(old) });
         }
     }
     egraph.rebuild();
-    (classes, findings)
+    Loaded { classes, findings }
 }
 
 /// Applies the identities until they find nothing new or the budget is spent.
@@ -150,10 +176,10 @@ fn saturate(egraph: &mut EGraph, rules: &[&Rule], costs: Costs<'_>) -> Vec<Findi
                 break;
             }
             let spared = egraph[found.class].nodes[0].price(egraph, found.class, costs);
-            if let Some((equal, term)) = found.build(egraph)
+            if let Some(Added { class: equal, term }) = found.build(egraph)
                 && egraph.union(found.class, equal)
             {
-                let witness = term.map(|term| (found.class, term));
+                let witness = term.map(|term| Witness { class: found.class, term });
                 findings.push(Finding { rule: rule.name, class: found.class, witness, spared });
             }
         }

@@ -105,7 +105,8 @@ impl Survey {
                 let overlaps = x.overlaps || (elements > x.elements && view.index.iter().any(slides));
                 let is_epilogue = x.supply != Supply::Produced || x.elements == elements;
                 let supply = if is_epilogue { x.supply } else { Supply::Stored };
-                let (distinct, behind) = (x.distinct.min(bytes), x.behind.min(bytes));
+                let distinct = x.distinct.min(bytes);
+                let behind = x.behind.min(bytes);
                 return Nature {
                     supply,
                     distinct,

@@ -18,6 +18,13 @@ pub enum Form {
     Node(Kind, Vec<Form>),
 }
 
+/// A form, once it is in the e-graph.
+pub struct Added {
+    pub class: Id,
+    /// Its top node, unless it is only a class that existed.
+    pub term: Option<Term>,
+}
+
 impl Form {
     pub fn node<T: Into<Form>>(kind: Kind, args: impl IntoIterator<Item = T>) -> Form {
         Form::Node(kind, args.into_iter().map(Into::into).collect())
@@ -27,14 +34,14 @@ impl Form {
         Form::Node(Kind::Fill(value, ty.shape.clone()), Vec::new())
     }
 
-    /// Adds the form to the e-graph, unless it is not legal. Returns its class, and its term if that is new.
-    fn add(&self, egraph: &mut EGraph) -> Option<(Id, Option<Term>)> {
+    /// Adds the form to the e-graph, unless it is not legal.
+    fn add(&self, egraph: &mut EGraph) -> Option<Added> {
         match self {
-            Form::Class(class) => Some((*class, None)),
+            Form::Class(class) => Some(Added { class: *class, term: None }),
             Form::Node(kind, args) => {
-                let args = args.iter().map(|arg| Some(arg.add(egraph)?.0)).collect::<Option<_>>()?;
+                let args = args.iter().map(|arg| Some(arg.add(egraph)?.class)).collect::<Option<_>>()?;
                 let term = Term { kind: kind.clone(), args };
-                term.ty(egraph).map(|_| (egraph.add(term.clone()), Some(term)))
+                term.ty(egraph).map(|_| Added { class: egraph.add(term.clone()), term: Some(term) })
             }
         }
     }
@@ -54,9 +61,9 @@ pub struct Match {
 
 impl Match {
     /// Adds the form, if it is legal and of the class's type.
-    pub fn build(&self, egraph: &mut EGraph) -> Option<(Id, Option<Term>)> {
+    pub fn build(&self, egraph: &mut EGraph) -> Option<Added> {
         egraph.analysis.origin = egraph[self.class].data.origin;
-        self.form.add(egraph).filter(|(equal, _)| egraph[*equal].data.ty == egraph[self.class].data.ty)
+        self.form.add(egraph).filter(|added| egraph[added.class].data.ty == egraph[self.class].data.ty)
     }
 }
 

@@ -10,7 +10,7 @@ use crate::size::{Shape, Size};
 impl Draft<'_> {
     /// Lends the graph to a helper that adds nodes.
     pub fn build<T>(&mut self, helper: impl FnOnce(&mut Core, OriginId) -> Result<T>) -> Option<T> {
-        let built = helper(&mut self.core, self.author.1).ok();
+        let built = helper(&mut self.core, self.origin).ok();
         self.survey_new_nodes();
         built
     }
@@ -59,7 +59,8 @@ impl Draft<'_> {
 
     /// The elements `at` along one axis of `frame`. They must not [vary](Self::varies) along the others.
     pub fn vector(&mut self, at: &At, frame: &Shape, axis: usize) -> Option<NodeId> {
-        let (line, mut values) = (frame.select(&[axis]), vec![Size::ZERO; frame.len()]);
+        let line = frame.select(&[axis]);
+        let mut values = vec![Size::ZERO; frame.len()];
         values[axis] = line.indices().remove(0);
         // The other axes may be empty, so it is what was broadcast that has an element at their start.
         let vector = self.excerpt(&self.peel(at.clone(), Casts::Widening).at(&values), &line, frame)?;

@@ -1,4 +1,7 @@
 //! The graph as the wide rules see it: plain nodes with known users, beside which they build other forms.
+//!
+//! For `(A @ B) @ x`, a rule adds the nodes of `A @ (B @ x)` and proposes the last in the place of the written one. Both
+//! stay in the graph until extraction has chosen.
 
 mod build;
 
@@ -11,7 +14,7 @@ use super::rule::Rule;
 use super::{Rewrites, note};
 use crate::cost::Costs;
 use crate::error::Result;
-use crate::ir::{Core, Kind, Node, NodeId, OriginId};
+use crate::ir::{Core, Kind, Node, NodeId, OriginId, Users};
 use crate::scalar::Func;
 
 /// The rules may add this many nodes, and as many again as the graph had.
@@ -40,14 +43,15 @@ pub struct Draft<'a> {
     /// The nodes that proposals are for.
     contested: HashSet<NodeId>,
     natures: Vec<Nature>,
-    /// For each written node, those that use it, once for each use.
-    users: Vec<Vec<NodeId>>,
-    is_result: Vec<bool>,
+    /// The uses of the written nodes.
+    users: Users,
     /// Each copied node, with each function that the graph applies to it.
     applied: HashSet<(NodeId, Func)>,
     limit: usize,
-    /// The rule at work, and the operation that it is rewriting.
-    author: (&'static str, OriginId),
+    /// The rule at work.
+    rule: &'static str,
+    /// The operation that it is rewriting.
+    origin: OriginId,
 }
 
 impl<'a> Draft<'a> {
@@ -63,20 +67,22 @@ impl<'a> Draft<'a> {
             awaits_derivatives: core.has_derivatives(),
             contested: HashSet::new(),
             natures: Vec::new(),
-            users: Vec::new(),
-            is_result: Vec::new(),
+            users: Users::default(),
             applied: HashSet::new(),
             limit: 0,
-            author: ("", OriginId::new(0)),
+            rule: "",
+            origin: OriginId::new(0),
         };
         draft.copy(core, rules, rewrites)?;
-        draft.count_users();
+        draft.written = draft.core.live().collect();
+        draft.users = draft.core.users();
         draft.limit = 2 * draft.core.nodes().len() + EXTRA_NODES;
         let proposers: Vec<_> = rules.iter().filter_map(|rule| Some((rule.name, rule.proposer()?))).collect();
         for node in draft.written.clone().into_iter().rev() {
             for &(name, propose) in &proposers {
                 if draft.has_room() {
-                    draft.author = (name, draft[node].origin);
+                    draft.rule = name;
+                    draft.origin = draft[node].origin;
                     propose(&mut draft, node);
                 }
             }
@@ -98,8 +104,8 @@ impl<'a> Draft<'a> {
             let args: Vec<_> = args.iter().map(|arg| moved[arg.index()]).collect();
             let mut node = self.core.add(kind.clone(), &args, *origin)?;
             self.survey_new_nodes();
+            self.origin = *origin;
             for &(name, replace) in &replacers {
-                self.author = (name, *origin);
                 if let Some(new) = replace(self, node).filter(|&new| new != node && self[new].ty == self[node].ty) {
                     note(rewrites, name, if self[new].args.is_empty() { self.price(node) } else { 0.0 });
                     node = new;
@@ -110,16 +116,6 @@ impl<'a> Draft<'a> {
         }
         self.core.adopt_results(core, |node| moved[node.index()]);
         Ok(())
-    }
-
-    fn count_users(&mut self) {
-        let count = self.core.nodes().len();
-        self.written = self.core.live().collect();
-        (self.users, self.is_result) = (vec![Vec::new(); count], vec![false; count]);
-        for &node in &self.written {
-            self.core[node].args.iter().for_each(|arg| self.users[arg.index()].push(node));
-        }
-        self.core.results().for_each(|node| self.is_result[node.index()] = true);
     }
 
     fn survey_new_nodes(&mut self) {
@@ -138,7 +134,7 @@ impl<'a> Draft<'a> {
     pub fn propose(&mut self, old: NodeId, new: NodeId) -> Option<()> {
         (old != new && self[old].ty == self[new].ty).then_some(())?;
         self.contested.insert(old);
-        self.proposals.push(Proposal { rule: self.author.0, old, new });
+        self.proposals.push(Proposal { rule: self.rule, old, new });
         Some(())
     }
 
@@ -151,7 +147,7 @@ impl<'a> Draft<'a> {
 
     /// The one user of `node`.
     pub fn successor(&self, node: NodeId) -> Option<NodeId> {
-        self.users(node).first().copied().filter(|_| !self.is_shared(node))
+        self.users.only(node)
     }
 
     pub fn nature(&self, node: NodeId) -> Nature {
@@ -166,7 +162,7 @@ impl<'a> Draft<'a> {
 
     /// The written nodes that use `node`.
     pub fn users(&self, node: NodeId) -> &[NodeId] {
-        self.users.get(node.index()).map_or(&[], Vec::as_slice)
+        self.users.of(node)
     }
 
     /// Whether `node` is an operand of a `func`. Unlike its users, that is known while replacements are being made.
@@ -175,12 +171,12 @@ impl<'a> Draft<'a> {
     }
 
     pub fn is_result(&self, node: NodeId) -> bool {
-        self.is_result.get(node.index()) == Some(&true)
+        self.users.is_result(node)
     }
 
     /// Whether the graph has more than one use for `node`.
     pub fn is_shared(&self, node: NodeId) -> bool {
-        self.users(node).len() + usize::from(self.is_result(node)) > 1
+        self.users.count(node) > 1
     }
 }
 

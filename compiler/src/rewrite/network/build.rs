@@ -1,4 +1,7 @@
 //! Turning a network back into nodes.
+//!
+//! Each pair of the path becomes a matmul if it sums a variable and reuses its operands, as `A[i,k] * B[k,j]` does. Any other
+//! becomes a multiplication, and perhaps a reduction.
 
 use super::order::Order;
 use super::{Factor, Lookup, Network, Vars, each, first, vars};
@@ -95,15 +98,19 @@ impl Network {
         if !order.is_matmul[step] {
             // A product of halves is summed before it is rounded, here or in its gradient.
             let wide = if left | right == kept && !d.awaits_derivatives { dtype } else { dtype.computed_as() };
-            (a.node, b.node) = (d.cast(a.node, wide)?, d.cast(b.node, wide)?);
+            a.node = d.cast(a.node, wide)?;
+            b.node = d.cast(b.node, wide)?;
             let product = self.combine(d, Func::Mul, [&a, &b], left | right)?;
             let total = self.sum(d, product, left | right, kept)?;
             return Some(total.of(d.cast(total.node, dtype)?));
         }
-        let (mut rows, mut columns, inner) = (left & !right, right & !left, left & right & !kept);
+        let mut rows = left & !right;
+        let mut columns = right & !left;
+        let inner = left & right & !kept;
         // The last product is laid out as the result is.
         if kept & self.summed == 0 && rows != 0 && columns.trailing_zeros() < rows.trailing_zeros() {
-            (a, b, rows, columns) = (b, a, columns, rows);
+            std::mem::swap(&mut a, &mut b);
+            std::mem::swap(&mut rows, &mut columns);
         }
         let matrices = |rows: Vars, columns: Vars| [apart(left & right & kept), vec![rows, columns]].concat();
         let operands =

@@ -1,8 +1,9 @@
-//! A sum of products of elements, as einsum writes one: the form in which all that is linear gets rearranged.
+//! A tensor contraction, as einsum writes one: the form in which all that is linear gets rearranged.
 //!
-//! Products, sums along axes, multiplications, gathers and the views between them dissolve into a list of factors, each
-//! an element at an index. An identity matrix dissolves altogether, by equating two variables. `open` does that, `order`
-//! finds the cheapest way to multiply the factors, and `build` turns it back into nodes.
+//! `(A @ diag(d) @ B).sum(0)` is the sum over `i` and `k` of `A[i,k] * d[k] * B[k,j]`. Matmuls, sums along axes,
+//! multiplications, gathers and the views between them dissolve into such a list of factors, each an element at an index.
+//! An identity matrix dissolves altogether, by equating two variables. `open` does that, `order` finds the cheapest way
+//! to multiply the factors, and `build` turns it back into nodes, here `(A.sum(0) * d) @ B`.
 
 mod build;
 mod open;
@@ -38,6 +39,19 @@ struct Lookup {
     ids: At,
     /// Whether an index out of range gives 0, rather than a fault.
     is_lenient: bool,
+}
+
+/// A contraction, split into one of its factors and all the others.
+pub struct Factored {
+    pub factor: At,
+    pub cofactor: Network,
+}
+
+/// A variable that is `high * low_extent + low`.
+struct Digits {
+    var: usize,
+    high_extent: Size,
+    low_extent: Size,
 }
 
 /// The sum, over some variables, of the product of the factors.
@@ -100,8 +114,9 @@ impl Network {
 
     /// Splits off the factor at `position`. The variables that it is summed over become free in what remains, and are
     /// numbered right after the result's, so that networks which share a factor agree on it.
-    pub fn without(&self, position: usize) -> Option<(At, Network)> {
-        let (rank, factor) = (self.places.len(), &self.factors[position]);
+    pub fn without(&self, position: usize) -> Option<Factored> {
+        let rank = self.places.len();
+        let factor = &self.factors[position];
         let joining = vars(&factor.at) & self.summed;
         if joining == 0 || factor.is_inverted || !self.lookups.is_empty() {
             return None;
@@ -113,7 +128,7 @@ impl Network {
         order.iter().enumerate().for_each(|(new, &old)| values[old] = rest.var(new));
         rest.substitute(&values);
         rest.summed = first(order.len()) & !first(rank + joining.count_ones() as usize);
-        Some((rest.factors.remove(position).at, rest))
+        Some(Factored { factor: rest.factors.remove(position).at, cofactor: rest })
     }
 
     /// The inverse of [`Network::without`], with `rest` for all the other factors.
@@ -126,29 +141,30 @@ impl Network {
     /// Splits each variable that a reshape takes apart into its two digits, which can then go separate ways.
     fn split_digits(&mut self) {
         while self.extents.len() < Vars::BITS as usize
-            && let Some((var, high, low)) = self.factors.iter().flat_map(|it| &it.at.index).find_map(|at| self.cut(at))
+            && let Some(Digits { var, high_extent, low_extent }) =
+                self.factors.iter().flat_map(|it| &it.at.index).find_map(|at| self.cut(at))
         {
-            self.extents.splice(var..=var, [high, low.clone()]);
+            self.extents.splice(var..=var, [high_extent, low_extent.clone()]);
             let value = |old: usize| match old.cmp(&var) {
                 std::cmp::Ordering::Less => self.var(old),
-                std::cmp::Ordering::Equal => self.var(var) * &low + self.var(var + 1),
+                std::cmp::Ordering::Equal => self.var(var) * &low_extent + self.var(var + 1),
                 std::cmp::Ordering::Greater => self.var(old + 1),
             };
             self.substitute(&(0..self.extents.len() - 1).map(value).collect::<Vec<_>>());
             self.summed = (self.summed & first(var + 1)) | (self.summed & !first(var)) << 1;
-            if let Some((high, low)) = self.places.get(var).map(|place| place.div_mod(&low)) {
+            if let Some((high, low)) = self.places.get(var).map(|place| place.div_mod(&low_extent)) {
                 self.places.splice(var..=var, [high, low]);
             }
         }
     }
 
-    /// A variable that `index` divides evenly, and the extents of its digits.
-    fn cut(&self, index: &Size) -> Option<(usize, Size, Size)> {
+    /// A variable that `index` divides evenly.
+    fn cut(&self, index: &Size) -> Option<Digits> {
         index.terms().iter().flat_map(|term| &term.factors).find_map(|atom| {
             let (Atom::Div(dividend, low) | Atom::Mod(dividend, low)) = atom else { return None };
             let Some(Atom::Index(var, extent)) = dividend.as_atom() else { return self.cut(dividend) };
             let high = extent.exact_div(low).filter(|high| *high != 1 && low.vars().is_empty())?;
-            Some((var.index(), high, low.clone()))
+            Some(Digits { var: var.index(), high_extent: high, low_extent: low.clone() })
         })
     }
 

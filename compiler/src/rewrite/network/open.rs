@@ -1,4 +1,6 @@
 //! Dissolving nodes into factors.
+//!
+//! The factor `(A @ B)[i,j]` becomes `A[i,k]` and `B[k,j]`, with a new summed variable `k`. Those are then tried in turn.
 
 use super::{Factor, Lookup, MAX_FACTORS, Network, Vars, each, vars};
 use crate::dtype::DType;
@@ -28,7 +30,8 @@ pub enum Reach {
 impl Network {
     /// Dissolves each factor that it can, within `reach`.
     pub fn open(mut self, d: &mut Draft<'_>, reach: Reach) -> Option<Network> {
-        let (mut position, mut steps) = (0, 0);
+        let mut position = 0;
+        let mut steps = 0;
         while let Some(factor) = self.factors.get_mut(position) {
             // The first node is the result itself, which may have any number of users.
             let layers = d.layers(factor.at.node, Casts::Widening).skip(usize::from(self.written == 0.0 && steps == 0));
@@ -52,7 +55,8 @@ impl Network {
     /// Puts the factors of a factor in its place.
     fn dissolve(&mut self, d: &mut Draft<'_>, position: usize, reach: Reach) -> Option<()> {
         let factor = self.factors[position].clone();
-        let (at, nature) = (&factor.at, d.nature(factor.at.node));
+        let at = &factor.at;
+        let nature = d.nature(factor.at.node);
         if factor.is_inverted || (reach == Reach::OneProduct && self.had_product) {
             return None;
         }
@@ -93,10 +97,15 @@ impl Network {
         let mut work = nature.elements;
         let elements = match &kind {
             Kind::Matmul => {
-                let (inner, last) = (d[args[0]].ty.shape.last()?, at.index.len() - 1);
-                let (k, mut left, mut right) = (self.sum_over(inner), at.of(args[0]), at.of(args[1]));
-                (left.index[last], right.index[last - 1]) = (k.clone(), k);
-                (work, self.had_product) = (work * d.costs.count(inner), true);
+                let inner = d[args[0]].ty.shape.last()?;
+                let last = at.index.len() - 1;
+                let k = self.sum_over(inner);
+                let mut left = at.of(args[0]);
+                let mut right = at.of(args[1]);
+                left.index[last] = k.clone();
+                right.index[last - 1] = k;
+                work *= d.costs.count(inner);
+                self.had_product = true;
                 vec![left, right]
             }
             Kind::Reduce(_, axes) => {

@@ -18,7 +18,8 @@ fn normalised_before(d: &mut Draft<'_>, node: NodeId) -> Option<()> {
         let operand = d[node].args[side];
         let is_likely = matches!(d.bottom(operand, Casts::All).kind, Kind::Map(Func::Div | Func::Mul | Func::Select));
         (is_likely && d.layers(operand, Casts::All).all(|layer| !d.is_shared(layer))).then_some(())?;
-        let (weights, frame) = (d.element(operand), d[operand].ty.shape.clone());
+        let weights = d.element(operand);
+        let frame = d[operand].ty.shape.clone();
         let (weights, masked_row) =
             with_nans(d, &weights).map_or((weights, MaskedRow::Nan), |it| (it, MaskedRow::Zero));
         let softmax = Softmax::of(d, &weights, &frame).filter(|it| it.axes == [frame.len() - 1 - side])?;
@@ -47,7 +48,8 @@ fn normalised_after(d: &mut Draft<'_>, node: NodeId) -> Option<()> {
     let narrows_range = d[mixed.node].ty.dtype == DType::F16 && ty.dtype != DType::F16;
     (!narrows_range || d.regrouping.is_free(ty.dtype)).then_some(())?;
     (0..2).find_map(|side| {
-        let (weights, inner) = (d[mixed.node].args[side], mixed.index.len() - 1 - side);
+        let weights = d[mixed.node].args[side];
+        let inner = mixed.index.len() - 1 - side;
         let frame: Shape = ty.shape.iter().chain([&d[weights].ty.shape[inner]]).collect();
         let mut weight = mixed.of(weights);
         weight.index[inner] = frame.indices().pop()?;
@@ -67,7 +69,8 @@ fn normalised_after(d: &mut Draft<'_>, node: NodeId) -> Option<()> {
 /// What `product` would be with the softmax of `logits` for its operand on `side`, in whose frame they are.
 fn attend(d: &mut Draft<'_>, product: NodeId, side: usize, logits: &At, masked_row: MaskedRow) -> Option<NodeId> {
     let [weights, values] = [side, 1 - side].map(|side| d[product].args[side]);
-    let (frame, dtype) = (d[weights].ty.shape.clone(), d[values].ty.dtype.computed_as());
+    let frame = d[weights].ty.shape.clone();
+    let dtype = d[values].ty.dtype.computed_as();
     // The gradient of attention rounds that of its scores to the values' dtype, where it may underflow.
     let narrows_gradient = d.awaits_derivatives && d[values].ty.dtype == DType::F16 && has_f32_scores(d, logits.node);
     (!narrows_gradient || d.regrouping.is_free(dtype)).then_some(())?;

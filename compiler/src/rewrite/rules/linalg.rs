@@ -1,10 +1,20 @@
-//! Solving in place of inverting.
+//! Solving in place of inverting: with `a = p @ l @ u`, `inverse(a) @ b` becomes `solve(u, solve(l, p.T @ b))`.
 
 use crate::ir::{At, Casts, Factor, Kind, NodeId, Pick};
 use crate::rewrite::draft::Draft;
 use crate::rewrite::rule::{Rule, proposal};
 use crate::scalar::Func;
 use crate::size::{Shape, Size, Var};
+
+/// The batch of systems that are solved in the place of a product.
+struct Batch {
+    /// Its sizes.
+    stack: Vec<Size>,
+    /// At each of its positions, that of the written solution.
+    own: Vec<Size>,
+    /// At each element of the product, the position in it.
+    index: Vec<Size>,
+}
 
 pub fn rules() -> Vec<Rule> {
     vec![proposal("solve", |d, node| (0..2).find_map(|side| solve(d, node, side))).inexact()]
@@ -18,14 +28,14 @@ fn solve(d: &mut Draft<'_>, node: NodeId, side: usize) -> Option<()> {
     matches!(d.bottom(operand, Casts::Widening).kind, Kind::Solve(_)).then_some(())?;
     // A chain takes its best order first, which leaves the fewest columns to solve for.
     (!d.is_contested(node)).then_some(())?;
-    let (frame, solution) = (d[node].ty.shape.clone(), d.peel(d.element(operand), Casts::Widening));
+    let frame = d[node].ty.shape.clone();
+    let solution = d.peel(d.element(operand), Casts::Widening);
     let dtype = d[node].ty.dtype;
     let held = d.regrouping.dtype(d[solution.node].ty.dtype).filter(|held| held.bytes() >= dtype.bytes())?;
-    let (rank, inner) = (frame.len(), frame.len() - 1 - side);
-    let ([batch @ .., row, column], [outer @ .., rows, columns]) = (&solution.index[..], &*d[solution.node].ty.shape)
-    else {
-        return None;
-    };
+    let rank = frame.len();
+    let inner = frame.len() - 1 - side;
+    let [batch @ .., row, column] = &solution.index[..] else { return None };
+    let [outer @ .., rows, columns] = &*d[solution.node].ty.shape else { return None };
     let is_inner =
         |at: &Size, extent: &Size| *at == Size::index(Var::new(inner), extent) && *extent == d[operand].ty.shape[inner];
     let is_transposed = is_inner(row, rows);
@@ -34,10 +44,10 @@ fn solve(d: &mut Draft<'_>, node: NodeId, side: usize) -> Option<()> {
 
     // A product without a batch may have the solution's batch among its rows.
     let result = frame.indices();
-    let (stack, own, index) = match rank {
-        2 => (outer.to_vec(), Shape::from(outer).indices(), batch.to_vec()),
+    let Batch { stack, own, index } = match rank {
+        2 => Batch { stack: outer.to_vec(), own: Shape::from(outer).indices(), index: batch.to_vec() },
         _ if batch.iter().any(|at| at.uses(Var::new(rank - 2 + side))) => return None,
-        _ => (frame[..rank - 2].to_vec(), batch.to_vec(), result[..rank - 2].to_vec()),
+        _ => Batch { stack: frame[..rank - 2].to_vec(), own: batch.to_vec(), index: result[..rank - 2].to_vec() },
     };
     let stacked = |d: &mut Draft<'_>, matrices: NodeId, batch: &[Size]| {
         let shape = &d[matrices].ty.shape;
@@ -48,7 +58,8 @@ fn solve(d: &mut Draft<'_>, node: NodeId, side: usize) -> Option<()> {
     let other = if side == 1 { d.transposed(other)? } else { other };
     let mut x = stacked(d, other, &result[..rank - 2])?;
 
-    let (mut systems, mut right) = (Vec::new(), solution.node);
+    let mut systems = Vec::new();
+    let mut right = solution.node;
     while let Kind::Solve(triangle) = d[right].kind {
         let matrices = d.cast(d[right].args[0], held)?;
         systems.push((triangle, stacked(d, matrices, &own)?));
@@ -84,7 +95,8 @@ fn multiply(d: &mut Draft<'_>, matrices: NodeId, x: NodeId, is_transposed: bool)
     };
     let shape = d[x].ty.shape.clone();
     let picks = (0..shape.len()).map(|axis| if axis == shape.len() - 2 { Pick::Index } else { Pick::Axis(axis) });
-    let (rows, zeros) = (d.tensor(&rows, &shape)?, d.fill(0.0, x)?);
+    let rows = d.tensor(&rows, &shape)?;
+    let zeros = d.fill(0.0, x)?;
     match is_transposed {
         true => d.add(Kind::Scatter(None, picks.collect()), &[zeros, x, rows]),
         false => d.add(Kind::Gather(picks.collect()), &[x, rows]),
@@ -93,7 +105,8 @@ fn multiply(d: &mut Draft<'_>, matrices: NodeId, x: NodeId, is_transposed: bool)
 
 /// The column of the 1 in each row, if `matrices` are the permutations of an LU factorisation.
 fn permutation(d: &Draft<'_>, matrices: NodeId) -> Option<At> {
-    let (whole, last) = (d.element(matrices), d[matrices].ty.shape.len() - 1);
+    let whole = d.element(matrices);
+    let last = d[matrices].ty.shape.len() - 1;
     let [condition] = d.operands(&whole, Func::Cast(d[matrices].ty.dtype), Casts::None)?;
     let [rows, column] = d.operands(&condition, Func::Eq, Casts::None)?.map(|side| d.peel(side, Casts::None));
     let is_column =

@@ -1,6 +1,7 @@
 //! Computing only the elements that a slice or a gather keeps.
 //!
-//! Fusion does that for maps by itself. These rules are for what lies behind them: products and reductions.
+//! Fusion does that for maps by itself. These rules are for what lies behind them: products and reductions. For example,
+//! `tanh(a @ b)[:8]` becomes `tanh((a @ b)[:8])`, and then `tanh(a[:8] @ b)`.
 
 use crate::ir::{At, Casts, Kind, Node, NodeId, View};
 use crate::rewrite::draft::Draft;
@@ -74,7 +75,8 @@ fn step(d: &mut Draft<'_>, node: NodeId) -> Option<NodeId> {
         }
         (Kind::View(view), Kind::Map(_) | Kind::Reduce(..)) => {
             let axes = varying(view);
-            let (frame, mut values) = (ty.shape.select(&axes), vec![Size::ZERO; ty.shape.len()]);
+            let frame = ty.shape.select(&axes);
+            let mut values = vec![Size::ZERO; ty.shape.len()];
             axes.iter().zip(frame.indices()).for_each(|(&axis, at)| values[axis] = at);
             let kept = compute(d, d.peel(d.element(node), Casts::None).at(&values), &frame, &ty.shape)?;
             let index = ty.shape.indices();

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::ir::{At, Casts, Kind, NodeId};
 use crate::rewrite::draft::Draft;
 use crate::rewrite::nature::Supply;
-use crate::rewrite::network::{Network, Reach, vars};
+use crate::rewrite::network::{Factored, Network, Reach, vars};
 use crate::rewrite::rule::{Rule, proposal};
 use crate::scalar::{Func, Reducer};
 
@@ -14,6 +14,14 @@ use crate::scalar::{Func, Reducer};
 const WORTHWHILE: f64 = 0.85;
 /// The most terms of one sum that are searched for a common factor.
 const MAX_TERMS: usize = 16;
+
+/// One term of a sum.
+#[derive(Clone, Copy)]
+struct Summand {
+    /// `Add` or `Sub`.
+    sign: Func,
+    node: NodeId,
+}
 
 pub fn rules() -> Vec<Rule> {
     [proposal("reorder-products", reorder), proposal("expand-product", expand), proposal("factor-product", factor)]
@@ -39,7 +47,8 @@ fn is_sum(kind: &Kind) -> bool {
     matches!(kind, Kind::Map(Func::Add | Func::Sub))
 }
 
-/// Chains, traces, sums of products, products with diagonal and one-hot matrices, and products spelled by broadcasting.
+/// Gives a contraction its cheapest order, as `(a @ b) @ x` becomes `a @ (b @ x)`. That covers chains, traces, sums of
+/// matmuls, matmuls with diagonal and one-hot matrices, and matmuls spelled by broadcasting.
 fn reorder(d: &mut Draft<'_>, node: NodeId) -> Option<()> {
     sums(d, node, is_multilinear).then_some(())?;
     let dtype = d[node].ty.dtype;
@@ -86,7 +95,8 @@ fn expand(d: &mut Draft<'_>, node: NodeId) -> Option<()> {
             let mut network = network.open(d, Reach::Private)?;
             Some((network.order(d)?, network))
         };
-        let [(first, a), (second, b)] = [branch(sum.args[0])?, branch(sum.args[1])?];
+        let (first, a) = branch(sum.args[0])?;
+        let (second, b) = branch(sum.args[1])?;
         let written = a.written + b.written - whole.written + d.nature(factor.at.node).elements;
         if first.cost + second.cost + d.nature(node).elements < WORTHWHILE * written {
             let terms = [a.build(d, &first)?, b.build(d, &second)?];
@@ -105,14 +115,15 @@ fn expand(d: &mut Draft<'_>, node: NodeId) -> Option<()> {
 fn factor(d: &mut Draft<'_>, node: NodeId) -> Option<()> {
     (is_sum(&d[node].kind) && d.regrouping.is_free(d[node].ty.dtype)).then_some(())?;
     let terms = terms(d, node);
-    let products: Vec<_> = (0..terms.len()).filter(|&at| d.nature(terms[at].1).supply == Supply::Produced).collect();
-    (products.len() > 1).then_some(())?;
+    let matmuls: Vec<_> = (0..terms.len()).filter(|&at| d.nature(terms[at].node).supply == Supply::Produced).collect();
+    (matmuls.len() > 1).then_some(())?;
 
     let mut cofactors: BTreeMap<At, BTreeMap<usize, Network>> = BTreeMap::new();
-    for at in products.into_iter().filter(|&at| !d.is_shared(terms[at].1)).collect::<Vec<_>>() {
-        let network = Network::of(d, terms[at].1).open(d, Reach::Private)?;
-        for (common, rest) in (0..network.factors.len()).filter_map(|position| network.without(position)) {
-            cofactors.entry(common).or_default().entry(at).or_insert(rest);
+    for at in matmuls.into_iter().filter(|&at| !d.is_shared(terms[at].node)).collect::<Vec<_>>() {
+        let network = Network::of(d, terms[at].node).open(d, Reach::Private)?;
+        for Factored { factor, cofactor } in (0..network.factors.len()).filter_map(|position| network.without(position))
+        {
+            cofactors.entry(factor).or_default().entry(at).or_insert(cofactor);
         }
     }
     for (common, mut rests) in cofactors.into_iter().filter(|(_, rests)| rests.len() > 1) {
@@ -122,7 +133,7 @@ fn factor(d: &mut Draft<'_>, node: NodeId) -> Option<()> {
         for (&at, rest) in &mut rests {
             let order = rest.order_as_it_is(d)?;
             let term = rest.element(d, &order)?;
-            let func = if terms[at].0 == terms[leader].0 { Func::Add } else { Func::Sub };
+            let func = if terms[at].sign == terms[leader].sign { Func::Add } else { Func::Sub };
             inner = frame.combine(d, func, [&inner, &term], vars(&inner) | vars(&term))?;
         }
         let mut outer = frame.rejoined(common, inner);
@@ -131,25 +142,27 @@ fn factor(d: &mut Draft<'_>, node: NodeId) -> Option<()> {
 
         // The first term of a sum is never subtracted, and it either stays or is the leader.
         let kept = terms.iter().enumerate().filter(|(at, _)| !rests.contains_key(at));
-        let mut kept = kept.map(|(at, &(func, term))| (func, if at == leader { factored } else { term }));
-        let (_, start) = kept.next()?;
-        let new = kept.try_fold(start, |sum, (func, term)| d.map(func, &[sum, term]))?;
+        let mut kept = kept.map(|(at, &term)| if at == leader { Summand { node: factored, ..term } } else { term });
+        let start = kept.next()?.node;
+        let new = kept.try_fold(start, |sum, term| d.map(term.sign, &[sum, term.node]))?;
         d.propose(node, new);
     }
     None
 }
 
-/// The terms of a sum in order, each with the function that adds or subtracts it.
-fn terms(d: &Draft<'_>, sum: NodeId) -> Vec<(Func, NodeId)> {
-    let (mut terms, mut pending) = (Vec::new(), vec![(Func::Add, sum)]);
-    while let Some((sign, node)) = pending.pop() {
+/// The terms of a sum in order.
+fn terms(d: &Draft<'_>, sum: NodeId) -> Vec<Summand> {
+    let mut terms = Vec::new();
+    let mut pending = vec![Summand { sign: Func::Add, node: sum }];
+    while let Some(Summand { sign, node }) = pending.pop() {
         let is_open = (node == sum || !d.is_shared(node)) && terms.len() + pending.len() < MAX_TERMS;
         match d[node].kind {
             Kind::Map(func @ (Func::Add | Func::Sub)) if is_open => {
                 let second = if func == sign { Func::Add } else { Func::Sub };
-                pending.extend([(second, d[node].args[1]), (sign, d[node].args[0])]);
+                pending.push(Summand { sign: second, node: d[node].args[1] });
+                pending.push(Summand { sign, node: d[node].args[0] });
             }
-            _ => terms.push((sign, node)),
+            _ => terms.push(Summand { sign, node }),
         }
     }
     terms

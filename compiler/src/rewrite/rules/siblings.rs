@@ -1,4 +1,6 @@
 //! Merging products that share an operand, such as those for queries, keys and values.
+//!
+//! `x @ q + a` and `x @ k + b` become two slices of `x @ concat(q, k) + concat(a, b)`, which reads `x` once.
 
 use std::collections::BTreeSet;
 
@@ -13,6 +15,14 @@ use crate::size::{Size, Var};
 /// The most products that become one, and the most nodes of each one's epilogue that are looked at.
 const MAX_SIBLINGS: usize = 32;
 const MAX_EPILOGUE: usize = 32;
+
+/// Siblings, as far as they have been merged.
+struct Merged {
+    /// The last node of each sibling.
+    ends: Vec<NodeId>,
+    /// Those side by side.
+    whole: NodeId,
+}
 
 pub fn rules() -> Vec<Rule> {
     vec![proposal("merge-siblings", |d, node| (0..2).find_map(|side| merge(d, node, side)))]
@@ -29,7 +39,8 @@ fn merge(d: &mut Draft<'_>, shared: NodeId, side: usize) -> Option<()> {
     while side == 0
         && let Some(next) = together(d, &ends, merged)
     {
-        (ends, merged) = next;
+        ends = next.ends;
+        merged = next.whole;
     }
 
     // What could have been in a product's epilogue now takes a pass of its own.
@@ -39,7 +50,8 @@ fn merge(d: &mut Draft<'_>, shared: NodeId, side: usize) -> Option<()> {
     let loss = Work { bytes: lost, flops: 0.0, launches: f64::from(lost > 0.0) };
     (d.costs.seconds(gain) > d.costs.seconds(loss)).then_some(())?;
 
-    let (whole, mut start) = (d[merged].ty.shape.clone(), Size::ZERO);
+    let whole = d[merged].ty.shape.clone();
+    let mut start = Size::ZERO;
     let axis = whole.len() - 1 - side;
     for end in ends {
         let length = d[end].ty.shape[axis].clone();
@@ -69,7 +81,8 @@ fn siblings(d: &Draft<'_>, shared: NodeId, side: usize) -> Option<Vec<NodeId>> {
 
 /// `product`, and the maps and views of the same size that follow from it.
 fn epilogue(d: &Draft<'_>, product: NodeId) -> BTreeSet<NodeId> {
-    let (mut found, mut pending) = (BTreeSet::new(), vec![product]);
+    let mut found = BTreeSet::new();
+    let mut pending = vec![product];
     while let Some(node) = pending.pop().filter(|_| found.len() < MAX_EPILOGUE) {
         let follows = |&&user: &&NodeId| {
             matches!(d[user].kind, Kind::Map(_) | Kind::View(_)) && d.nature(user).elements == d.nature(node).elements
@@ -90,9 +103,10 @@ fn has_epilogue(d: &Draft<'_>, mut node: NodeId) -> bool {
 }
 
 /// Takes one more step that all of `ends` take alike, such as adding a bias. `merged` is them side by side.
-fn together(d: &mut Draft<'_>, ends: &[NodeId], merged: NodeId) -> Option<(Vec<NodeId>, NodeId)> {
+fn together(d: &mut Draft<'_>, ends: &[NodeId], merged: NodeId) -> Option<Merged> {
     let next = ends.iter().map(|&end| d.successor(end)).collect::<Option<Vec<_>>>()?;
-    let (first, whole) = (d[next[0]].clone(), d[merged].ty.shape.clone());
+    let first = d[next[0]].clone();
+    let whole = d[merged].ty.shape.clone();
     let last = first.ty.shape.len().checked_sub(1)?;
     let merged = match &first.kind {
         Kind::View(view) => {
@@ -112,7 +126,8 @@ fn together(d: &mut Draft<'_>, ends: &[NodeId], merged: NodeId) -> Option<(Vec<N
                     return Some(merged);
                 }
                 let column = |&node: &NodeId| {
-                    let (at, frame) = (d.element(node), d[node].ty.shape.clone());
+                    let at = d.element(node);
+                    let frame = d[node].ty.shape.clone();
                     (is_early(d, node) && (0..last).all(|axis| !d.varies(&at, axis))).then_some(())?;
                     d.vector(&at, &frame, last)
                 };
@@ -125,5 +140,5 @@ fn together(d: &mut Draft<'_>, ends: &[NodeId], merged: NodeId) -> Option<(Vec<N
         }
         _ => return None,
     };
-    Some((next, merged))
+    Some(Merged { ends: next, whole: merged })
 }

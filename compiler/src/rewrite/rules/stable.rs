@@ -58,7 +58,8 @@ fn expm1(d: &mut Draft<'_>, node: NodeId) -> Option<NodeId> {
         _ => return None,
     };
     let [x] = d.operands(&d.element(exponential), Exp, Casts::Widening).filter(|_| !d.feeds(exponential, Log))?;
-    let (x, zero) = (like(d, &x, node)?, d.fill(0.0, node)?);
+    let x = like(d, &x, node)?;
+    let zero = d.fill(0.0, node)?;
     let result = d.map(Expm1, &[x])?;
     if is_negated { d.map(Sub, &[zero, result]) } else { Some(result) }
 }
@@ -78,8 +79,10 @@ fn softplus(d: &mut Draft<'_>, node: NodeId) -> Option<NodeId> {
     if is_less_abs || is_folded {
         return None;
     }
-    let (x, zero) = (like(d, &x, node)?, d.fill(0.0, node)?);
-    let (is_positive, negated) = (d.map(Lt, &[zero, x])?, d.map(Neg, &[x])?);
+    let x = like(d, &x, node)?;
+    let zero = d.fill(0.0, node)?;
+    let is_positive = d.map(Lt, &[zero, x])?;
+    let negated = d.map(Neg, &[x])?;
     let folded = d.map(Select, &[is_positive, negated, x])?;
     let tail = [Exp, Log1p].into_iter().try_fold(folded, |x, func| d.map(func, &[x]))?;
     let ramp = d.map(Select, &[is_positive, x, zero])?;
@@ -138,7 +141,8 @@ fn inert(d: &mut Draft<'_>, shift: NodeId) -> Option<NodeId> {
 fn softmax(d: &mut Draft<'_>, node: NodeId) -> Option<NodeId> {
     let Node { kind: Kind::Map(Div | Mul), ty, args, .. } = &d[node] else { return None };
     args.iter().find(|&&arg| d.bottom(arg, Casts::All).kind == Kind::Map(Exp))?;
-    let (dtype, frame) = (ty.dtype, ty.shape.clone());
+    let dtype = ty.dtype;
+    let frame = ty.shape.clone();
     let softmax = Softmax::of(d, &d.element(node), &frame).filter(|it| !it.is_stable)?;
     let rows = Rows { frame, axes: softmax.axes.clone() };
     let shifted = rows.shifted(d, softmax.logits())?;
@@ -154,7 +158,8 @@ fn log_softmax(d: &mut Draft<'_>, node: NodeId) -> Option<NodeId> {
     let picked = d.peel(probability, Casts::All);
     let Node { kind, mut args, .. } = d[picked.node].clone();
     let logarithms = if let Kind::Gather(_) = kind {
-        let (table, frame) = (d.peel(d.element(args[0]), Casts::All), d[args[0]].ty.shape.clone());
+        let table = d.peel(d.element(args[0]), Casts::All);
+        let frame = d[args[0]].ty.shape.clone();
         let logarithms = logarithm_of_softmax(d, table.node)?;
         args[0] = d.tensor(&table.of(logarithms), &frame)?;
         d.add(kind, &args)?
@@ -170,11 +175,13 @@ fn logarithm_of_softmax(d: &mut Draft<'_>, node: NodeId) -> Option<NodeId> {
     let softmax = Softmax::of(d, &d.element(node), &frame)?;
     let rows = Rows { frame, axes: softmax.axes.clone() };
     let shifted = rows.shifted(d, softmax.logits())?;
-    let (zero, exponentials) = (d.fill(0.0, shifted)?, d.map(Exp, &[shifted])?);
+    let zero = d.fill(0.0, shifted)?;
+    let exponentials = d.map(Exp, &[shifted])?;
     let is_greatest = d.map(Eq, &[shifted, zero])?;
-    let (ones, others) =
-        (d.cast(is_greatest, d[shifted].ty.dtype)?, d.map(Select, &[is_greatest, zero, exponentials])?);
-    let (ones, others) = (rows.reduce(d, Reducer::Sum, ones)?, rows.reduce(d, Reducer::Sum, others)?);
+    let ones = d.cast(is_greatest, d[shifted].ty.dtype)?;
+    let others = d.map(Select, &[is_greatest, zero, exponentials])?;
+    let ones = rows.reduce(d, Reducer::Sum, ones)?;
+    let others = rows.reduce(d, Reducer::Sum, others)?;
     let one = d.fill(1.0, ones)?;
     let ties = d.map(Sub, &[ones, one])?;
     let rest = d.map(Add, &[others, ties])?;
@@ -193,7 +200,9 @@ fn log_sum_exp(d: &mut Draft<'_>, node: NodeId) -> Option<NodeId> {
 
     let x = rows.widened(d, &x)?;
     let top = rows.reduce(d, Reducer::Max, x)?;
-    let (magnitude, infinity, zero) = (d.map(Abs, &[top])?, d.fill(f64::INFINITY, top)?, d.fill(0.0, top)?);
+    let magnitude = d.map(Abs, &[top])?;
+    let infinity = d.fill(f64::INFINITY, top)?;
+    let zero = d.fill(0.0, top)?;
     let is_finite = d.map(Lt, &[magnitude, infinity])?;
     let moderate = d.fill(MODERATE_EXPONENT, top)?;
     let is_extreme = d.map(Lt, &[moderate, magnitude])?;
@@ -235,7 +244,8 @@ fn log_product(d: &mut Draft<'_>, node: NodeId) -> Option<NodeId> {
         let sign = like(d, &sign, node)?;
         signs = d.map(Mul, &[sign, signs])?;
     }
-    let (zero, nan) = (d.fill(0.0, node)?, d.fill(f64::NAN, node)?);
+    let zero = d.fill(0.0, node)?;
+    let nan = d.fill(f64::NAN, node)?;
     let is_negative = d.map(Lt, &[signs, zero])?;
     d.map(Select, &[is_negative, nan, total])
 }

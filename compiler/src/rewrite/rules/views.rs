@@ -38,9 +38,8 @@ fn view_of_iota(site: Site<'_>) -> Option<Form> {
 
 /// A minimum, maximum or product over axes of size 1 is a reshape. A sum is not: it turns -0 into 0.
 fn reduce_nothing(site: Site<'_>) -> Option<Form> {
-    let (Kind::Reduce(reducer, axes), from) = (site.kind, &site.egraph[*site.args.first()?].data.ty) else {
-        return None;
-    };
+    let Kind::Reduce(reducer, axes) = site.kind else { return None };
+    let from = &site.arg(0).ty;
     let keeps_zeros = *reducer != crate::scalar::Reducer::Sum || !from.dtype.is_float();
     (keeps_zeros && from.shape.select(axes).elements() == 1)
         .then(|| Form::node(Kind::View(View::reshape(&from.shape, site.ty.shape.clone())), [site.args[0]]))

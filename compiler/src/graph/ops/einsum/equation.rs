@@ -32,7 +32,8 @@ impl Equation {
             return Err(error.help("separate the operands with commas"));
         }
 
-        let (mut operands, mut unnamed) = (Vec::new(), 0);
+        let mut operands = Vec::new();
+        let mut unnamed = 0;
         for (text, &rank) in terms.into_iter().zip(ranks) {
             let term = Term::new(text).map_err(refuse)?;
             let spare = rank.checked_sub(term.letters()).filter(|spare| *spare == 0 || term.after.is_some());

@@ -137,9 +137,12 @@ impl<'g> Factor<'g> {
 
     /// The product of the two, summed over the labels that are not `needed`.
     fn times(&self, other: &Factor<'g>, needed: Labels, extents: &Extents) -> Factor<'g> {
-        let (a, b) = (self.summed(needed | other.set()), other.summed(needed | self.set()));
-        let (batch, inner) = (a.among(b.set() & needed), a.among(b.set() & !needed));
-        let (rows, columns) = (a.among(!b.set()), b.among(!a.set()));
+        let a = self.summed(needed | other.set());
+        let b = other.summed(needed | self.set());
+        let batch = a.among(b.set() & needed);
+        let inner = a.among(b.set() & !needed);
+        let rows = a.among(!b.set());
+        let columns = b.among(!a.set());
         let labels = [&batch[..], &rows, &columns].concat();
         let dtype = a.tensor.dtype();
 
