@@ -8,7 +8,7 @@ use super::value::Value;
 use super::{copy, linalg, loops, scalar, view};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::ir::{At, Casts, Kind, Mark, MaskedRow, NodeId, Pick, Pullback, Softmax, Type, View, attention_types};
+use crate::ir::{Casts, Element, Kind, Mark, MaskedRow, NodeId, Pick, Pullback, Softmax, Type, View, attention_types};
 use crate::scalar::{Func, Reducer};
 use crate::size::{Shape, Size, Var};
 
@@ -72,7 +72,7 @@ fn as_softmax(y: Value<'_>) -> Option<(Value<'_>, Vec<usize>)> {
     (node.kind == Kind::Map(Func::Div) && core[node.args[0]].kind == Kind::Map(Func::Exp)).then_some(())?;
     let [exponential, total] = core.quotient(&core.element(y.id))?;
     let softmax = Softmax::from_parts(&core, &exponential, &total, &node.ty.shape, Casts::None)?;
-    let is_whole = |logits: &At| core[logits.node].ty == node.ty && logits.index == exponential.index;
+    let is_whole = |logits: &Element| core[logits.node].ty == node.ty && logits.index == exponential.index;
     let logits = softmax.unshifted.filter(is_whole).unwrap_or(softmax.exponent);
     Some((y.b.value(logits.node), softmax.axes))
 }

@@ -10,7 +10,7 @@ use crate::size::{Size, Var};
 ///
 /// Rules match on these rather than on nodes, so no transpose, reshape or broadcast can hide a pattern or fake one.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct At {
+pub struct Element {
     pub node: NodeId,
     pub index: Vec<Size>,
 }
@@ -23,22 +23,22 @@ pub enum Casts {
     All,
 }
 
-impl At {
+impl Element {
     /// The element of `node`, which has the same shape, at the same index.
-    pub fn of(&self, node: NodeId) -> At {
-        At { node, index: self.index.clone() }
+    pub fn of(&self, node: NodeId) -> Element {
+        Element { node, index: self.index.clone() }
     }
 
     /// The same element, where variable `k` is `values[k]`.
-    pub fn at(&self, values: &[Size]) -> At {
-        At { node: self.node, index: self.index.iter().map(|at| at.at(values)).collect() }
+    pub fn at(&self, values: &[Size]) -> Element {
+        Element { node: self.node, index: self.index.iter().map(|at| at.at(values)).collect() }
     }
 }
 
 impl Core {
     /// An arbitrary element of `node`, in the frame of its own shape.
-    pub(crate) fn element(&self, node: NodeId) -> At {
-        At { node, index: self[node].ty.shape.indices() }
+    pub(crate) fn element(&self, node: NodeId) -> Element {
+        Element { node, index: self[node].ty.shape.indices() }
     }
 
     /// The argument of `node`, if `node` only moves its elements or is one of `casts`.
@@ -67,18 +67,20 @@ impl Core {
     }
 
     /// The same element, found beneath any views and `casts`.
-    pub(crate) fn peel(&self, mut at: At, casts: Casts) -> At {
+    pub(crate) fn peel(&self, mut at: Element, casts: Casts) -> Element {
         while let Some(node) = self.beneath(at.node, casts) {
             at = match &self[at.node].kind {
-                Kind::View(view) => At { node, index: view.index.iter().map(|index| index.at(&at.index)).collect() },
-                _ => At { node, index: at.index },
+                Kind::View(view) => {
+                    Element { node, index: view.index.iter().map(|index| index.at(&at.index)).collect() }
+                }
+                _ => Element { node, index: at.index },
             };
         }
         at
     }
 
     /// The operands of the element `at`, if beneath views and `casts` it is a `func` of them.
-    pub(crate) fn operands<const N: usize>(&self, at: &At, func: Func, casts: Casts) -> Option<[At; N]> {
+    pub(crate) fn operands<const N: usize>(&self, at: &Element, func: Func, casts: Casts) -> Option<[Element; N]> {
         let node = self.bottom(at.node, casts);
         let args = <[NodeId; N]>::try_from(&node.args[..]).ok().filter(|_| node.kind == Kind::Map(func))?;
         let at = self.peel(at.clone(), casts);
@@ -86,7 +88,7 @@ impl Core {
     }
 
     /// Whether the element depends on the frame's variable for `axis`.
-    pub(crate) fn varies(&self, at: &At, axis: usize) -> bool {
+    pub(crate) fn varies(&self, at: &Element, axis: usize) -> bool {
         let at = self.peel(at.clone(), Casts::All);
         !matches!(self[at.node].kind, Kind::Fill(..)) && at.index.iter().any(|index| index.uses(Var::new(axis)))
     }

@@ -25,7 +25,7 @@ pub use attention::{MaskedRow, attention_types};
 pub use builder::Builder;
 pub use custom::{Custom, Grid, Host};
 pub use derivative::{Derivative, Mark, Mode, Pullback};
-pub(crate) use element::{At, Casts};
+pub(crate) use element::{Casts, Element};
 pub use interface::{Condition, Constraint, Init, Interface, Role, Source, SourceId, Symbol};
 pub use linalg::{Factor, Triangle};
 pub use node::{Kind, MOST_TEXELS, Node, NodeId, Pick, Sort, Type};

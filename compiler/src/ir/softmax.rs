@@ -2,7 +2,7 @@
 //!
 //! A softmax is found rather than marked, so that one written by hand, as `e / e.sum_keepdims(1)`, is as good as the operation.
 
-use super::{At, Casts, Core, Kind, NodeId};
+use super::{Casts, Core, Element, Kind, NodeId};
 use crate::scalar::{Func, Reducer};
 use crate::size::{Shape, Size, Var};
 
@@ -12,9 +12,9 @@ const SHIFT_DEPTH: usize = 6;
 /// An element of `exp(logits) / sum(exp(logits))`.
 pub struct Softmax {
     /// What the exponential is taken of.
-    pub exponent: At,
+    pub exponent: Element,
     /// The `x` of an exponent `x - shift`, if the shift is the same all along the axes.
-    pub unshifted: Option<At>,
+    pub unshifted: Option<Element>,
     /// The axes of the frame that the sum runs along.
     pub axes: Vec<usize>,
     /// Whether the maximum is subtracted first.
@@ -23,19 +23,25 @@ pub struct Softmax {
 
 impl Softmax {
     /// The logit: the exponent, without the maximum if that is subtracted.
-    pub fn logits(&self) -> &At {
+    pub fn logits(&self) -> &Element {
         self.unshifted.as_ref().filter(|_| self.is_stable).unwrap_or(&self.exponent)
     }
 
     /// The softmax that `at` is an element of, whose index is in terms of `frame`.
-    pub fn of(core: &Core, at: &At, frame: &Shape) -> Option<Softmax> {
+    pub fn of(core: &Core, at: &Element, frame: &Shape) -> Option<Softmax> {
         let [exponential, total] = core.quotient(at)?;
         Softmax::from_parts(core, &exponential, &total, frame, Casts::All)
     }
 
     /// The softmax that is `exponential / total`. The proof is that the sum's terms, at the frame's own indices, are
     /// the very element that is divided.
-    pub fn from_parts(core: &Core, exponential: &At, total: &At, frame: &Shape, casts: Casts) -> Option<Softmax> {
+    pub fn from_parts(
+        core: &Core,
+        exponential: &Element,
+        total: &Element,
+        frame: &Shape,
+        casts: Casts,
+    ) -> Option<Softmax> {
         let Kind::Reduce(Reducer::Sum, reduced) = &core.bottom(total.node, casts).kind else { return None };
         let [exponent] = core.operands(exponential, Func::Exp, casts)?;
         let total = core.peel(total.clone(), casts);
@@ -67,7 +73,7 @@ impl Softmax {
 
 impl Core {
     /// The two sides of `a / b`, or of `a * (1 / b)`.
-    pub(crate) fn quotient(&self, at: &At) -> Option<[At; 2]> {
+    pub(crate) fn quotient(&self, at: &Element) -> Option<[Element; 2]> {
         self.operands(at, Func::Div, Casts::All).or_else(|| {
             let [a, b] = self.operands(at, Func::Mul, Casts::All)?;
             [(&a, &b), (&b, &a)].into_iter().find_map(|(dividend, reciprocal)| {

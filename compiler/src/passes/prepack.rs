@@ -9,7 +9,7 @@ use crate::cost::Costs;
 use crate::error::Result;
 use crate::ir::{Core, Kind, NodeId, Output, OriginId, Role, Source, SourceId, View};
 use crate::patterns::MatrixLayout;
-use crate::rewrite::nature::{Known, Nature, Survey};
+use crate::rewrite::cost_analysis::{CostAnalysis, CostInfo, Known};
 use crate::scalar::Func;
 use crate::size::Var;
 
@@ -68,26 +68,26 @@ pub fn run(graph: &Graph<'_>, once: &mut Option<Core>) -> Result<Option<Core>> {
 
 /// For each node, how the run needs it, if it does.
 fn needs(core: &Core, costs: Costs<'_>) -> Vec<Option<Need>> {
-    let survey = Survey::new(&core.interface, costs);
-    let mut natures = Vec::<Nature>::new();
+    let analysis = CostAnalysis::new(&core.interface, costs);
+    let mut infos = Vec::<CostInfo>::new();
     for node in core.nodes() {
-        let args: Vec<_> = node.args.iter().map(|arg| natures[arg.index()]).collect();
-        natures.push(survey.nature(&node.kind, &node.ty, &args));
+        let args: Vec<_> = node.args.iter().map(|arg| infos[arg.index()]).collect();
+        infos.push(analysis.cost_info(&node.kind, &node.ty, &args));
     }
-    let mut needs = vec![None; natures.len()];
+    let mut needs = vec![None; infos.len()];
     core.results().for_each(|node| needs[node.index()] = Some(Need::default()));
     for id in core.ids().rev() {
         let Some(need) = &mut needs[id.index()] else { continue };
         let node = &core[id];
-        let nature = natures[id.index()];
+        let info = infos[id.index()];
         need.is_prepacked = match &node.kind {
-            Kind::View(view) if nature.known == Known::Ahead && need.is_operand => {
+            Kind::View(view) if info.known == Known::Ahead && need.is_operand => {
                 let viewed = node.args[0];
-                nature.elements <= natures[viewed.index()].elements && !is_readable_in_place(core, view, viewed)
+                info.elements <= infos[viewed.index()].elements && !is_readable_in_place(core, view, viewed)
             }
             // A copy is there for its layout, and whatever made it has weighed the memory of its padding.
-            Kind::Map(Func::Copy) if nature.known == Known::Ahead => true,
-            _ => nature.is_folded,
+            Kind::Map(Func::Copy) if info.known == Known::Ahead => true,
+            _ => info.is_folded,
         };
         if need.is_prepacked {
             continue;

@@ -5,8 +5,8 @@
 //! references. A move changes one class's term, or those of a group: all the users of a class leave it together, or
 //! all that could use a class join it together.
 //!
-//! For example, with `(A @ B) @ x` and `(A @ B) @ y`, neither gains by regrouping while the other keeps `A @ B` alive. Both do
-//! if they leave it together.
+//! For example, with `(A @ B) @ x` and `(A @ B) @ y`, neither gains by regrouping while the other keeps `A @ B` alive.
+//! Both do if they leave it together.
 
 use std::collections::{BTreeMap, BTreeSet};
 

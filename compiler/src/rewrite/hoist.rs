@@ -1,12 +1,12 @@
-//! Moves products out of loops. Where one operand comes from the slices alone and the other never changes, as in
-//! `x[t] @ w`, one tall product before the loop does the work of a flat one in every iteration.
+//! Moves matmuls out of loops. Where one operand comes from the slices alone and the other never changes, as in
+//! `x[t] @ w`, one tall matmul before the loop does the work of a flat one in every iteration.
 
 use super::{Rewrites, note};
 use crate::cost::{Costs, Work};
 use crate::error::{Error, Result};
 use crate::ir::{Core, Kind, Loop, Node, NodeId, OriginId, View};
 
-/// The most memory that one product's operand and result may take for all the iterations. A loop over large slices is
+/// The most memory that one matmul's operand and result may take for all the iterations. A loop over large slices is
 /// often there to save memory.
 const MAX_BYTES: f64 = (256 << 20) as f64;
 
@@ -21,29 +21,28 @@ enum Variance {
     Sequential,
 }
 
-/// `core` with the products moved out of its loops, wherever that saves time.
+/// `core` with the matmuls moved out of its loops, wherever that saves time.
 pub fn hoist_products(core: &Core, costs: Costs<'_>, rewrites: &mut Rewrites) -> Result<Core> {
     let hoisted = core.transform(|new, node, args| {
         // A loop that is to be recomputed must not keep anything for each of its iterations, and a derivative in
-        // the body would take a hoisted product for a constant.
+        // the body would take a hoisted matmul for a constant.
         if let Kind::Loop(it) = &node.kind
             && !it.recompute
             && !it.body.asks_for_derivatives()
         {
             let variance = classify(it, costs);
-            let is_product =
-                |id: &NodeId| it.body[*id].kind == Kind::Matmul && variance[id.index()] == Variance::Sliced;
-            let products: Vec<_> = it.body.ids().filter(is_product).collect();
-            if !products.is_empty() {
-                for &product in &products {
-                    note(rewrites, "hoist-product", saving(it, &it.body[product], &variance, costs));
+            let is_matmul = |id: &NodeId| it.body[*id].kind == Kind::Matmul && variance[id.index()] == Variance::Sliced;
+            let matmuls: Vec<_> = it.body.ids().filter(is_matmul).collect();
+            if !matmuls.is_empty() {
+                for &matmul in &matmuls {
+                    note(rewrites, "hoist-product", saving(it, &it.body[matmul], &variance, costs));
                 }
-                return hoist(new, it, args, node.origin, &variance, &products);
+                return hoist(new, it, args, node.origin, &variance, &matmuls);
             }
         }
         new.add(node.kind.clone(), args, node.origin)
     })?;
-    // Inner loops come second, so that a product leaves one loop only.
+    // Inner loops come second, so that a matmul leaves one loop only.
     hoisted.map_bodies(|body| hoist_products(body, costs, rewrites))
 }
 
@@ -63,30 +62,30 @@ fn classify(it: &Loop, costs: Costs<'_>) -> Vec<Variance> {
     variance
 }
 
-/// The seconds that hoisting `product` saves, or 0 if it must stay.
-fn saving(it: &Loop, product: &Node, variance: &[Variance], costs: Costs<'_>) -> f64 {
-    let Some(fixed) = product.args.iter().position(|arg| variance[arg.index()] == Variance::Fixed) else { return 0.0 };
+/// The seconds that hoisting `matmul` saves, or 0 if it must stay.
+fn saving(it: &Loop, matmul: &Node, variance: &[Variance], costs: Costs<'_>) -> f64 {
+    let Some(fixed) = matmul.args.iter().position(|arg| variance[arg.index()] == Variance::Fixed) else { return 0.0 };
     let bytes = |node: &Node| costs.bytes(node.ty.dtype, &node.ty.shape.elements());
-    let matrix = bytes(&it.body[product.args[fixed]]);
-    let slice = bytes(&it.body[product.args[1 - fixed]]);
+    let matrix = bytes(&it.body[matmul.args[fixed]]);
+    let slice = bytes(&it.body[matmul.args[1 - fixed]]);
     let trips = costs.count(&it.trips);
-    let result = bytes(product);
+    let result = bytes(matmul);
     let inside = Work { bytes: trips * (matrix + slice + result), flops: 0.0, launches: trips };
     let outside = Work { bytes: matrix + trips * (slice + 2.0 * result), flops: 0.0, launches: 1.0 };
     if trips * (slice + result) <= MAX_BYTES { costs.seconds(inside) - costs.seconds(outside) } else { 0.0 }
 }
 
-/// Adds the loop with `products` as sliced arguments.
+/// Adds the loop with `matmuls` as sliced arguments.
 fn hoist(
     new: &mut Core,
     it: &Loop,
     args: &[NodeId],
     origin: OriginId,
     variance: &[Variance],
-    products: &[NodeId],
+    matmuls: &[NodeId],
 ) -> Result<NodeId> {
     let body = &it.body;
-    let needed = it.body.reachable(products.iter().copied());
+    let needed = it.body.reachable(matmuls.iter().copied());
     // Each parameter of the new body, with its argument.
     let mut parameters = Vec::new();
     for (source, &arg) in body.interface.sources.iter().zip(args).take(it.carried + it.sliced) {
@@ -111,11 +110,11 @@ fn hoist(
             }
             _ if node.kind == Kind::Matmul => {
                 whole = match variance[node.args[1].index()] {
-                    Variance::Fixed => tall_product(new, stacked[0], own[1], node.origin)?,
+                    Variance::Fixed => tall_matmul(new, stacked[0], own[1], node.origin)?,
                     _ => {
                         let rows = transpose(new, stacked[1])?;
                         let matrix = transpose(new, own[0])?;
-                        tall_product(new, rows, matrix, node.origin).and_then(|product| transpose(new, product))?
+                        tall_matmul(new, rows, matrix, node.origin).and_then(|matmul| transpose(new, matmul))?
                     }
                 };
                 single = new.parameter(node.ty.clone(), node.origin)?;
@@ -144,8 +143,8 @@ fn hoist(
     new.add(Kind::Loop(Loop { body, sliced: leaves.len() - it.carried, ..it.clone() }.into()), &args, origin)
 }
 
-/// The product of `[trips, batch.., m, k]` and `[batch.., k, n]`, with the trips as more rows.
-fn tall_product(new: &mut Core, rows: NodeId, matrix: NodeId, origin: OriginId) -> Result<NodeId> {
+/// The matmul of `[trips, batch.., m, k]` and `[batch.., k, n]`, with the trips as more rows.
+fn tall_matmul(new: &mut Core, rows: NodeId, matrix: NodeId, origin: OriginId) -> Result<NodeId> {
     let shape = new[rows].ty.shape.clone();
     let last = shape.len() - 1;
     let trips = &shape[0];
@@ -156,12 +155,12 @@ fn tall_product(new: &mut Core, rows: NodeId, matrix: NodeId, origin: OriginId) 
         [&[trip], &index[..batch.len()], &[row], &index[batch.len() + 1..]].concat()
     });
     let tall = view(new, rows, tall)?;
-    let product = new.add(Kind::Matmul, &[tall, matrix], origin)?;
-    let columns = new[product].ty.shape[last - 1].clone();
+    let matmul = new.add(Kind::Matmul, &[tall, matrix], origin)?;
+    let columns = new[matmul].ty.shape[last - 1].clone();
     let stacked = View::new(shape.with(last, columns), |index| {
         [&index[1..last - 1], &[&index[0] * m + &index[last - 1]], &index[last..]].concat()
     });
-    view(new, product, stacked)
+    view(new, matmul, stacked)
 }
 
 fn transpose(new: &mut Core, x: NodeId) -> Result<NodeId> {

@@ -4,7 +4,7 @@ use std::mem::{Discriminant, discriminant};
 
 use egg::{Analysis, DidMerge, FromOp, Id, Language};
 
-use super::nature::{Nature, Survey, price};
+use super::cost_analysis::{CostAnalysis, CostInfo, price};
 use crate::cost::Costs;
 use crate::ir::{Kind, OriginId, Type};
 use crate::scalar::{Func, Scalar};
@@ -25,12 +25,17 @@ impl Term {
 
     /// The seconds that it takes to compute `class` by this term, its arguments aside.
     pub fn price(&self, egraph: &EGraph, class: Id, costs: Costs<'_>) -> f64 {
-        let args = self.natures(egraph);
-        price(&self.kind, &egraph.analysis.survey.nature(&self.kind, &egraph[class].data.ty, &args), &args, costs)
+        let args = self.cost_infos(egraph);
+        price(
+            &self.kind,
+            &egraph.analysis.cost_analysis.cost_info(&self.kind, &egraph[class].data.ty, &args),
+            &args,
+            costs,
+        )
     }
 
-    fn natures(&self, egraph: &EGraph) -> Vec<Nature> {
-        self.args.iter().map(|&arg| egraph[arg].data.nature).collect()
+    fn cost_infos(&self, egraph: &EGraph) -> Vec<CostInfo> {
+        self.args.iter().map(|&arg| egraph[arg].data.cost_info).collect()
     }
 
     /// The term's type, or `None` if it is not legal.
@@ -78,8 +83,9 @@ pub struct Facts {
     pub fill: Option<Scalar>,
     /// The earliest of the user's operations that computes it.
     pub origin: OriginId,
-    /// The nature of its first term, and when that was added.
-    pub nature: Nature,
+    /// The cost information of its first term.
+    pub cost_info: CostInfo,
+    /// When that term was added.
     age: Id,
 }
 
@@ -88,12 +94,12 @@ pub struct Facts {
 pub struct Typing {
     /// The origin that new classes get.
     pub origin: OriginId,
-    survey: Survey,
+    cost_analysis: CostAnalysis,
 }
 
 impl Typing {
-    pub fn new(survey: Survey) -> Typing {
-        Typing { origin: OriginId::new(0), survey }
+    pub fn new(cost_analysis: CostAnalysis) -> Typing {
+        Typing { origin: OriginId::new(0), cost_analysis }
     }
 }
 
@@ -103,8 +109,8 @@ impl Analysis<Term> for Typing {
     fn make(egraph: &mut EGraph, term: &Term, age: Id) -> Facts {
         let fill = if let Kind::Fill(value, _) = term.kind { Some(value) } else { None };
         let ty = term.ty(egraph).expect("only legal terms are added");
-        let nature = egraph.analysis.survey.nature(&term.kind, &ty, &term.natures(egraph));
-        Facts { ty, fill, origin: egraph.analysis.origin, nature, age }
+        let cost_info = egraph.analysis.cost_analysis.cost_info(&term.kind, &ty, &term.cost_infos(egraph));
+        Facts { ty, fill, origin: egraph.analysis.origin, cost_info, age }
     }
 
     /// A class's facts are settled when it is made, and do not follow those of its arguments.
@@ -116,7 +122,7 @@ impl Analysis<Term> for Typing {
         kept.fill = kept.fill.or(gone.fill);
         kept.origin = kept.origin.min(gone.origin);
         if gone.age < kept.age {
-            kept.nature = gone.nature;
+            kept.cost_info = gone.cost_info;
             kept.age = gone.age;
         }
         DidMerge(false, false)

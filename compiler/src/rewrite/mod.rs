@@ -10,13 +10,13 @@
 //!
 //! Passes repeat while they gain. All is bounded by counts and never by the clock, so a graph always gives the same result.
 
-mod draft;
+mod contraction;
+pub(crate) mod cost_analysis;
 mod extract;
 mod hoist;
 mod language;
-pub(crate) mod nature;
-mod network;
 mod regrouping;
+mod rewriter;
 mod rule;
 mod rules;
 
@@ -25,8 +25,8 @@ use std::collections::BTreeMap;
 use egg::{Id, Language};
 pub use hoist::hoist_products;
 
-use self::draft::Draft;
 use self::language::{EGraph, Term, Typing};
+use self::rewriter::Rewriter;
 use self::rule::{Added, Rule};
 use crate::cost::Costs;
 use crate::error::Result;
@@ -116,15 +116,15 @@ pub fn rewrite_by(core: &Core, costs: Costs<'_>, from: &str, to: &str) -> Result
 
 /// Finds a better form of `core`, if there is one.
 fn pass(core: &Core, costs: Costs<'_>, rules: &[&Rule], rewrites: &mut Rewrites) -> Result<Pass> {
-    let draft = Draft::new(core, costs, rules, rewrites)?;
-    let mut egraph = EGraph::new(Typing::new(draft.survey.clone()));
-    let Loaded { classes, mut findings } = load(&mut egraph, &draft);
+    let rewriter = Rewriter::new(core, costs, rules, rewrites)?;
+    let mut egraph = EGraph::new(Typing::new(rewriter.cost_analysis.clone()));
+    let Loaded { classes, mut findings } = load(&mut egraph, &rewriter);
     findings.extend(saturate(&mut egraph, rules, costs));
 
     let class = |node: NodeId| egraph.find(classes[node.index()]);
-    let written: Vec<_> = draft.written.iter().map(|&node| (class(node), &draft[node])).collect();
+    let written: Vec<_> = rewriter.written.iter().map(|&node| (class(node), &rewriter[node])).collect();
     let written = written.iter().map(|(id, it)| (*id, Term::new(&it.kind, it.args.iter().map(|&arg| class(arg)))));
-    let mut choice = extract::Choice::best(&egraph, written.collect(), draft.core.results().map(class), costs);
+    let mut choice = extract::Choice::best(&egraph, written.collect(), rewriter.core.results().map(class), costs);
     let is_chosen = |Witness { class, term }: &Witness| {
         choice.term(egraph.find(*class)) == Some(&term.clone().map_children(|arg| egraph.find(arg)))
     };
@@ -133,30 +133,30 @@ fn pass(core: &Core, costs: Costs<'_>, rules: &[&Rule], rewrites: &mut Rewrites)
     for Finding { rule, class, witness, spared } in &findings {
         note(rewrites, rule, if witness.is_some() { choice.take_saving(egraph.find(*class)) } else { *spared });
     }
-    Ok(Pass { core: choice.to_core(&draft.core, class)?, has_moved: !findings.is_empty() })
+    Ok(Pass { core: choice.to_core(&rewriter.core, class)?, has_moved: !findings.is_empty() })
 }
 
 /// Adds the written nodes and the proposals to `egraph`.
-fn load(egraph: &mut EGraph, draft: &Draft<'_>) -> Loaded {
-    let core = &draft.core;
-    let proposed = draft.proposals.iter().flat_map(|proposal| [proposal.old, proposal.new]);
+fn load(egraph: &mut EGraph, rewriter: &Rewriter<'_>) -> Loaded {
+    let core = &rewriter.core;
+    let proposed = rewriter.proposals.iter().flat_map(|proposal| [proposal.old, proposal.new]);
     let is_written = core.reachable(core.results());
     let is_wanted = core.reachable(proposed);
     let others = core.ids().filter(|id| is_wanted[id.index()] && !is_written[id.index()]);
     let mut classes = vec![Id::from(0); is_written.len()];
     let term =
         |classes: &[Id], id: NodeId| Term::new(&core[id].kind, core[id].args.iter().map(|it| classes[it.index()]));
-    for id in draft.written.iter().copied().chain(others) {
+    for id in rewriter.written.iter().copied().chain(others) {
         egraph.analysis.origin = core[id].origin;
         classes[id.index()] = egraph.add(term(&classes, id));
     }
     let mut findings = Vec::new();
-    for &draft::Proposal { rule, old, new } in &draft.proposals {
+    for &rewriter::Proposal { rule, old, new } in &rewriter.proposals {
         if egraph.union(classes[old.index()], classes[new.index()]) {
             // The views on top may merge with others.
-            let witness = draft.layers(new, Casts::None).take_while(|node| !is_written[node.index()]).last();
+            let witness = rewriter.layers(new, Casts::None).take_while(|node| !is_written[node.index()]).last();
             let witness = witness.map(|node| Witness { class: classes[node.index()], term: term(&classes, node) });
-            findings.push(Finding { rule, class: classes[old.index()], witness, spared: draft.price(old) });
+            findings.push(Finding { rule, class: classes[old.index()], witness, spared: rewriter.price(old) });
         }
     }
     egraph.rebuild();

@@ -1,12 +1,13 @@
 //! The ways to write a rule.
 //!
 //! An identity looks at a term or two, and runs inside the e-graph: it is a pair of patterns, or a function. A wide rule
-//! looks at a stretch of the [`Draft`] of any length, and either proposes another form of it or replaces it outright.
+//! looks at a stretch of the [`Rewriter`]'s graph of any length, and either proposes another form of it or replaces it
+//! outright.
 
 use egg::{ENodeOrVar, Id, Language, Pattern, PatternAst, Searcher, Subst, Var};
 
-use super::draft::Draft;
 use super::language::{EGraph, Facts, Term};
+use super::rewriter::Rewriter;
 use crate::dtype::DType;
 use crate::ir::{Kind, NodeId, Type};
 use crate::scalar::{Func, Scalar};
@@ -88,8 +89,8 @@ impl<'a> Site<'a> {
     }
 }
 
-type Proposer = fn(&mut Draft<'_>, NodeId) -> Option<()>;
-type Replacer = fn(&mut Draft<'_>, NodeId) -> Option<NodeId>;
+type Proposer = fn(&mut Rewriter<'_>, NodeId) -> Option<()>;
+type Replacer = fn(&mut Rewriter<'_>, NodeId) -> Option<NodeId>;
 
 enum Body {
     Proposal(Proposer),

@@ -2,7 +2,7 @@
 
 use crate::ir::{Kind, Node, NodeId};
 use crate::reference::evaluate_node;
-use crate::rewrite::draft::Draft;
+use crate::rewrite::rewriter::Rewriter;
 use crate::rewrite::rule::{Rule, replacement};
 use crate::scalar::Scalar;
 use crate::size::{Shape, Sizes};
@@ -18,9 +18,9 @@ pub fn rules() -> Vec<Rule> {
 }
 
 /// Whatever is visibly one value everywhere.
-fn fold_fill(d: &mut Draft<'_>, node: NodeId) -> Option<NodeId> {
-    let Node { kind, args, ty, .. } = &d[node];
-    let fill = |&arg: &NodeId| if let Kind::Fill(value, _) = d[arg].kind { Some(value) } else { None };
+fn fold_fill(rw: &mut Rewriter<'_>, node: NodeId) -> Option<NodeId> {
+    let Node { kind, args, ty, .. } = &rw[node];
+    let fill = |&arg: &NodeId| if let Kind::Fill(value, _) = rw[arg].kind { Some(value) } else { None };
     let fills = || args.iter().map(fill).collect::<Option<Vec<_>>>();
     let value = match kind {
         Kind::Map(func) => func.apply(&fills()?),
@@ -30,7 +30,7 @@ fn fold_fill(d: &mut Draft<'_>, node: NodeId) -> Option<NodeId> {
         Kind::Iota(value, _) => Scalar::new(ty.dtype, value.as_constant()?),
         _ => return None,
     };
-    d.add(Kind::Fill(value, ty.shape.clone()), &[])
+    rw.add(Kind::Fill(value, ty.shape.clone()), &[])
 }
 
 fn uniform(mut values: impl Iterator<Item = Scalar>) -> Option<Scalar> {
@@ -38,13 +38,13 @@ fn uniform(mut values: impl Iterator<Item = Scalar>) -> Option<Scalar> {
 }
 
 /// A small result that depends on the graph's own constants alone.
-fn fold_constant(d: &mut Draft<'_>, node: NodeId) -> Option<NodeId> {
-    let Node { kind, args, ty, .. } = &d[node];
+fn fold_constant(rw: &mut Rewriter<'_>, node: NodeId) -> Option<NodeId> {
+    let Node { kind, args, ty, .. } = &rw[node];
     let is_small = |shape: &Shape| shape.elements().as_constant().is_some_and(|count| count <= MAX_FOLDED_ELEMENTS);
-    let is_constant = |arg: NodeId| matches!(d[arg].kind, Kind::Constant(_));
+    let is_constant = |arg: NodeId| matches!(rw[arg].kind, Kind::Constant(_));
     // A broadcast is free as it is, and would only grow.
     let is_broadcast =
-        || matches!(kind, Kind::View(_)) && !ty.shape.elements().at_most(&d[args[0]].ty.shape.elements());
+        || matches!(kind, Kind::View(_)) && !ty.shape.elements().at_most(&rw[args[0]].ty.shape.elements());
     let is_foldable = matches!(
         kind,
         Kind::View(_) | Kind::Map(_) | Kind::Reduce(..) | Kind::Matmul | Kind::Gather(_) | Kind::Concat(_)
@@ -58,12 +58,12 @@ fn fold_constant(d: &mut Draft<'_>, node: NodeId) -> Option<NodeId> {
         return None;
     }
     let none = Sizes::new();
-    let value = |&arg: &NodeId| match &d[arg].kind {
+    let value = |&arg: &NodeId| match &rw[arg].kind {
         Kind::Constant(array) => Some(array.clone()),
         fill @ Kind::Fill(_, shape) if is_small(shape) => evaluate_node(fill, &[], &none).ok(),
         _ => None,
     };
     let arrays = args.iter().map(value).collect::<Option<Vec<_>>>()?;
     let folded = evaluate_node(kind, &arrays.iter().collect::<Vec<_>>(), &none).ok()?;
-    d.add(Kind::Constant(folded), &[])
+    rw.add(Kind::Constant(folded), &[])
 }

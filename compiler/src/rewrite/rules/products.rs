@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use crate::ir::{At, Casts, Kind, NodeId};
-use crate::rewrite::draft::Draft;
-use crate::rewrite::nature::Supply;
-use crate::rewrite::network::{Factored, Network, Reach, vars};
+use crate::ir::{Casts, Element, Kind, NodeId};
+use crate::rewrite::contraction::{Contraction, Factored, Reach, vars};
+use crate::rewrite::cost_analysis::Supply;
+use crate::rewrite::rewriter::Rewriter;
 use crate::rewrite::rule::{Rule, proposal};
 use crate::scalar::{Func, Reducer};
 
@@ -30,9 +30,9 @@ pub fn rules() -> Vec<Rule> {
 }
 
 /// Whether `node` sums something for which `wanted` holds, beneath its views.
-fn sums(d: &Draft<'_>, node: NodeId, wanted: impl Fn(&Kind) -> bool) -> bool {
-    matches!(d[node].kind, Kind::Matmul | Kind::Reduce(Reducer::Sum, _))
-        && d[node].args.iter().any(|&arg| wanted(&d.bottom(arg, Casts::Widening).kind))
+fn sums(rw: &Rewriter<'_>, node: NodeId, wanted: impl Fn(&Kind) -> bool) -> bool {
+    matches!(rw[node].kind, Kind::Matmul | Kind::Reduce(Reducer::Sum, _))
+        && rw[node].args.iter().any(|&arg| wanted(&rw.bottom(arg, Casts::Widening).kind))
 }
 
 fn is_multilinear(kind: &Kind) -> bool {
@@ -49,60 +49,60 @@ fn is_sum(kind: &Kind) -> bool {
 
 /// Gives a contraction its cheapest order, as `(a @ b) @ x` becomes `a @ (b @ x)`. That covers chains, traces, sums of
 /// matmuls, matmuls with diagonal and one-hot matrices, and matmuls spelled by broadcasting.
-fn reorder(d: &mut Draft<'_>, node: NodeId) -> Option<()> {
-    sums(d, node, is_multilinear).then_some(())?;
-    let dtype = d[node].ty.dtype;
-    let propose = |d: &mut Draft<'_>, mut network: Network| {
-        let order = network.order(d).filter(|order| order.cost < WORTHWHILE * network.written)?;
-        if network.regroups() {
-            network.hold_in(d.regrouping.dtype(dtype)?);
+fn reorder(rw: &mut Rewriter<'_>, node: NodeId) -> Option<()> {
+    sums(rw, node, is_multilinear).then_some(())?;
+    let dtype = rw[node].ty.dtype;
+    let propose = |rw: &mut Rewriter<'_>, mut contraction: Contraction| {
+        let order = contraction.order(rw).filter(|order| order.cost < WORTHWHILE * contraction.written)?;
+        if contraction.regroups() {
+            contraction.hold_in(rw.regrouping.dtype(dtype)?);
         }
-        let new = network.build(d, &order)?;
-        let new = d.cast(new, dtype)?;
-        d.propose(node, new)
+        let new = contraction.build(rw, &order)?;
+        let new = rw.cast(new, dtype)?;
+        rw.propose(node, new)
     };
     // What one sum gains by itself needs no wider dtype.
-    if !d.regrouping.is_free(dtype) {
-        let network = Network::of(d, node).open(d, Reach::OneSum)?;
-        propose(d, network);
+    if !rw.regrouping.is_free(dtype) {
+        let contraction = Contraction::of(rw, node).open(rw, Reach::OneSum)?;
+        propose(rw, contraction);
     }
-    d.regrouping.dtype(dtype)?;
+    rw.regrouping.dtype(dtype)?;
     for reach in [Reach::Private, Reach::Shared] {
-        let network = Network::of(d, node).open(d, reach)?;
-        let was_held_back = network.was_held_back;
-        propose(d, network);
+        let contraction = Contraction::of(rw, node).open(rw, reach)?;
+        let was_held_back = contraction.was_held_back;
+        propose(rw, contraction);
         was_held_back.then_some(())?;
     }
     None
 }
 
 /// `x @ (a + u @ v)` is `x @ a + x @ u @ v`.
-fn expand(d: &mut Draft<'_>, node: NodeId) -> Option<()> {
-    sums(d, node, |kind| is_sum(kind) || is_multilinear(kind)).then_some(())?;
-    let dtype = d[node].ty.dtype;
-    let held = d.regrouping.dtype(dtype)?;
-    let mut whole = Network::of(d, node).open(d, Reach::Private)?;
+fn expand(rw: &mut Rewriter<'_>, node: NodeId) -> Option<()> {
+    sums(rw, node, |kind| is_sum(kind) || is_multilinear(kind)).then_some(())?;
+    let dtype = rw[node].ty.dtype;
+    let held = rw.regrouping.dtype(dtype)?;
+    let mut whole = Contraction::of(rw, node).open(rw, Reach::Private)?;
     whole.hold_in(held);
     for (position, factor) in whole.factors.iter().enumerate() {
-        let sum = d[factor.at.node].clone();
-        let hides_product = sum.args.iter().any(|&arg| d.nature(arg).supply == Supply::Produced);
-        if !is_sum(&sum.kind) || !hides_product || factor.is_shared || factor.is_inverted {
+        let sum = rw[factor.at.node].clone();
+        let hides_matmul = sum.args.iter().any(|&arg| rw.cost_info(arg).supply == Supply::Produced);
+        if !is_sum(&sum.kind) || !hides_matmul || factor.is_shared || factor.is_inverted {
             continue;
         }
         let mut branch = |term: NodeId| {
-            let mut network = whole.clone();
-            network.factors[position].at.node = term;
-            let mut network = network.open(d, Reach::Private)?;
-            Some((network.order(d)?, network))
+            let mut contraction = whole.clone();
+            contraction.factors[position].at.node = term;
+            let mut contraction = contraction.open(rw, Reach::Private)?;
+            Some((contraction.order(rw)?, contraction))
         };
         let (first, a) = branch(sum.args[0])?;
         let (second, b) = branch(sum.args[1])?;
-        let written = a.written + b.written - whole.written + d.nature(factor.at.node).elements;
-        if first.cost + second.cost + d.nature(node).elements < WORTHWHILE * written {
-            let terms = [a.build(d, &first)?, b.build(d, &second)?];
-            let new = d.add(sum.kind, &terms)?;
-            let new = d.cast(new, dtype)?;
-            d.propose(node, new);
+        let written = a.written + b.written - whole.written + rw.cost_info(factor.at.node).elements;
+        if first.cost + second.cost + rw.cost_info(node).elements < WORTHWHILE * written {
+            let terms = [a.build(rw, &first)?, b.build(rw, &second)?];
+            let new = rw.add(sum.kind, &terms)?;
+            let new = rw.cast(new, dtype)?;
+            rw.propose(node, new);
         }
     }
     None
@@ -112,55 +112,57 @@ fn expand(d: &mut Draft<'_>, node: NodeId) -> Option<()> {
 ///
 /// No dtype is wide enough to make that safe. `x` may be a base that `a` cancels exactly, and `y` a ripple on it that is
 /// smaller by any factor.
-fn factor(d: &mut Draft<'_>, node: NodeId) -> Option<()> {
-    (is_sum(&d[node].kind) && d.regrouping.is_free(d[node].ty.dtype)).then_some(())?;
-    let terms = terms(d, node);
-    let matmuls: Vec<_> = (0..terms.len()).filter(|&at| d.nature(terms[at].node).supply == Supply::Produced).collect();
+fn factor(rw: &mut Rewriter<'_>, node: NodeId) -> Option<()> {
+    (is_sum(&rw[node].kind) && rw.regrouping.is_free(rw[node].ty.dtype)).then_some(())?;
+    let terms = terms(rw, node);
+    let matmuls: Vec<_> =
+        (0..terms.len()).filter(|&at| rw.cost_info(terms[at].node).supply == Supply::Produced).collect();
     (matmuls.len() > 1).then_some(())?;
 
-    let mut cofactors: BTreeMap<At, BTreeMap<usize, Network>> = BTreeMap::new();
-    for at in matmuls.into_iter().filter(|&at| !d.is_shared(terms[at].node)).collect::<Vec<_>>() {
-        let network = Network::of(d, terms[at].node).open(d, Reach::Private)?;
-        for Factored { factor, cofactor } in (0..network.factors.len()).filter_map(|position| network.without(position))
+    let mut cofactors: BTreeMap<Element, BTreeMap<usize, Contraction>> = BTreeMap::new();
+    for at in matmuls.into_iter().filter(|&at| !rw.is_shared(terms[at].node)).collect::<Vec<_>>() {
+        let contraction = Contraction::of(rw, terms[at].node).open(rw, Reach::Private)?;
+        for Factored { factor, cofactor } in
+            (0..contraction.factors.len()).filter_map(|position| contraction.without(position))
         {
             cofactors.entry(factor).or_default().entry(at).or_insert(cofactor);
         }
     }
     for (common, mut rests) in cofactors.into_iter().filter(|(_, rests)| rests.len() > 1) {
         let (leader, mut frame) = rests.pop_first()?;
-        let order = frame.order_as_it_is(d)?;
-        let mut inner = frame.element(d, &order)?;
+        let order = frame.order_as_it_is(rw)?;
+        let mut inner = frame.element(rw, &order)?;
         for (&at, rest) in &mut rests {
-            let order = rest.order_as_it_is(d)?;
-            let term = rest.element(d, &order)?;
+            let order = rest.order_as_it_is(rw)?;
+            let term = rest.element(rw, &order)?;
             let func = if terms[at].sign == terms[leader].sign { Func::Add } else { Func::Sub };
-            inner = frame.combine(d, func, [&inner, &term], vars(&inner) | vars(&term))?;
+            inner = frame.combine(rw, func, [&inner, &term], vars(&inner) | vars(&term))?;
         }
         let mut outer = frame.rejoined(common, inner);
-        let order = outer.order(d)?;
-        let factored = outer.build(d, &order)?;
+        let order = outer.order(rw)?;
+        let factored = outer.build(rw, &order)?;
 
         // The first term of a sum is never subtracted, and it either stays or is the leader.
         let kept = terms.iter().enumerate().filter(|(at, _)| !rests.contains_key(at));
         let mut kept = kept.map(|(at, &term)| if at == leader { Summand { node: factored, ..term } } else { term });
         let start = kept.next()?.node;
-        let new = kept.try_fold(start, |sum, term| d.map(term.sign, &[sum, term.node]))?;
-        d.propose(node, new);
+        let new = kept.try_fold(start, |sum, term| rw.map(term.sign, &[sum, term.node]))?;
+        rw.propose(node, new);
     }
     None
 }
 
 /// The terms of a sum in order.
-fn terms(d: &Draft<'_>, sum: NodeId) -> Vec<Summand> {
+fn terms(rw: &Rewriter<'_>, sum: NodeId) -> Vec<Summand> {
     let mut terms = Vec::new();
     let mut pending = vec![Summand { sign: Func::Add, node: sum }];
     while let Some(Summand { sign, node }) = pending.pop() {
-        let is_open = (node == sum || !d.is_shared(node)) && terms.len() + pending.len() < MAX_TERMS;
-        match d[node].kind {
+        let is_open = (node == sum || !rw.is_shared(node)) && terms.len() + pending.len() < MAX_TERMS;
+        match rw[node].kind {
             Kind::Map(func @ (Func::Add | Func::Sub)) if is_open => {
                 let second = if func == sign { Func::Add } else { Func::Sub };
-                pending.push(Summand { sign: second, node: d[node].args[1] });
-                pending.push(Summand { sign, node: d[node].args[0] });
+                pending.push(Summand { sign: second, node: rw[node].args[1] });
+                pending.push(Summand { sign, node: rw[node].args[0] });
             }
             _ => terms.push(Summand { sign, node }),
         }

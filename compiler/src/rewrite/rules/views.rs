@@ -49,7 +49,7 @@ fn reduce_nothing(site: Site<'_>) -> Option<Form> {
 fn map_before_broadcast(site: Site<'_>) -> Option<Form> {
     let Kind::Map(_) = site.kind else { return None };
     let broadcast = |at: usize| {
-        let repeats = |of| site.egraph[of].data.nature.elements < site.arg(at).nature.elements;
+        let repeats = |of| site.egraph[of].data.cost_info.elements < site.arg(at).cost_info.elements;
         site.find(at, |kind, args| match kind {
             Kind::View(view) if view.mask.is_empty() && repeats(args[0]) => Some((view, args[0])),
             _ => None,

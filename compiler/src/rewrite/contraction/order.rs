@@ -1,9 +1,9 @@
-//! What each multiplication of a network's factors costs, for the search that orders them.
+//! What each multiplication of a contraction's factors costs, for the search that orders them.
 
-use super::{Network, Vars, vars};
+use super::{Contraction, Vars, vars};
 use crate::contraction_path::{Labels, Partial, Path, Problem, Subset};
-use crate::rewrite::draft::Draft;
-use crate::rewrite::nature::{Known, ONCE, Supply};
+use crate::rewrite::cost_analysis::{Known, ONCE, Supply};
+use crate::rewrite::rewriter::Rewriter;
 
 /// The multiply-adds that an element of an intermediate result counts for, which settles ties in favour of small ones.
 const STORING: f64 = 0.01;
@@ -12,7 +12,7 @@ const MIN_REUSE: f64 = 4.0;
 /// There is a search for nearly every matmul of a graph, so it is kept small: every order of any 8 factors, or of a chain.
 const MAX_SUBSETS: usize = 1 << 8;
 
-/// A way to compute a network.
+/// A way to compute a contraction.
 pub struct Order {
     pub(super) path: Path,
     /// For each pair of the path, whether it is a matmul, rather than a multiplication and perhaps a sum.
@@ -23,7 +23,7 @@ pub struct Order {
 
 struct Pricing<'a> {
     problem: Problem<'a>,
-    had_product: bool,
+    had_matmul: bool,
     /// The factors that are known before a run.
     early: Subset,
     /// The factors that are in memory, and that no other kernel could have shared a read of.
@@ -31,21 +31,21 @@ struct Pricing<'a> {
 }
 
 impl Order {
-    pub(super) fn best(network: &Network, d: &Draft<'_>) -> Order {
-        let operands: Vec<Labels> = network.factors.iter().map(|factor| vars(&factor.at).into()).collect();
-        let extents: Vec<_> = network.extents.iter().map(|extent| d.costs.count(extent)).collect();
+    pub(super) fn best(contraction: &Contraction, rw: &Rewriter<'_>) -> Order {
+        let operands: Vec<Labels> = contraction.factors.iter().map(|factor| vars(&factor.at).into()).collect();
+        let extents: Vec<_> = contraction.extents.iter().map(|extent| rw.costs.count(extent)).collect();
         let problem = Problem {
             operands: &operands,
-            result: Vars::into(!network.summed),
+            result: Vars::into(!contraction.summed),
             extents: &extents,
             tries_outer_products: false,
             max_subsets: MAX_SUBSETS,
         };
-        let mut pricing = Pricing { problem, had_product: network.had_product, early: 0, at_hand: 0 };
-        for (position, factor) in network.factors.iter().enumerate() {
-            let nature = d.nature(factor.at.node);
-            pricing.early |= Subset::from(nature.known != Known::Late) << position;
-            pricing.at_hand |= Subset::from(nature.supply == Supply::Stored && !factor.is_shared) << position;
+        let mut pricing = Pricing { problem, had_matmul: contraction.had_matmul, early: 0, at_hand: 0 };
+        for (position, factor) in contraction.factors.iter().enumerate() {
+            let cost_info = rw.cost_info(factor.at.node);
+            pricing.early |= Subset::from(cost_info.known != Known::Late) << position;
+            pricing.at_hand |= Subset::from(cost_info.supply == Supply::Stored && !factor.is_shared) << position;
         }
 
         let path = pricing.problem.path(&|pair, kept| pricing.cost(pair, kept));
@@ -73,6 +73,6 @@ impl Pricing<'_> {
         let is_at_hand = larger.is_power_of_two() && larger & self.at_hand != 0;
         a.labels | b.labels != kept
             && rows.max(columns) > 1.0
-            && (self.had_product || rows.min(columns) >= MIN_REUSE || is_at_hand)
+            && (self.had_matmul || rows.min(columns) >= MIN_REUSE || is_at_hand)
     }
 }

@@ -11,9 +11,9 @@ mod order;
 
 pub use open::Reach;
 
-use super::draft::Draft;
+use super::rewriter::Rewriter;
 use crate::dtype::DType;
-use crate::ir::{At, NodeId, Type};
+use crate::ir::{Element, NodeId, Type};
 use crate::size::{Atom, Size, Var};
 
 /// The longest stretch of a chain that is ordered at once.
@@ -25,10 +25,10 @@ pub type Vars = u64;
 /// One of the elements that are multiplied.
 #[derive(Clone, Debug)]
 pub struct Factor {
-    pub at: At,
+    pub at: Element,
     /// Whether it divides instead.
     pub is_inverted: bool,
-    /// Whether the graph needs it anyway, for something outside the network.
+    /// Whether the graph needs it anyway, for something outside the contraction.
     pub is_shared: bool,
 }
 
@@ -36,15 +36,15 @@ pub struct Factor {
 #[derive(Clone, Debug)]
 struct Lookup {
     var: usize,
-    ids: At,
+    ids: Element,
     /// Whether an index out of range gives 0, rather than a fault.
     is_lenient: bool,
 }
 
 /// A contraction, split into one of its factors and all the others.
 pub struct Factored {
-    pub factor: At,
-    pub cofactor: Network,
+    pub factor: Element,
+    pub cofactor: Contraction,
 }
 
 /// A variable that is `high * low_extent + low`.
@@ -56,7 +56,7 @@ struct Digits {
 
 /// The sum, over some variables, of the product of the factors.
 #[derive(Clone, Debug)]
-pub struct Network {
+pub struct Contraction {
     /// The type of the result.
     ty: Type,
     extents: Vec<Size>,
@@ -67,37 +67,37 @@ pub struct Network {
     lookups: Vec<Lookup>,
     /// The multiply-adds of the nodes that were dissolved.
     pub written: f64,
-    /// How many of them were sums or matrix products.
+    /// How many of them were sums or matmuls.
     sums: usize,
     /// Whether a factor is the number of terms in a sum of one value.
     has_count: bool,
-    /// Whether one of them was a matrix product.
-    pub had_product: bool,
+    /// Whether one of them was a matmul.
+    pub had_matmul: bool,
     /// Whether a node was left whole only because it is shared.
     pub was_held_back: bool,
 }
 
-impl Network {
-    /// The network whose one factor is `node`.
-    pub fn of(d: &Draft<'_>, node: NodeId) -> Network {
-        let ty = d[node].ty.clone();
-        Network {
+impl Contraction {
+    /// The contraction whose one factor is `node`.
+    pub fn of(rw: &Rewriter<'_>, node: NodeId) -> Contraction {
+        let ty = rw[node].ty.clone();
+        Contraction {
             extents: ty.shape.to_vec(),
             places: ty.shape.indices(),
             ty,
             summed: 0,
-            factors: vec![Factor { at: d.element(node), is_inverted: false, is_shared: false }],
+            factors: vec![Factor { at: rw.element(node), is_inverted: false, is_shared: false }],
             lookups: Vec::new(),
             written: 0.0,
             sums: 0,
             has_count: false,
-            had_product: false,
+            had_matmul: false,
             was_held_back: false,
         }
     }
 
-    /// Whether building the network, once it has been [ordered](Network::order), can make values that the graph never had.
-    /// A single sum of products of two elements cannot, unless it is distributed over one of them.
+    /// Whether building the contraction, once it has been [ordered](Contraction::order), can make values that the graph
+    /// never had. A single sum of products of two elements cannot, unless it is distributed over one of them.
     pub fn regroups(&self) -> bool {
         let is_plain = |factor: &Factor| !factor.is_inverted && self.summed & !vars(&factor.at) == 0;
         self.sums > 1 || self.factors.len() > 2 || !self.factors.iter().all(is_plain) || self.count_may_overflow()
@@ -113,7 +113,7 @@ impl Network {
     }
 
     /// Splits off the factor at `position`. The variables that it is summed over become free in what remains, and are
-    /// numbered right after the result's, so that networks which share a factor agree on it.
+    /// numbered right after the result's, so that contractions which share a factor agree on it.
     pub fn without(&self, position: usize) -> Option<Factored> {
         let rank = self.places.len();
         let factor = &self.factors[position];
@@ -123,7 +123,7 @@ impl Network {
         }
         let order: Vec<_> = (0..rank).chain(each(joining)).chain(each(self.summed & !joining)).collect();
         let mut rest =
-            Network { extents: order.iter().map(|&var| self.extents[var].clone()).collect(), ..self.clone() };
+            Contraction { extents: order.iter().map(|&var| self.extents[var].clone()).collect(), ..self.clone() };
         let mut values = vec![Size::ZERO; self.extents.len()];
         order.iter().enumerate().for_each(|(new, &old)| values[old] = rest.var(new));
         rest.substitute(&values);
@@ -131,11 +131,11 @@ impl Network {
         Some(Factored { factor: rest.factors.remove(position).at, cofactor: rest })
     }
 
-    /// The inverse of [`Network::without`], with `rest` for all the other factors.
-    pub fn rejoined(&self, factor: At, rest: At) -> Network {
+    /// The inverse of [`Contraction::without`], with `rest` for all the other factors.
+    pub fn rejoined(&self, factor: Element, rest: Element) -> Contraction {
         let summed = vars(&factor) & !first(self.places.len());
         let factors = [factor, rest].map(|at| Factor { at, is_inverted: false, is_shared: false }).into();
-        Network { summed, factors, ..self.clone() }
+        Contraction { summed, factors, ..self.clone() }
     }
 
     /// Splits each variable that a reshape takes apart into its two digits, which can then go separate ways.
@@ -186,7 +186,7 @@ impl Network {
 }
 
 /// The variables that an element depends on.
-pub fn vars(at: &At) -> Vars {
+pub fn vars(at: &Element) -> Vars {
     at.index.iter().flat_map(Size::vars).fold(0, |all, var| all | 1 << var.index())
 }
 

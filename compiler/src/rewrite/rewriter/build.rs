@@ -1,17 +1,17 @@
-//! Adding nodes to a draft. Each method gives `None` for a node that is not legal.
+//! Adding nodes to the graph that is being rewritten. Each method gives `None` for a node that is not legal.
 
-use super::Draft;
+use super::Rewriter;
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::ir::{At, Casts, Condition, Constraint, Core, Kind, NodeId, OriginId, View};
+use crate::ir::{Casts, Condition, Constraint, Core, Element, Kind, NodeId, OriginId, View};
 use crate::scalar::{Func, Scalar};
 use crate::size::{Shape, Size};
 
-impl Draft<'_> {
+impl Rewriter<'_> {
     /// Lends the graph to a helper that adds nodes.
     pub fn build<T>(&mut self, helper: impl FnOnce(&mut Core, OriginId) -> Result<T>) -> Option<T> {
         let built = helper(&mut self.core, self.origin).ok();
-        self.survey_new_nodes();
+        self.analyse_new_nodes();
         built
     }
 
@@ -34,13 +34,13 @@ impl Draft<'_> {
     }
 
     /// The tensor that has the element `at` at each index of `frame`.
-    pub fn tensor(&mut self, at: &At, frame: &Shape) -> Option<NodeId> {
+    pub fn tensor(&mut self, at: &Element, frame: &Shape) -> Option<NodeId> {
         self.add(Kind::View(View { shape: frame.clone(), index: at.index.clone(), mask: Vec::new() }), &[at.node])
     }
 
-    /// As [`Draft::tensor`], for a frame that lacks some of the axes, `whole`, that `at` was found among. If one of those
+    /// As [`Rewriter::tensor`], for a frame that lacks some of the axes, `whole`, that `at` was found among. If one of those
     /// is empty the index may be anything, so either that must be ruled out or the index proved to be in range.
-    pub fn excerpt(&mut self, at: &At, frame: &Shape, whole: &[Size]) -> Option<NodeId> {
+    pub fn excerpt(&mut self, at: &Element, frame: &Shape, whole: &[Size]) -> Option<NodeId> {
         let is_nonnegative = |size: &Size| {
             let implies =
                 |it: &Constraint| matches!(&it.condition, Condition::NonNegative(known) if known.at_most(size));
@@ -58,7 +58,7 @@ impl Draft<'_> {
     }
 
     /// The elements `at` along one axis of `frame`. They must not [vary](Self::varies) along the others.
-    pub fn vector(&mut self, at: &At, frame: &Shape, axis: usize) -> Option<NodeId> {
+    pub fn vector(&mut self, at: &Element, frame: &Shape, axis: usize) -> Option<NodeId> {
         let line = frame.select(&[axis]);
         let mut values = vec![Size::ZERO; frame.len()];
         values[axis] = line.indices().remove(0);

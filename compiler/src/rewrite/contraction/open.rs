@@ -2,23 +2,23 @@
 //!
 //! The factor `(A @ B)[i,j]` becomes `A[i,k]` and `B[k,j]`, with a new summed variable `k`. Those are then tried in turn.
 
-use super::{Factor, Lookup, MAX_FACTORS, Network, Vars, each, vars};
+use super::{Contraction, Factor, Lookup, MAX_FACTORS, Vars, each, vars};
 use crate::dtype::DType;
-use crate::ir::{At, Casts, Kind, Node, NodeId, Pick};
-use crate::rewrite::draft::Draft;
-use crate::rewrite::nature::Supply;
+use crate::ir::{Casts, Element, Kind, Node, NodeId, Pick};
+use crate::rewrite::cost_analysis::Supply;
+use crate::rewrite::rewriter::Rewriter;
 use crate::scalar::{Func, Reducer, Scalar};
 use crate::size::{Atom, Shape, Size, Var};
 
-/// The most nodes that one network takes in, and the heaviest index that it follows further.
+/// The most nodes that one contraction takes in, and the heaviest index that it follows further.
 const MAX_STEPS: usize = 64;
 const MAX_WEIGHT: usize = 96;
 
-/// How far a network extends from its result.
+/// How far a contraction extends from its result.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reach {
-    /// To the operands of the first matrix product, so that nothing is rounded differently.
-    OneProduct,
+    /// To the operands of the first matmul, so that nothing is rounded differently.
+    OneMatmul,
     /// To the two factors of the terms of one sum, and into identity, diagonal and one-hot matrices.
     OneSum,
     /// Through every node that nothing else needs.
@@ -27,25 +27,27 @@ pub enum Reach {
     Shared,
 }
 
-impl Network {
+impl Contraction {
     /// Dissolves each factor that it can, within `reach`.
-    pub fn open(mut self, d: &mut Draft<'_>, reach: Reach) -> Option<Network> {
+    pub fn open(mut self, rw: &mut Rewriter<'_>, reach: Reach) -> Option<Contraction> {
         let mut position = 0;
         let mut steps = 0;
         while let Some(factor) = self.factors.get_mut(position) {
             // The first node is the result itself, which may have any number of users.
-            let layers = d.layers(factor.at.node, Casts::Widening).skip(usize::from(self.written == 0.0 && steps == 0));
-            factor.is_shared |= layers.into_iter().any(|node| d.is_shared(node));
-            factor.at = d.peel(factor.at.clone(), Casts::Widening);
-            if let Kind::Fill(value, _) = d[factor.at.node].kind {
-                factor.at = scalar(d, value)?;
+            let layers =
+                rw.layers(factor.at.node, Casts::Widening).skip(usize::from(self.written == 0.0 && steps == 0));
+            factor.is_shared |= layers.into_iter().any(|node| rw.is_shared(node));
+            factor.at = rw.peel(factor.at.clone(), Casts::Widening);
+            if let Kind::Fill(value, _) = rw[factor.at.node].kind {
+                factor.at = scalar(rw, value)?;
             }
             let has_room = factor.at.index.iter().map(Size::weight).sum::<usize>() <= MAX_WEIGHT
                 && steps < MAX_STEPS
-                && self.extents.len() + d[factor.at.node].args.iter().map(|&arg| d[arg].ty.shape.len()).sum::<usize>()
+                && self.extents.len()
+                    + rw[factor.at.node].args.iter().map(|&arg| rw[arg].ty.shape.len()).sum::<usize>()
                     < Vars::BITS as usize;
             steps += 1;
-            if !has_room || self.dissolve(d, position, reach).is_none() {
+            if !has_room || self.dissolve(rw, position, reach).is_none() {
                 position += 1;
             }
         }
@@ -53,40 +55,40 @@ impl Network {
     }
 
     /// Puts the factors of a factor in its place.
-    fn dissolve(&mut self, d: &mut Draft<'_>, position: usize, reach: Reach) -> Option<()> {
+    fn dissolve(&mut self, rw: &mut Rewriter<'_>, position: usize, reach: Reach) -> Option<()> {
         let factor = self.factors[position].clone();
         let at = &factor.at;
-        let nature = d.nature(factor.at.node);
-        if factor.is_inverted || (reach == Reach::OneProduct && self.had_product) {
+        let cost_info = rw.cost_info(factor.at.node);
+        if factor.is_inverted || (reach == Reach::OneMatmul && self.had_matmul) {
             return None;
         }
-        if let Some(rest) = self.equate(d, position) {
-            self.written += nature.elements;
+        if let Some(rest) = self.equate(rw, position) {
+            self.written += cost_info.elements;
             self.factors.splice(position..=position, rest.map(|at| Factor { at, ..factor }));
             return Some(());
         }
-        let Node { kind, args, ty, .. } = d[at.node].clone();
+        let Node { kind, args, ty, .. } = rw[at.node].clone();
         let is_linear = match kind {
             Kind::Matmul | Kind::Reduce(Reducer::Sum, _) if reach == Reach::OneSum => self.sums == 0,
             Kind::Map(Func::Mul) if reach == Reach::OneSum => {
-                self.factors.len() == 1 || args.iter().any(|&arg| is_indicator(d, arg))
+                self.factors.len() == 1 || args.iter().any(|&arg| is_indicator(rw, arg))
             }
-            Kind::Gather(_) if reach == Reach::OneSum => is_indicator(d, args[0]),
+            Kind::Gather(_) if reach == Reach::OneSum => is_indicator(rw, args[0]),
             _ if reach == Reach::OneSum => false,
             Kind::Matmul | Kind::Reduce(Reducer::Sum, _) | Kind::Map(Func::Mul | Func::Neg) => true,
-            // Only to reach a product, and never to take a softmax apart.
+            // Only to reach a matmul, and never to take a softmax apart.
             Kind::Map(Func::Div) => {
-                let dividend = &d.bottom(args[0], Casts::Widening).kind;
+                let dividend = &rw.bottom(args[0], Casts::Widening).kind;
                 let is_open = matches!(
                     dividend,
                     Kind::Matmul | Kind::Map(Func::Mul | Func::Div | Func::Neg | Func::Add | Func::Sub)
                 );
-                ty.dtype.is_float() && is_open && d.nature(args[0]).supply == Supply::Produced
+                ty.dtype.is_float() && is_open && rw.cost_info(args[0]).supply == Supply::Produced
             }
-            Kind::Gather(_) => d.nature(args[0]).is_heavy || is_indicator(d, args[0]),
+            Kind::Gather(_) => rw.cost_info(args[0]).is_heavy || is_indicator(rw, args[0]),
             _ => false,
         };
-        if !is_linear || nature.is_folded || self.factors.len() >= MAX_FACTORS {
+        if !is_linear || cost_info.is_folded || self.factors.len() >= MAX_FACTORS {
             return None;
         }
         if factor.is_shared && matches!(reach, Reach::OneSum | Reach::Private) {
@@ -94,28 +96,28 @@ impl Network {
             return None;
         }
 
-        let mut work = nature.elements;
+        let mut work = cost_info.elements;
         let elements = match &kind {
             Kind::Matmul => {
-                let inner = d[args[0]].ty.shape.last()?;
+                let inner = rw[args[0]].ty.shape.last()?;
                 let last = at.index.len() - 1;
                 let k = self.sum_over(inner);
                 let mut left = at.of(args[0]);
                 let mut right = at.of(args[1]);
                 left.index[last] = k.clone();
                 right.index[last - 1] = k;
-                work *= d.costs.count(inner);
-                self.had_product = true;
+                work *= rw.costs.count(inner);
+                self.had_matmul = true;
                 vec![left, right]
             }
             Kind::Reduce(_, axes) => {
                 let mut element = at.of(args[0]);
-                axes.iter().for_each(|&axis| element.index.insert(axis, self.sum_over(&d[args[0]].ty.shape[axis])));
-                work = d.nature(args[0]).elements;
+                axes.iter().for_each(|&axis| element.index.insert(axis, self.sum_over(&rw[args[0]].ty.shape[axis])));
+                work = rw.cost_info(args[0]).elements;
                 vec![element]
             }
             Kind::Gather(picks) => {
-                let mut indices = args[1..].iter().map(|&ids| d.peel(at.of(ids), Casts::None));
+                let mut indices = args[1..].iter().map(|&ids| rw.peel(at.of(ids), Casts::None));
                 let coordinate = |(pick, extent): (&Pick, &Size)| match pick {
                     Pick::Axis(axis) => Some(at.index[*axis].clone()),
                     Pick::Index => {
@@ -124,10 +126,10 @@ impl Network {
                         Some(self.var(var))
                     }
                 };
-                let index = picks.iter().zip(d[args[0]].ty.shape.iter()).map(coordinate).collect::<Option<_>>()?;
-                vec![At { node: args[0], index }]
+                let index = picks.iter().zip(rw[args[0]].ty.shape.iter()).map(coordinate).collect::<Option<_>>()?;
+                vec![Element { node: args[0], index }]
             }
-            Kind::Map(Func::Neg) => vec![at.of(args[0]), scalar(d, Scalar::new(ty.dtype, -1i64))?],
+            Kind::Map(Func::Neg) => vec![at.of(args[0]), scalar(rw, Scalar::new(ty.dtype, -1i64))?],
             _ => args.iter().map(|&arg| at.of(arg)).collect(),
         };
         self.written += work;
@@ -150,15 +152,15 @@ impl Network {
 
     /// If a factor is 0 but for one value of a summed variable, gives the variable that value. Returns what is left of
     /// the factor there, which is nothing if it is 1.
-    fn equate(&mut self, d: &Draft<'_>, position: usize) -> Option<Option<At>> {
+    fn equate(&mut self, rw: &Rewriter<'_>, position: usize) -> Option<Option<Element>> {
         let at = &self.factors[position].at;
-        let (condition, rest) = match (&d[at.node].kind, &d[at.node].args[..]) {
+        let (condition, rest) = match (&rw[at.node].kind, &rw[at.node].args[..]) {
             (Kind::Map(Func::Cast(_)), &[condition]) => (condition, None),
-            (Kind::Map(Func::Select), &[condition, x, zero]) if d.is_filled(zero, 0.0) => (condition, Some(x)),
+            (Kind::Map(Func::Select), &[condition, x, zero]) if rw.is_filled(zero, 0.0) => (condition, Some(x)),
             _ => return None,
         };
-        let [a, b] = d.operands(&at.of(condition), Func::Eq, Casts::None)?.map(|side| d.peel(side, Casts::None));
-        match (polynomial(d, &a), polynomial(d, &b)) {
+        let [a, b] = rw.operands(&at.of(condition), Func::Eq, Casts::None)?.map(|side| rw.peel(side, Casts::None));
+        match (polynomial(rw, &a), polynomial(rw, &b)) {
             (Some(a), Some(b)) => {
                 let solve = |var: usize| {
                     let (rest, stride) = (&a - &b).split_off(Var::new(var))?;
@@ -172,7 +174,7 @@ impl Network {
                 self.summed &= !(1 << var);
             }
             (Some(class), None) | (None, Some(class)) => {
-                let ids = if polynomial(d, &a).is_some() { b } else { a };
+                let ids = if polynomial(rw, &a).is_some() { b } else { a };
                 let Some(Atom::Index(var, extent)) = class.as_atom() else { return None };
                 let is_free_of_it = self.summed & !vars(&ids) & 1 << var.index() != 0;
                 let is_nested = self.lookups.iter().any(|lookup| vars(&lookup.ids) & 1 << var.index() != 0);
@@ -188,24 +190,24 @@ impl Network {
     }
 }
 
-fn scalar(d: &mut Draft<'_>, value: Scalar) -> Option<At> {
-    Some(At { node: d.add(Kind::Fill(value, Shape::default()), &[])?, index: Vec::new() })
+fn scalar(rw: &mut Rewriter<'_>, value: Scalar) -> Option<Element> {
+    Some(Element { node: rw.add(Kind::Fill(value, Shape::default()), &[])?, index: Vec::new() })
 }
 
 /// Whether `node` is 1 where two things are equal, and 0 elsewhere.
-fn is_indicator(d: &Draft<'_>, node: NodeId) -> bool {
-    let node = d.bottom(node, Casts::Widening);
-    matches!(node.kind, Kind::Map(Func::Cast(_))) && d.bottom(node.args[0], Casts::None).kind == Kind::Map(Func::Eq)
+fn is_indicator(rw: &Rewriter<'_>, node: NodeId) -> bool {
+    let node = rw.bottom(node, Casts::Widening);
+    matches!(node.kind, Kind::Map(Func::Cast(_))) && rw.bottom(node.args[0], Casts::None).kind == Kind::Map(Func::Eq)
 }
 
 /// The value of an integer element, if its index alone decides that.
-fn polynomial(d: &Draft<'_>, at: &At) -> Option<Size> {
-    match &d[at.node].kind {
+fn polynomial(rw: &Rewriter<'_>, at: &Element) -> Option<Size> {
+    match &rw[at.node].kind {
         Kind::Iota(value, _) => Some(value.at(&at.index)),
         Kind::Fill(value, _) if value.dtype() == DType::I64 => Some(value.bits().cast_signed().into()),
         Kind::Map(Func::Cast(DType::I32)) => {
-            let wide = d.peel(at.of(d[at.node].args[0]), Casts::None);
-            let Kind::Iota(value, _) = &d[wide.node].kind else { return None };
+            let wide = rw.peel(at.of(rw[at.node].args[0]), Casts::None);
+            let Kind::Iota(value, _) = &rw[wide.node].kind else { return None };
             Some(value.at(&wide.index)).filter(|value| value.within(&i32::MAX.into()))
         }
         _ => None,

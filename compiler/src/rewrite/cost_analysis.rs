@@ -1,7 +1,7 @@
-//! What a tensor is like to compute and to read, and the price that follows.
+//! Cost analysis: what a tensor is like to compute and to read, and the price that follows.
 //!
 //! Fusion comes later, so the price guesses at it: a map is mostly arithmetic inside someone else's kernel, a reduction
-//! reads whatever lies behind its argument, and a product needs its operands in memory.
+//! reads whatever lies behind its argument, and a matmul needs its operands in memory.
 
 use crate::cost::{Costs, Work};
 use crate::dtype::DType;
@@ -34,7 +34,7 @@ pub enum Known {
 pub enum Supply {
     /// Nothing: it is there.
     Stored,
-    /// Nothing more: it is a product, or in the epilogue of one.
+    /// Nothing more: it is a matmul, or in the epilogue of one.
     Produced,
     /// A kernel of its own.
     Lazy,
@@ -42,12 +42,12 @@ pub enum Supply {
 
 /// What is known of a tensor beyond its type. Amounts are at the sizes' hints.
 #[derive(Clone, Copy, Debug)]
-pub struct Nature {
+pub struct CostInfo {
     pub known: Known,
     pub supply: Supply,
     /// Whether it is computed when the weights are bound, if a run needs it.
     pub is_folded: bool,
-    /// Whether a product or a reduction lies behind it, with only maps and views between.
+    /// Whether a matmul or a reduction lies behind it, with only maps and views between.
     pub is_heavy: bool,
     pub elements: f64,
     pub bytes: f64,
@@ -64,24 +64,24 @@ pub struct Nature {
     behind: f64,
 }
 
-/// What natures are worked out from.
+/// Works out the [`CostInfo`] of each node.
 #[derive(Clone, Debug)]
-pub struct Survey {
+pub struct CostAnalysis {
     sizes: Sizes,
     roles: Vec<Role>,
 }
 
-impl Survey {
-    pub fn new(interface: &Interface, costs: Costs<'_>) -> Survey {
-        Survey { sizes: costs.sizes.clone(), roles: interface.sources.iter().map(|source| source.role).collect() }
+impl CostAnalysis {
+    pub fn new(interface: &Interface, costs: Costs<'_>) -> CostAnalysis {
+        CostAnalysis { sizes: costs.sizes.clone(), roles: interface.sources.iter().map(|source| source.role).collect() }
     }
 
-    /// The nature of a node, given those of its arguments.
-    pub fn nature(&self, kind: &Kind, ty: &Type, args: &[Nature]) -> Nature {
+    /// The cost information of a node, given that of its arguments.
+    pub fn cost_info(&self, kind: &Kind, ty: &Type, args: &[CostInfo]) -> CostInfo {
         let count = |size: &Size| size.eval(&self.sizes).unwrap_or(i64::MAX).max(0) as f64;
         let elements: f64 = ty.shape.iter().map(count).product();
         let bytes = elements * ty.dtype.bytes() as f64;
-        let stored = Nature {
+        let stored = CostInfo {
             known: self.known(kind, ty, args),
             supply: Supply::Stored,
             is_folded: false,
@@ -96,8 +96,8 @@ impl Survey {
             behind: bytes,
         };
         let read = args.iter().map(|arg| arg.behind).sum::<f64>();
-        let lazy = Nature { supply: Supply::Lazy, behind: read.min(bytes), ..stored };
-        let nature = match (kind, args) {
+        let lazy = CostInfo { supply: Supply::Lazy, behind: read.min(bytes), ..stored };
+        let cost_info = match (kind, args) {
             (Kind::Source(..) | Kind::Constant(_), _) => return stored,
             (Kind::Fill(..) | Kind::Iota(..), _) => return lazy,
             (Kind::View(view), [x]) => {
@@ -107,7 +107,7 @@ impl Survey {
                 let supply = if is_epilogue { x.supply } else { Supply::Stored };
                 let distinct = x.distinct.min(bytes);
                 let behind = x.behind.min(bytes);
-                return Nature {
+                return CostInfo {
                     supply,
                     distinct,
                     behind,
@@ -117,26 +117,26 @@ impl Survey {
                     ..stored
                 };
             }
-            // A product reads the halves themselves.
+            // A matmul reads the halves themselves.
             (Kind::Map(Func::Cast(DType::F32)), [x]) if x.is_half && bytes > x.bytes => {
-                return Nature { known: stored.known, is_folded: false, bytes, ..*x };
+                return CostInfo { known: stored.known, is_folded: false, bytes, ..*x };
             }
             (Kind::Map(_), _) => {
                 let is_epilogue = args.iter().any(|arg| arg.supply == Supply::Produced);
                 let supply = if is_epilogue { Supply::Produced } else { Supply::Lazy };
-                Nature { supply, is_heavy: args.iter().any(|arg| arg.is_heavy), ..lazy }
+                CostInfo { supply, is_heavy: args.iter().any(|arg| arg.is_heavy), ..lazy }
             }
             (Kind::Gather(_) | Kind::Concat(_), _) => lazy,
-            (Kind::Matmul, _) => Nature { supply: Supply::Produced, is_heavy: true, ..stored },
-            (Kind::Reduce(..), _) => Nature { is_heavy: true, ..stored },
+            (Kind::Matmul, _) => CostInfo { supply: Supply::Produced, is_heavy: true, ..stored },
+            (Kind::Reduce(..), _) => CostInfo { is_heavy: true, ..stored },
             _ => stored,
         };
         let is_modest = bytes <= read.max(SMALL_BYTES) || matches!(kind, Kind::TupleElement(..));
         let is_folded = stored.known == Known::Ahead && !kind.is_tuple() && is_modest;
-        if is_folded { Nature { is_folded, ..stored } } else { nature }
+        if is_folded { CostInfo { is_folded, ..stored } } else { cost_info }
     }
 
-    fn known(&self, kind: &Kind, ty: &Type, args: &[Nature]) -> Known {
+    fn known(&self, kind: &Kind, ty: &Type, args: &[CostInfo]) -> Known {
         let is_fixed = |sizes: &[Size]| sizes.iter().all(|size| size.symbols().is_empty());
         let latest = args.iter().map(|arg| arg.known).max().unwrap_or(Known::Always);
         let is_pure = || match kind {
@@ -156,8 +156,8 @@ impl Survey {
     }
 }
 
-impl Nature {
-    /// What a product does to read the tensor.
+impl CostInfo {
+    /// What a matmul does to read the tensor.
     fn as_operand(&self) -> Work {
         let windows = Work { bytes: if self.overlaps { self.bytes } else { 0.0 }, ..Work::default() };
         windows
@@ -170,7 +170,7 @@ impl Nature {
 }
 
 /// How much faster a matmul of these operands is than one in `f32`, which has no tensor cores.
-fn matmul_speedup(a: &Nature, b: &Nature, costs: Costs<'_>) -> f64 {
+fn matmul_speedup(a: &CostInfo, b: &CostInfo, costs: Costs<'_>) -> f64 {
     let operands = match () {
         _ if a.is_double => DType::F64,
         _ if a.is_half && b.is_half => DType::F16,
@@ -180,7 +180,7 @@ fn matmul_speedup(a: &Nature, b: &Nature, costs: Costs<'_>) -> f64 {
 }
 
 /// The seconds that a node adds to a run, its arguments aside.
-pub fn price(kind: &Kind, own: &Nature, args: &[Nature], costs: Costs<'_>) -> f64 {
+pub fn price(kind: &Kind, own: &CostInfo, args: &[CostInfo], costs: Costs<'_>) -> f64 {
     let traffic = |bytes: f64| costs.seconds(Work { bytes, ..Work::default() });
     // A conversion to or from `f64` is as slow as its arithmetic.
     let is_double = own.is_double || args.iter().any(|arg| arg.is_double);

@@ -8,7 +8,7 @@ mod build;
 use std::collections::HashSet;
 use std::ops::Deref;
 
-use super::nature::{Nature, Survey, price};
+use super::cost_analysis::{CostAnalysis, CostInfo, price};
 use super::regrouping::Regrouping;
 use super::rule::Rule;
 use super::{Rewrites, note};
@@ -30,11 +30,11 @@ pub struct Proposal {
 }
 
 /// A graph, and the nodes of the forms that have been proposed for parts of it.
-pub struct Draft<'a> {
+pub struct Rewriter<'a> {
     pub core: Core,
     pub costs: Costs<'a>,
     pub regrouping: Regrouping,
-    pub survey: Survey,
+    pub cost_analysis: CostAnalysis,
     /// The nodes that the results depend on, in order.
     pub written: Vec<NodeId>,
     pub proposals: Vec<Proposal>,
@@ -42,7 +42,7 @@ pub struct Draft<'a> {
     pub awaits_derivatives: bool,
     /// The nodes that proposals are for.
     contested: HashSet<NodeId>,
-    natures: Vec<Nature>,
+    cost_infos: Vec<CostInfo>,
     /// The uses of the written nodes.
     users: Users,
     /// Each copied node, with each function that the graph applies to it.
@@ -54,40 +54,40 @@ pub struct Draft<'a> {
     origin: OriginId,
 }
 
-impl<'a> Draft<'a> {
+impl<'a> Rewriter<'a> {
     /// Copies `core`, making the replacements that `rules` call for on the way, and gathers their proposals.
-    pub fn new(core: &Core, costs: Costs<'a>, rules: &[&Rule], rewrites: &mut Rewrites) -> Result<Draft<'a>> {
-        let mut draft = Draft {
+    pub fn new(core: &Core, costs: Costs<'a>, rules: &[&Rule], rewrites: &mut Rewrites) -> Result<Rewriter<'a>> {
+        let mut rewriter = Rewriter {
             core: core.emptied(),
             costs,
             regrouping: Regrouping::of(costs.options),
-            survey: Survey::new(&core.interface, costs),
+            cost_analysis: CostAnalysis::new(&core.interface, costs),
             written: Vec::new(),
             proposals: Vec::new(),
             awaits_derivatives: core.has_derivatives(),
             contested: HashSet::new(),
-            natures: Vec::new(),
+            cost_infos: Vec::new(),
             users: Users::default(),
             applied: HashSet::new(),
             limit: 0,
             rule: "",
             origin: OriginId::new(0),
         };
-        draft.copy(core, rules, rewrites)?;
-        draft.written = draft.core.live().collect();
-        draft.users = draft.core.users();
-        draft.limit = 2 * draft.core.nodes().len() + EXTRA_NODES;
+        rewriter.copy(core, rules, rewrites)?;
+        rewriter.written = rewriter.core.live().collect();
+        rewriter.users = rewriter.core.users();
+        rewriter.limit = 2 * rewriter.core.nodes().len() + EXTRA_NODES;
         let proposers: Vec<_> = rules.iter().filter_map(|rule| Some((rule.name, rule.proposer()?))).collect();
-        for node in draft.written.clone().into_iter().rev() {
+        for node in rewriter.written.clone().into_iter().rev() {
             for &(name, propose) in &proposers {
-                if draft.has_room() {
-                    draft.rule = name;
-                    draft.origin = draft[node].origin;
-                    propose(&mut draft, node);
+                if rewriter.has_room() {
+                    rewriter.rule = name;
+                    rewriter.origin = rewriter[node].origin;
+                    propose(&mut rewriter, node);
                 }
             }
         }
-        Ok(draft)
+        Ok(rewriter)
     }
 
     fn copy(&mut self, core: &Core, rules: &[&Rule], rewrites: &mut Rewrites) -> Result<()> {
@@ -103,7 +103,7 @@ impl<'a> Draft<'a> {
             let Node { kind, args, origin, .. } = &core[id];
             let args: Vec<_> = args.iter().map(|arg| moved[arg.index()]).collect();
             let mut node = self.core.add(kind.clone(), &args, *origin)?;
-            self.survey_new_nodes();
+            self.analyse_new_nodes();
             self.origin = *origin;
             for &(name, replace) in &replacers {
                 if let Some(new) = replace(self, node).filter(|&new| new != node && self[new].ty == self[node].ty) {
@@ -118,10 +118,10 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
-    fn survey_new_nodes(&mut self) {
-        for node in &self.core.nodes()[self.natures.len()..] {
-            let args: Vec<_> = node.args.iter().map(|arg| self.natures[arg.index()]).collect();
-            self.natures.push(self.survey.nature(&node.kind, &node.ty, &args));
+    fn analyse_new_nodes(&mut self) {
+        for node in &self.core.nodes()[self.cost_infos.len()..] {
+            let args: Vec<_> = node.args.iter().map(|arg| self.cost_infos[arg.index()]).collect();
+            self.cost_infos.push(self.cost_analysis.cost_info(&node.kind, &node.ty, &args));
         }
     }
 
@@ -150,14 +150,14 @@ impl<'a> Draft<'a> {
         self.users.only(node)
     }
 
-    pub fn nature(&self, node: NodeId) -> Nature {
-        self.natures[node.index()]
+    pub fn cost_info(&self, node: NodeId) -> CostInfo {
+        self.cost_infos[node.index()]
     }
 
     /// The seconds that `node` adds to a run.
     pub fn price(&self, node: NodeId) -> f64 {
-        let args: Vec<_> = self[node].args.iter().map(|&arg| self.nature(arg)).collect();
-        price(&self[node].kind, &self.nature(node), &args, self.costs)
+        let args: Vec<_> = self[node].args.iter().map(|&arg| self.cost_info(arg)).collect();
+        price(&self[node].kind, &self.cost_info(node), &args, self.costs)
     }
 
     /// The written nodes that use `node`.
@@ -180,7 +180,7 @@ impl<'a> Draft<'a> {
     }
 }
 
-impl Deref for Draft<'_> {
+impl Deref for Rewriter<'_> {
     type Target = Core;
 
     fn deref(&self) -> &Core {
@@ -215,8 +215,8 @@ mod tests {
         let options = Options { reassociate, ..Options::default() };
         let costs = Costs { target: &Target::typical(90).unwrap(), sizes: &Sizes::new(), options: &options };
         let rules = Vec::from_iter(crate::rewrite::rules::all());
-        let draft = Draft::new(&g.core().unwrap(), costs, &rules, &mut Rewrites::new()).unwrap();
-        [draft.written.len(), draft.core.nodes().len() - draft.written.len()]
+        let rewriter = Rewriter::new(&g.core().unwrap(), costs, &rules, &mut Rewrites::new()).unwrap();
+        [rewriter.written.len(), rewriter.core.nodes().len() - rewriter.written.len()]
     }
 
     #[test]
