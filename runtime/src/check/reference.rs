@@ -43,13 +43,12 @@ impl Reference {
 
     /// The verdict on each of `got`.
     pub fn judge(&self, got: &[Array]) -> Vec<Verdict> {
-        self.judge_beside(got, &self.own)
+        (0..self.own.len()).map(|at| Verdict::of(&got[at], &self.own[at], &self.wide[at], self.before(at))).collect()
     }
 
-    /// As [`Reference::judge`], with `own` for the results at the graph's own precision.
-    pub fn judge_beside(&self, got: &[Array], own: &[Array]) -> Vec<Verdict> {
-        let variables = self.core.updates.iter().map(|(id, _)| Some(&self.sources[id.index()]));
-        let before = self.core.outputs.iter().map(|_| None).chain(variables);
-        before.enumerate().map(|(at, before)| Verdict::of(&got[at], &own[at], &self.wide[at], before)).collect()
+    /// If the result at this position is an update, the variable's value before it.
+    pub fn before(&self, at: usize) -> Option<&Array> {
+        let (variable, _) = self.core.updates[at.checked_sub(self.core.outputs.len())?];
+        Some(&self.sources[variable.index()])
     }
 }

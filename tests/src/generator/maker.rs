@@ -5,6 +5,7 @@ use std::cell::{Cell, RefCell};
 use symfuse::prelude::*;
 use symfuse::{Operand, Shape, Size};
 
+use crate::generator::magnitudes;
 use crate::generator::recipe::Tape;
 use crate::generator::steps::{self, Family};
 
@@ -24,12 +25,16 @@ pub struct Maker<'g> {
     /// A graph has few families of steps and few extents, so that like things meet.
     families: Vec<Family>,
     extents: Vec<Dim<'g>>,
+    /// An extent with a large hint, whose square about fits the budget.
+    large: Dim<'g>,
     sizes: Sizes,
     budget: usize,
     options: Options,
     tuning: u64,
     /// Whether the data holds infinities, NaNs and zeros.
     awkward: bool,
+    /// Whether each float tensor has a magnitude and an offset of its own. Otherwise all are standard normal.
+    scaled: bool,
     /// The results so far, and whether each is used.
     pool: RefCell<Vec<(Tensor<'g>, bool)>>,
     /// The float sources.
@@ -49,11 +54,13 @@ impl<'g> Maker<'g> {
             integer: I32,
             families: Vec::new(),
             extents: Vec::new(),
+            large: g.dim(1),
             sizes: Sizes::new(),
             budget: 0,
             options: Options::default(),
             tuning: 0,
             awkward: false,
+            scaled: false,
             pool: RefCell::default(),
             sources: RefCell::default(),
             names: Cell::new(0),
@@ -64,6 +71,8 @@ impl<'g> Maker<'g> {
         m.budget = elements >> m.pick([9, 9, 8, 8, 7, 7, 6, 6, 5, 5, 5, 4, 4, 3, 2, 0]);
         m.families = (0..4).map(|_| m.pick(steps::FAMILIES)).collect();
         (0..4).for_each(|at| m.add_extent(at));
+        m.large = g.size("large").hint(m.pick([4096, 1 << 14]));
+        m.sizes.insert("large".into(), m.pick(MIDDLING).min(m.budget.isqrt().max(8)) as u64);
         m.choose_options();
 
         let mut shape = Vec::new();
@@ -98,6 +107,9 @@ impl<'g> Maker<'g> {
 
     fn choose_options(&mut self) {
         self.awkward = self.one_in(14);
+        self.scaled = !self.awkward && self.below(3) > 0;
+        // It may overflow and cancel as it likes, which it has little occasion to near 1.
+        self.options.reassociate = !self.scaled && self.flag();
         self.tuning = if self.one_in(4) { 1 + self.below(1000) as u64 } else { 0 };
         self.options.strict = self.one_in(12) | self.awkward;
         self.options.rewrite = !self.one_in(12);
@@ -236,6 +248,11 @@ impl<'g> Maker<'g> {
         if fitting.is_empty() { self.g.dim(most.clamp(1, 2)) } else { self.pick(fitting) }
     }
 
+    /// An extent that is hinted to be in the thousands, so that the compiler looks for cheaper forms.
+    pub fn large(&self) -> Dim<'g> {
+        self.large
+    }
+
     /// An extent that can multiply so many elements.
     pub fn extent_beside(&self, elements: usize) -> Dim<'g> {
         self.extent(self.budget / elements.max(1))
@@ -284,8 +301,12 @@ impl<'g> Maker<'g> {
         self.ranged(self.g.variable(self.name("v"), dtype, shape))
     }
 
+    /// Says how a source's elements are drawn.
     fn ranged(&self, source: Tensor<'g>) -> Tensor<'g> {
         let dtype = source.dtype();
+        if dtype.is_float() && self.scaled {
+            return source.init(magnitudes::distribution(self, dtype));
+        }
         if !dtype.is_integer() {
             return source;
         }

@@ -1,5 +1,6 @@
 //! Seeded random graphs, which `fuzz` runs and `codegen` compiles.
 
+mod magnitudes;
 mod maker;
 mod recipe;
 mod steps;

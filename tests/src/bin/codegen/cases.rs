@@ -34,6 +34,8 @@ struct Settings {
     sizes: Sizes,
     pinned: Sizes,
     strict: bool,
+    #[serde(default)]
+    reassociate: bool,
     rewrite: bool,
     fuse: bool,
     deterministic: bool,
@@ -96,8 +98,9 @@ fn random(seed: u64, dump: &Path, earlier: Option<&Path>) -> Result<Built> {
         }
         None => {
             let made = Recipe::new(seed, 1 << 17).make(|_| ())?;
-            let Options { pinned, strict, rewrite, fuse, deterministic, .. } = made.options;
-            let settings = Settings { sizes: made.feed.sizes()?, pinned, strict, rewrite, fuse, deterministic };
+            let Options { pinned, strict, reassociate, rewrite, fuse, deterministic, .. } = made.options;
+            let settings =
+                Settings { sizes: made.feed.sizes()?, pinned, strict, reassociate, rewrite, fuse, deterministic };
             (made.graph.to_ron()?, serde_json::to_string(&settings)?)
         }
     };
@@ -108,6 +111,7 @@ fn random(seed: u64, dump: &Path, earlier: Option<&Path>) -> Result<Built> {
     let mut options = Options::default();
     options.pinned = settings.pinned;
     options.strict = settings.strict;
+    options.reassociate = settings.reassociate;
     options.rewrite = settings.rewrite;
     options.fuse = settings.fuse;
     options.deterministic = settings.deterministic;

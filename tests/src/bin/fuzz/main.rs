@@ -2,7 +2,7 @@
 
 mod cards;
 mod coverage;
-mod noise;
+mod rounding;
 mod shrink;
 mod trial;
 
@@ -21,7 +21,7 @@ use symfuse::Device;
 
 use crate::coverage::Coverage;
 use crate::shrink::{describe, shrink};
-use crate::trial::{Outcome, Subject, guarded};
+use crate::trial::{Outcome, Stages, Subject, guarded};
 use symfuse_tests::generator::Recipe;
 
 /// Compare random graphs on a device with the reference
@@ -57,6 +57,9 @@ struct Arguments {
     /// With `cpu`, a further identity for the rewriter, such as "(abs ?x)" "?x", to see whether it is caught
     #[arg(long, num_args = 2, value_names = ["FROM", "TO"])]
     identity: Vec<String>,
+    /// Regroup freely in every graph, as `Options::reassociate` does, to see whether that is caught
+    #[arg(long)]
+    reassociate: bool,
     /// Report each batch, how often everything was reached, and the steps that were dropped
     #[arg(long)]
     verbose: bool,
@@ -74,8 +77,8 @@ impl Tally {
     fn count(&mut self, outcome: &Outcome) {
         let words = match outcome {
             Outcome::Agrees => "agree",
-            Outcome::AgreesUncounted => "agree but are empty or not finite",
-            Outcome::IllConditioned => "are too ill-conditioned to judge",
+            Outcome::AgreesUncounted => "are right but show little",
+            Outcome::WithinRounding => "differ by rounding",
             Outcome::Faults => "fail on cpu",
             Outcome::Wrong(_) => WRONG,
         };
@@ -93,10 +96,11 @@ fn main() -> Result<ExitCode> {
         unsafe { env::set_var("CXXFLAGS", "-O0") };
     }
     let (arguments, start) = (Arguments::parse(), Instant::now());
-    let subject = match arguments.device.target() {
-        Some(_) => Subject::Device(arguments.device.clone()),
-        None => Subject::Rewriter(arguments.identity.clone().try_into().ok()),
+    let stages = match arguments.device.target() {
+        Some(_) => Stages::Device(arguments.device.clone()),
+        None => Stages::Rewriter(arguments.identity.clone().try_into().ok()),
     };
+    let subject = Subject { stages, reassociates: arguments.reassociate };
     // No kernel of a random graph is ever wanted again.
     let cache = tempfile::tempdir()?;
     symfuse::cache::set_directory(cache.path());

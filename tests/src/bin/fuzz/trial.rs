@@ -4,16 +4,15 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
-use symfuse::{Array, Device, Error, KernelSource, Options, Program, Reference, Target};
+use symfuse::{Array, Device, Error, KernelSource, Options, Program, Reference, Target, Verdict};
 use symfuse_compiler::cost::Costs;
 use symfuse_compiler::differentiate::differentiate;
-use symfuse_compiler::ir::{Core, Kind};
+use symfuse_compiler::ir::Core;
 use symfuse_compiler::rewrite::{Rewrites, hoist_products, rewrite, rewrite_by};
-use symfuse_compiler::scalar::Func;
 
 use crate::cards;
 use crate::coverage::Coverage;
-use crate::noise::is_within_noise;
+use crate::rounding::{self, Licence};
 use symfuse_tests::generator::{Made, Recipe, mix};
 
 /// What came of a graph.
@@ -21,10 +20,10 @@ use symfuse_tests::generator::{Made, Recipe, mix};
 pub enum Outcome {
     /// Its results are finite and right.
     Agrees,
-    /// Its results are right, but some are not finite or all are empty.
+    /// Its results are right, but some are not finite, or none has a digit that is known.
     AgreesUncounted,
-    /// It differs, but so does `cpu` if it rounds otherwise.
-    IllConditioned,
+    /// It differs, but so does the written formula if it rounds otherwise.
+    WithinRounding,
     /// Its data makes it fail on `cpu`.
     Faults,
     /// It shows a fault in symfuse.
@@ -32,7 +31,13 @@ pub enum Outcome {
 }
 
 /// What is put to the test.
-pub enum Subject {
+pub struct Subject {
+    pub stages: Stages,
+    /// Whether every graph is compiled with `Options::reassociate`, and judged as if it had not been.
+    pub reassociates: bool,
+}
+
+pub enum Stages {
     /// The whole compiler, and a device that runs its plans.
     Device(Device),
     /// The rewriter alone, with any further identity. What it makes of a graph is evaluated by the reference.
@@ -44,6 +49,9 @@ pub enum Subject {
 struct Trial {
     made: Made,
     reference: Reference,
+    /// The same with the checks that the graph makes, if it makes any.
+    checked: Option<Reference>,
+    licence: Licence,
     compiled: Compiled,
     rules: Vec<&'static str>,
     kernels: Vec<Arc<KernelSource>>,
@@ -84,7 +92,7 @@ impl Subject {
     }
 
     fn device(&self) -> Option<&Device> {
-        if let Subject::Device(device) = self { Some(device) } else { None }
+        if let Stages::Device(device) = &self.stages { Some(device) } else { None }
     }
 }
 
@@ -96,14 +104,6 @@ pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 fn is_finite(results: &[Array]) -> bool {
     let mut floats = results.iter().filter(|array| array.dtype().is_float()).flat_map(Array::scalars);
     floats.all(|scalar| scalar.number().to_f64().is_finite())
-}
-
-/// `core` with its products among its results, since they are what overflows. A mask's infinities are only added.
-fn with_products(core: &Core) -> Core {
-    let products = core.live().filter(|&id| matches!(core[id].kind, Kind::Map(Func::Mul) | Kind::Matmul));
-    let mut watched = core.clone();
-    watched.outputs.extend(products.map(|id| (id.to_string(), id)));
-    watched
 }
 
 /// `core` as the compiler rewrites it, and the rules that it used.
@@ -126,21 +126,23 @@ impl Trial {
         let outputs = core.outputs.len();
         core.outputs.retain(|(output, _)| output.name().is_some());
         let checks = (core.outputs.len() < outputs).then(|| Reference::new(&made.feed, &made.graph.core()?));
-        let reference = match checks.transpose().and_then(|_| Reference::new(&made.feed, &core)) {
+        let references = checks.transpose().and_then(|checked| Ok((checked, Reference::new(&made.feed, &core)?)));
+        let (checked, reference) = match references {
             Err(Error::Fault(_)) => return Ok(None),
             other => other?,
         };
-        let meets_nan = reference.evaluate(&reference.core.with_nan_checks()?).is_err();
-        made.options.strict |= meets_nan || !is_finite(&reference.evaluate(&with_products(&reference.core))?);
-        let (compiled, rules, kernels) = match subject {
-            Subject::Rewriter(identity) => {
-                if identity.is_none() {
+        let Options { strict, reassociate, .. } = made.options;
+        let licence = Licence { strict, reassociate: reassociate && !strict, differentiates: core.has_derivatives() };
+        made.options.reassociate |= subject.reassociates;
+        let (compiled, rules, kernels) = match &subject.stages {
+            Stages::Rewriter(identity) => {
+                if identity.is_none() && !subject.reassociates {
                     cards::plan_for_one(&made, &sizes, recipe.seed)?;
                 }
                 let (core, rules) = rewritten(&core, &made.options, identity)?;
                 (Compiled::Rewritten(Box::new(core)), rules, Vec::new())
             }
-            Subject::Device(device) => {
+            Stages::Device(device) => {
                 let (program, mut groups) = (device.compile_with(&made.graph, &made.options)?, 0..);
                 let pick = |count: usize| match (made.tuning, groups.next()) {
                     (tuning @ 1.., Some(group)) => mix(tuning, group) as usize % count.max(1),
@@ -151,22 +153,29 @@ impl Trial {
                 (Compiled::Program(Box::new(program)), rules, kernels)
             }
         };
-        Ok(Some(Trial { made, reference, compiled, rules, kernels }))
+        Ok(Some(Trial { made, reference, checked, licence, compiled, rules, kernels }))
     }
 
     fn run(mut self, coverage: &mut Coverage) -> Result<Outcome> {
         let got = match &mut self.compiled {
-            Compiled::Program(program) => self.reference.run(&self.made.feed, program)?,
-            Compiled::Rewritten(core) => self.reference.evaluate(core)?,
+            Compiled::Program(program) => self.reference.run(&self.made.feed, program),
+            Compiled::Rewritten(core) => self.reference.evaluate(core),
+        };
+        let got = match got {
+            Err(Error::Fault(_))
+                if rounding::can_fault(self.checked.as_ref().unwrap_or(&self.reference), self.licence)? =>
+            {
+                return Ok(Outcome::WithinRounding);
+            }
+            other => other?,
         };
         let verdicts = self.reference.judge(&got);
-        if let Some((at, wrong)) = verdicts.iter().enumerate().find(|(_, verdict)| !verdict.is_right()) {
-            return Ok(match is_within_noise(&self.reference, &got)? {
-                true => Outcome::IllConditioned,
-                false => Outcome::Wrong(format!("result {at} is {wrong}")),
-            });
+        if !verdicts.iter().all(Verdict::is_right) {
+            let problem = rounding::unexplained(&self.reference, self.licence, &got)?;
+            return Ok(problem.map_or(Outcome::WithinRounding, Outcome::Wrong));
         }
-        if !is_finite(&got) || got.iter().all(Array::is_empty) {
+        let shows_nothing = |(result, verdict): (&Array, &Verdict)| result.is_empty() || verdict.allowed >= 1.0;
+        if !is_finite(&got) || got.iter().zip(&verdicts).all(shows_nothing) {
             return Ok(Outcome::AgreesUncounted);
         }
         coverage.add(&self.made.graph.core()?, &self.rules, &self.kernels);

@@ -62,7 +62,7 @@ pub const GATHERS: Family = &[
         let (between, outside) = (m.pick([Between::Linear, Between::Left]), m.pick([Outside::Edge, Outside::Zero]));
         // A texture's coarse weights can be judged only over many elements.
         if at.dtype() == F32 && m.elements(at) > 200 && m.is_outermost() && m.flag() {
-            let points = [(); 2].map(|()| m.source(F32, &at.shape()));
+            let points = [(); 2].map(|()| m.source(F32, &at.shape()).sin() * 2.0);
             m.output(table.interpolate_by_texture(points, [(-1.0, 1.5), (-2.0, 2.0)], outside));
         }
         table.interpolate_with([at, m.beside(at)], [(-1.0, 1.5), (-2.0, 2.0)], between, outside)

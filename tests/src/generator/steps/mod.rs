@@ -6,6 +6,7 @@ mod networks;
 mod products;
 mod reductions;
 mod regions;
+mod regroupings;
 mod views;
 
 pub use elementwise::UNARY;
@@ -36,6 +37,8 @@ pub const FAMILIES: &[Family] = &[
     reductions::NAIVE_FORMS,
     products::PRODUCTS,
     products::PRODUCTS,
+    regroupings::REGROUPINGS,
+    regroupings::REGROUPINGS,
     products::ATTENTION,
     products::SYSTEMS,
     indexing::GATHERS,
