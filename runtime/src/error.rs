@@ -62,7 +62,7 @@ impl Error {
         let known = Vec::from_iter(known);
         let help = suggest(name, known.iter().copied()).unwrap_or_else(|| match known.len() {
             0 => "there are none".into(),
-            ..=SHOWN => format!("there are {known:?}"),
+            1..=SHOWN => format!("there are {known:?}"),
             count => format!("there are {:?} and {} more", &known[..SHOWN], count - SHOWN),
         });
         Error::refused(format!("there is no {what} named {name:?}"), help)

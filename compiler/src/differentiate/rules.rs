@@ -8,7 +8,7 @@ use super::value::Value;
 use super::{copy, linalg, loops, scalar, view};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::ir::{Casts, Element, Kind, Mark, MaskedRow, NodeId, Pick, Pullback, Softmax, Type, View, attention_types};
+use crate::ir::{Casts, Element, Kind, Mark, NodeId, Pick, Pullback, Softmax, Type, View, attention_types};
 use crate::scalar::{Func, Reducer};
 use crate::size::{Shape, Size, Var};
 

@@ -1,6 +1,6 @@
 //! What a graph must be like after each pass. [`Core::add`] has already checked the type of every node.
 
-use super::{Core, Kind, Type};
+use super::{Core, Kind, Output, Type};
 
 impl Core {
     /// Checks that this graph is ready to be fused, and that it can stand in for `before`. The error says what is wrong.
@@ -27,10 +27,10 @@ impl Core {
         Ok(())
     }
 
-    /// The name and the type of each output, and then of each updated variable.
-    fn signature(&self) -> Vec<(&str, &Type)> {
-        let outputs = self.outputs.iter().map(|(name, _)| name);
-        let names = outputs.chain(self.updates.iter().map(|(variable, _)| &self.interface[*variable].name));
-        names.map(String::as_str).zip(self.results().map(|node| &self[node].ty)).collect()
+    /// What each output is for and its type, and then the same of each updated variable.
+    fn signature(&self) -> Vec<(Output, &Type)> {
+        let outputs = self.outputs.iter().map(|(output, _)| output.clone());
+        let updates = self.updates.iter().map(|(variable, _)| Output::Named(self.interface[*variable].name.clone()));
+        outputs.chain(updates).zip(self.results().map(|node| &self[node].ty)).collect()
     }
 }

@@ -7,7 +7,7 @@
 use super::Graph;
 use crate::cost::Costs;
 use crate::error::Result;
-use crate::ir::{Core, Kind, NodeId, Output, OriginId, Role, Source, SourceId, View};
+use crate::ir::{Core, Kind, NodeId, OriginId, Output, Role, Source, SourceId, View};
 use crate::patterns::MatrixLayout;
 use crate::rewrite::cost_analysis::{CostAnalysis, CostInfo, Known};
 use crate::scalar::Func;

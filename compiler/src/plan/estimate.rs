@@ -26,7 +26,7 @@ pub fn estimate(flow: &Dataflow<'_>, job: JobId, costs: Costs<'_>) -> Estimate {
     let task = flow.jobs[job].task;
     let flops = task.map_or(0.0, |task| costs.count(&task.flops) / 2.0);
     let uses_tensor_cores = task.is_some_and(|task| match &task.call {
-        Call::Library(routine) => routine.multiplies_halves(),
+        Call::Library(routine) => routine.matmul_dtype().is_some_and(DType::is_half),
         Call::Kernel { kernel, .. } => kernel.skeleton.uses_tensor_cores(),
         _ => false,
     });

@@ -4,7 +4,6 @@ use std::sync::{Arc, Mutex};
 
 use symfuse_compiler::program::{Planner, Streams};
 use symfuse_compiler::schedule::Choices;
-use symfuse_compiler::schedule::Choices;
 
 use super::prepared::{Addresses, Prepared};
 use super::runner::upload_constants;
@@ -33,8 +32,8 @@ impl Folded {
         if let Some(prepared) = &*prepared {
             return Ok(prepared.clone());
         }
-        let executable = folding.plan(&Sizes::new(), &Choices::new(), Streams::Any)?;
-        Ok(prepared.insert(Arc::new(Prepared::new(self.context, executable, &Sizes::new())?)).clone())
+        let made = fallback::prepare(self.context, folding, &Sizes::new(), &Choices::new(), Streams::Any)?;
+        Ok(prepared.insert(Arc::new(made)).clone())
     }
 
     /// Appends the addresses of the values, which are computed if the weights of `program` are new.

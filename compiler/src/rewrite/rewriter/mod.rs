@@ -206,7 +206,7 @@ mod tests {
         let mut cotangent = states[uses];
         let mut gradient = w;
         for at in (0..uses).rev() {
-            cotangent = cotangent * ((1.0 - states[at + 1]) * (states[at + 1] + 1.0));
+            cotangent *= (1.0 - states[at + 1]) * (states[at + 1] + 1.0);
             gradient += states[at].t().matmul(cotangent);
             cotangent = cotangent.matmul(w.t());
         }

@@ -12,7 +12,8 @@ use crate::ir::{Core, Kind, NodeId, Type, View};
 use crate::lower::Place;
 use crate::patterns::{MatrixLayout, matrix_index};
 use crate::schedule::{
-    Assumptions, Builder, COLUMN, Call, Epilogue, INNER, Job, Matmul, PART, Precomputed, ROW, Routine, Strided, Task, map,
+    Assumptions, Builder, COLUMN, Call, Epilogue, INNER, Job, Matmul, PART, Precomputed, ROW, Routine, Strided, Task,
+    map,
 };
 use crate::size::{Size, Var};
 
@@ -92,11 +93,20 @@ pub fn build(builder: Builder<'_>, problem: &MatmulProblem) -> Vec<Task> {
         let (place, whole) = &reads[at];
         whole.shape.elements() == ty.shape.elements() && reads.iter().filter(|(other, _)| other == place).count() == 1
     };
-    let MatmulExtents { batch, m, n, .. } = &problem.extents;
+    let MatmulExtents { batch, m, n, k } = &problem.extents;
     let tf32 = job.costs.allows_tf32() && ty.dtype == DType::F32;
     let [a, b] = operands;
-    let call =
-        Matmul { dtype: ty.dtype, batch: batch.clone(), m: m.clone(), n: n.clone(), k: k.clone(), a, b, epilogue, tf32 };
+    let call = Matmul {
+        dtype: ty.dtype,
+        batch: batch.clone(),
+        m: m.clone(),
+        n: n.clone(),
+        k: k.clone(),
+        a,
+        b,
+        epilogue,
+        tf32,
+    };
     tasks.push(Task {
         call: Call::Library(Box::new(Routine::Matmul(call))),
         in_place: epilogue.residual.filter(is_spare).map(|at| (at, 0)).into_iter().collect(),
