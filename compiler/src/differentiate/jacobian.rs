@@ -45,7 +45,7 @@ fn for_each<'b>(leaf: Value<'b>, values: Value<'b>, result: Value<'b>) -> Result
             Kind::TupleElement(..) if args[0].args().iter().any(is_stacked) => in_turn(node, &stacks, count)?,
             kind if kind.is_tuple() || !args.iter().any(is_stacked) => continue,
             // The seeds are just more rows.
-            Kind::Matmul if node.shape().len() == 2 && !is_stacked(&args[1]) => {
+            Kind::Matmul(_) if node.shape().len() == 2 && !is_stacked(&args[1]) => {
                 let rows = [count * &node.shape()[0], args[0].shape()[1].clone()].into_iter().collect();
                 stacks[&args[0].id].reshape(rows).dot(args[1]).reshape(node.shape().stacked(count))
             }
@@ -62,7 +62,7 @@ fn for_each<'b>(leaf: Value<'b>, values: Value<'b>, result: Value<'b>) -> Result
     Ok(stacks.get(&result.id).copied().unwrap_or_else(|| repeated(result)))
 }
 
-/// The stack for `node`, from a loop over the seeds. The parts of one node get the same loop.
+/// The stack for `node`, from a loop over the seeds. The elements of one tuple get the same loop.
 fn in_turn<'b>(node: Value<'b>, stacks: &HashMap<NodeId, Value<'b>>, count: &Size) -> Result<Value<'b>> {
     let (b, inner) = (node.b, node.b.body());
     let whole = if let Kind::TupleElement(..) = node.kind() { node.args()[0] } else { node };
@@ -73,13 +73,13 @@ fn in_turn<'b>(node: Value<'b>, stacks: &HashMap<NodeId, Value<'b>>, count: &Siz
     sources.sort_by_key(|(at, _)| *at);
     let copy = inner.node(whole.kind(), &Vec::from_iter(sources.into_iter().map(|(_, source)| source)));
 
-    let part = |other: &Node| match &other.kind {
-        Kind::TupleElement(at, ty) if other.args[0] == whole.id => Some((*at, ty.clone())),
+    let position_of = |other: &Node| match other.kind {
+        Kind::TupleElement(position, _) if other.args[0] == whole.id => Some(position),
         _ => None,
     };
-    let parts: Vec<(usize, Type)> = b.core().nodes().iter().filter_map(part).collect();
-    let position = parts.iter().position(|(at, ty)| node.kind() == Kind::TupleElement(*at, ty.clone()));
-    let outputs: Vec<_> = parts.into_iter().map(|(at, ty)| copy.part(at, ty)).collect();
+    let used: Vec<usize> = b.core().nodes().iter().filter_map(position_of).collect();
+    let position = used.iter().position(|&used| position_of(&b.core()[node.id]) == Some(used));
+    let outputs: Vec<_> = used.into_iter().map(|position| copy.element(position)).collect();
     let body = inner.region(if outputs.is_empty() { std::slice::from_ref(&copy) } else { &outputs })?;
 
     let sliced = args.iter().filter(|arg| stacks.contains_key(&arg.id)).count();

@@ -15,7 +15,7 @@ pub fn solve<'b>(sweep: &mut Sweep<'b>, triangle: Triangle, [a, right, x]: [Valu
 /// `whole` factors `a`. Pivots are constant wherever there is a derivative, so only the factors pass anything back.
 pub fn factor<'b>(sweep: &mut Sweep<'b>, kind: Factor, [a, whole]: [Value<'b>; 2], given: &Cotangents<'b>) {
     let Some(g) = given.get(&0).map(|g| g.value.transposed()) else { return };
-    let part = |at: usize| whole.part(at, kind.element_types(&a.ty()).swap_remove(at));
+    let part = |at: usize| whole.element(at);
     let factors = part(0).transposed();
     sweep.send(a, || match kind {
         Factor::Cholesky => Cotangent::holey(cholesky(factors, g).transposed()),

@@ -8,7 +8,7 @@ use super::value::Value;
 use super::{copy, linalg, loops, scalar, view};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::ir::{Casts, Element, Kind, Mark, NodeId, Pick, Pullback, Softmax, Type, View, attention_types};
+use crate::ir::{Casts, Element, Kind, Mark, NodeId, Pick, Pullback, Softmax, Type, View};
 use crate::scalar::{Func, Reducer};
 use crate::size::{Shape, Size, Var};
 
@@ -34,7 +34,7 @@ pub fn pull<'b>(sweep: &mut Sweep<'b>, y: Value<'b>, cotangents: &Cotangents<'b>
         }
         Kind::View(view) => sweep.send(x, || view::transpose(&view, &x.shape(), g)),
         Kind::Reduce(reducer, axes) => sweep.send(x, || reduce(reducer, &axes, x, y, g)),
-        Kind::Matmul => matmul(sweep, y, [x, args[1]], g),
+        Kind::Matmul(_) => matmul(sweep, y, [x, args[1]], g),
         Kind::Gather(picks) => sweep.send(x, || gather(picks, x, args[1..].to_vec(), g.value)),
         Kind::Concat(axis) => {
             let mut start = Size::ZERO;
@@ -46,8 +46,7 @@ pub fn pull<'b>(sweep: &mut Sweep<'b>, y: Value<'b>, cotangents: &Cotangents<'b>
         Kind::Scatter(reducer, picks) => scatter(sweep, reducer, picks, y, g),
         Kind::Scan(reducer, axis) => sweep.send(x, || cumulate(reducer, axis, x, y, g)),
         Kind::Sort(sort) => {
-            let [_, positions] = sort.element_types(&x.ty());
-            sweep.send(x, || gather(along(sort.axis, x), x, vec![y.part(1, positions)], g.value));
+            sweep.send(x, || gather(along(sort.axis, x), x, vec![y.element(1)], g.value));
         }
         Kind::Attention(_) => attention(sweep, y, [x, args[1]], cotangents),
         Kind::Factor(kind) => linalg::factor(sweep, kind, [x, y], cotangents),
@@ -134,11 +133,10 @@ fn widened_from(mut x: Value<'_>) -> Option<DType> {
 }
 
 fn attention<'b>(sweep: &mut Sweep<'b>, whole: Value<'b>, [logits, values]: [Value<'b>; 2], given: &Cotangents<'b>) {
-    let [mixed, row_max, log_sum] = attention_types(&logits.ty(), &values.ty());
-    let mixed = whole.part(0, mixed);
+    let mixed = whole.element(0);
     // Only the sum of the two statistics matters, so the maximum counts as a constant.
-    let row_max = whole.part(1, row_max);
-    let log_sum = whole.part(2, log_sum);
+    let row_max = whole.element(1);
+    let log_sum = whole.element(2);
     if values.dtype().is_half() {
         sweep.half_scores.extend(matmuls_behind(logits));
     }
@@ -161,7 +159,7 @@ fn matmuls_behind(logits: Value<'_>) -> Vec<NodeId> {
     for _ in 0..MAX_SCORE_NODES {
         let Some(value) = pending.pop_front() else { break };
         match value.kind() {
-            Kind::Matmul => matmuls.push(value.id),
+            Kind::Matmul(_) => matmuls.push(value.id),
             Kind::Map(_) | Kind::View(_) | Kind::Mark(_) => pending.extend(value.args()),
             _ => {}
         }

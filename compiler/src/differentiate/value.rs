@@ -152,8 +152,10 @@ impl<'b> Value<'b> {
         self.b.fill(self.ty(), value)
     }
 
-    pub fn part(self, at: usize, ty: Type) -> Value<'b> {
-        self.b.node(Kind::TupleElement(at, ty), &[self])
+    /// The element at `position` of this tuple.
+    pub fn element(self, position: usize) -> Value<'b> {
+        let kind = self.b.core()[self.id].element(position);
+        self.b.node(kind, &[self])
     }
 
     pub fn map(self, func: Func) -> Value<'b> {
@@ -236,7 +238,7 @@ impl<'b> Value<'b> {
     }
 
     pub fn dot(self, other: Value<'b>) -> Value<'b> {
-        self.b.node(Kind::Matmul, &[self, other])
+        self.b.node(Kind::Matmul(self.dtype()), &[self, other])
     }
 }
 

@@ -81,7 +81,7 @@ fn prominence(core: &Core, nodes: &BTreeSet<NodeId>) -> HashMap<OriginId, Promin
     let mut by_operation = HashMap::new();
     for node in nodes.iter().map(|&id| &core[id]) {
         let own = match node.kind {
-            Kind::Matmul | Kind::Attention(_) => Prominence::Matmul,
+            Kind::Matmul(_) | Kind::Attention(_) => Prominence::Matmul,
             Kind::View(_) | Kind::Fill(..) | Kind::Iota(..) | Kind::Map(Func::Cast(_) | Func::Copy) => Prominence::Free,
             Kind::Map(_) => Prominence::Elementwise,
             _ => Prominence::Structured,

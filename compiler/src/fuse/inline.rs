@@ -111,7 +111,7 @@ impl Inliner<'_> {
             _ if self.results.contains(&id) || expression.is_too_large() => false,
             Kind::Fill(..) | Kind::Iota(..) | Kind::View(_) => true,
             Kind::Concat(_) if node.args.len() > MAX_PIECES => false,
-            Kind::Matmul => self.is_absorbed(id, demand),
+            Kind::Matmul(_) => self.is_absorbed(id, demand),
             Kind::Map(_) if demand.by_matmul && widens_a_half(core, id) => true,
             // The matmul's epilogue can store the narrower type, or the other layout.
             Kind::Map(Func::Cast(_) | Func::Copy) if is_narrowed_matmul() => false,
@@ -158,7 +158,7 @@ impl Inliner<'_> {
         }
         match &node.kind {
             Kind::Map(func) => total.flops += f64::from(func.cost()),
-            Kind::Matmul => {
+            Kind::Matmul(_) => {
                 // Its operands are read many times over, so they are in the cache.
                 total.bytes = 0.0;
                 total.flops = unrolled_length(self.core, id).unwrap_or(0) as f64;
@@ -185,7 +185,7 @@ impl Inliner<'_> {
         let mut demands = vec![Demand::default(); self.elements.len()];
         for id in core.ids().rev() {
             // However thin it is, only a flash attention's own kernel has its probabilities.
-            let ends_attention = core[id].kind == Kind::Matmul && self.forced.contains(&core[id].args[0]);
+            let ends_attention = core[id].kind.is_matmul() && self.forced.contains(&core[id].args[0]);
             demands[id.index()].unreduced |= self.results.contains(&id) || !self.costs.options.fuse || ends_attention;
             for arg in distinct_args(core, id) {
                 let added = self.demand_on(arg, id, demands[id.index()]);
@@ -208,7 +208,7 @@ impl Inliner<'_> {
         let whole = reading(available);
         match node.kind {
             _ if self.in_prologue.contains(&reader) => Demand { by_matmul: true, ..whole },
-            Kind::Matmul | Kind::Attention(_)
+            Kind::Matmul(_) | Kind::Attention(_)
                 if self.forced.contains(&reader) || self.forced.contains(&node.args[0]) =>
             {
                 Demand { by_matmul: !self.forced.contains(&arg), ..whole }
@@ -220,10 +220,10 @@ impl Inliner<'_> {
             Kind::View(_) | Kind::Gather(_) => reading(own),
             Kind::Map(_) => Demand { unreduced: outer.unreduced, ..whole },
             Kind::Reduce(..) => Demand { unreduced: false, ..whole },
-            Kind::Matmul if self.is_absorbed(reader, outer) => {
+            Kind::Matmul(_) if self.is_absorbed(reader, outer) => {
                 reading(own * unrolled_length(self.core, reader).unwrap_or(0) as f64)
             }
-            Kind::Matmul => Demand { by_matmul: true, ..whole },
+            Kind::Matmul(_) => Demand { by_matmul: true, ..whole },
             _ => whole,
         }
     }
@@ -243,7 +243,7 @@ fn is_matmul_result(core: &Core, id: NodeId) -> bool {
                 && is_matmul_result(core, viewed)
         }
         (Kind::TupleElement(0, _), &[tuple]) => matches!(core[tuple].kind, Kind::Attention(_)),
-        (Kind::Matmul, _) => unrolled_length(core, id).is_none(),
+        (Kind::Matmul(_), _) => unrolled_length(core, id).is_none(),
         _ => false,
     }
 }

@@ -76,7 +76,7 @@ impl FusionKind {
         let node = &roots.core[id];
         match node.kind {
             _ if let Some(problem) = AttentionProblem::of(roots, id) => FusionKind::Attention(problem.into()),
-            Kind::Matmul => FusionKind::Matmul(MatmulProblem::of(roots, id).into()),
+            Kind::Matmul(_) => FusionKind::Matmul(MatmulProblem::of(roots, id).into()),
             Kind::Reduce(..) => FusionKind::Reduction,
             Kind::Concat(_) if node.args.len() > MAX_PIECES => FusionKind::Opaque,
             Kind::Fill(..) | Kind::Iota(..) | Kind::View(_) | Kind::Map(_) => FusionKind::Elementwise,
@@ -109,8 +109,9 @@ impl MatmulProblem {
         let result = &core[id].ty.shape;
         let rank = result.len();
         let prologue = roots.prologues.get(&left).cloned();
-        // The sums of a prologue are computed by no kernel but its own.
-        let may_call_cudnn = costs.may_call(Library::Cudnn) && prologue.is_none();
+        // The sums of a prologue are computed by no kernel but its own, and cuDNN is given a single dtype.
+        let may_call_cudnn =
+            costs.may_call(Library::Cudnn) && prologue.is_none() && core[left].ty.dtype == core[id].ty.dtype;
         MatmulProblem {
             nodes: vec![id],
             extents: MatmulExtents {

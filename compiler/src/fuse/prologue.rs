@@ -67,7 +67,7 @@ pub fn find(core: &Core, flash_attentions: &FlashAttentions, costs: Costs<'_>) -
 
 /// Whether `id` multiplies a few rows of halves by a source that is contiguous along the inner axis.
 fn is_gemv_of_source(core: &Core, id: NodeId) -> bool {
-    let (Kind::Matmul, &[left, right]) = (&core[id].kind, &core[id].args[..]) else { return false };
+    let (Kind::Matmul(_), &[left, right]) = (&core[id].kind, &core[id].args[..]) else { return false };
     let Kind::View(view) = &core[right].kind else { return false };
     let [m, k] = &core[left].ty.shape[..] else { return false };
     let Some((rows, length)) = m.as_constant().zip(k.as_constant()) else { return false };

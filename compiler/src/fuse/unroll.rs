@@ -55,12 +55,12 @@ fn add_unrolled(
             continue;
         }
         let (trips, rest) = looped.trips.div_mod(&factor.into());
-        let state = core.add_loop(Loop { trips, body, ..looped.clone() }, args, origin)?;
+        let state = core.builder(origin).tuple(Kind::Loop(Loop { trips, body, ..looped.clone() }.into()), args)?;
         if rest == 0 {
             return Ok(Some(state));
         }
         let args = [&state, &args[looped.carried..]].concat();
-        return core.add_loop(Loop { trips: rest, ..looped.clone() }, &args, origin).map(Some);
+        return core.builder(origin).tuple(Kind::Loop(Loop { trips: rest, ..looped.clone() }.into()), &args).map(Some);
     }
     Ok(None)
 }

@@ -16,6 +16,14 @@ impl Graph {
         })
     }
 
+    /// The elements of a core node that is a tuple. After a mistake there are none.
+    pub(super) fn tuple(&self, kind: Kind, args: &[Tensor<'_>]) -> Vec<Tensor<'_>> {
+        let tuple = self.node(kind, args);
+        let Ok(node) = self.check().and_then(|()| self.node_of(tuple.id)) else { return Vec::new() };
+        let types = self.state.borrow().core[node].element_types.clone();
+        types.into_iter().enumerate().map(|(position, ty)| self.node(Kind::TupleElement(position, ty), &[tuple])).collect()
+    }
+
     fn try_node(&self, kind: Kind, args: &[Tensor<'_>]) -> Result<Tensor<'_>> {
         self.check()?;
         #[cfg(test)]

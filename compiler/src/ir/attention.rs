@@ -19,11 +19,11 @@ pub enum MaskedRow {
 /// the greatest logit, and the logarithm of the sum of the exponentials less that.
 ///
 /// They are not added up into a log-sum-exp, since a large maximum, such as that of a finite mask, would absorb the other.
-pub fn attention_types(logits: &Type, values: &Type) -> [Type; 3] {
+pub(super) fn element_types(logits: &Type, values: &Type) -> Vec<Type> {
     let last = logits.shape.len() - 1;
     let result = Type { dtype: values.dtype, shape: logits.shape.with(last, values.shape[last].clone()) };
     let statistic = Type { dtype: logits.dtype, shape: logits.shape[..last].into() };
-    [result, statistic.clone(), statistic]
+    vec![result, statistic.clone(), statistic]
 }
 
 impl Core {
@@ -47,8 +47,8 @@ impl Core {
 impl Builder<'_> {
     /// An attention. Returns its result.
     pub fn attention(&mut self, masked_row: MaskedRow, logits: NodeId, values: NodeId) -> Result<NodeId> {
-        let [result, ..] = attention_types(&self[logits].ty, &self[values].ty);
-        Ok(self.tuple(Kind::Attention(masked_row), &[logits, values], [result])?[0])
+        let tuple = self.add(Kind::Attention(masked_row), &[logits, values])?;
+        self.element(tuple, 0)
     }
 
     /// The plain nodes that compute the tuple of an attention, with its matmul in the dtype `operands`.
@@ -84,7 +84,7 @@ impl Builder<'_> {
         let log_sum = self.map(Func::Log, &[sum])?;
         let probabilities = self.map(Func::Div, &[exponentials, sums])?;
         let factors = [self.cast(probabilities, operands)?, self.cast(values, operands)?];
-        let result = self.add(Kind::Matmul, &factors)?;
+        let result = self.matmul(factors[0], factors[1])?;
         Ok([self.cast(result, self[values].ty.dtype)?, row_max, log_sum])
     }
 }

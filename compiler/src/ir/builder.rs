@@ -2,7 +2,7 @@
 
 use std::ops::Index;
 
-use super::{Core, Kind, Node, NodeId, OriginId, Type, View};
+use super::{Core, Kind, Node, NodeId, OriginId, View};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::scalar::{Func, Number, Reducer, Scalar};
@@ -40,14 +40,20 @@ impl Builder<'_> {
         self.core.add(kind, args, self.origin)
     }
 
-    /// A node with several results, of the given `types`. Returns those results.
-    pub fn tuple(&mut self, kind: Kind, args: &[NodeId], types: impl IntoIterator<Item = Type>) -> Result<Vec<NodeId>> {
+    /// A node that is a tuple. Returns its elements.
+    pub fn tuple(&mut self, kind: Kind, args: &[NodeId]) -> Result<Vec<NodeId>> {
         let tuple = self.add(kind, args)?;
-        types
-            .into_iter()
-            .enumerate()
-            .map(|(position, ty)| self.add(Kind::TupleElement(position, ty), &[tuple]))
-            .collect()
+        (0..self[tuple].element_types.len()).map(|position| self.element(tuple, position)).collect()
+    }
+
+    /// The element at `position` of `tuple`.
+    pub fn element(&mut self, tuple: NodeId, position: usize) -> Result<NodeId> {
+        self.add(self[tuple].element(position), &[tuple])
+    }
+
+    /// `left @ right`, in the dtype of both.
+    pub fn matmul(&mut self, left: NodeId, right: NodeId) -> Result<NodeId> {
+        self.add(Kind::Matmul(self[left].ty.dtype), &[left, right])
     }
 
     /// `value` everywhere.

@@ -8,7 +8,7 @@ use crate::array::Array;
 use crate::error::Result;
 use crate::size::Size;
 
-/// A launch of the user's kernel, whose outputs are the node's [parts](Kind::TupleElement).
+/// A launch of the user's kernel, whose node is a tuple of its outputs.
 ///
 /// The node's arguments are the kernel's inputs, and then the first value of each output that is `started`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -70,19 +70,6 @@ impl Custom {
             grid: Grid { blocks: blocks.each_ref().map(change), threads: *threads, shared_bytes: change(shared_bytes) },
             ..self.clone()
         }
-    }
-}
-
-impl Core {
-    /// Adds a launch on `args`, and returns its parts.
-    pub fn add_custom(&mut self, it: Custom, args: &[NodeId], origin: OriginId) -> Result<Vec<NodeId>> {
-        let outputs = it.outputs.clone();
-        let node = self.add(Kind::Custom(it.into()), args, origin)?;
-        outputs
-            .into_iter()
-            .enumerate()
-            .map(|(at, (ty, _))| self.add(Kind::TupleElement(at, ty), &[node], origin))
-            .collect()
     }
 }
 

@@ -5,9 +5,10 @@ use std::collections::HashMap;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use super::{Core, Kind, NodeId, Output, SourceId};
+use super::{Core, Kind, NodeId, Output, SourceId, Type};
 use crate::error::Result;
 use crate::scalar::{Func, Reducer};
+use crate::size::Size;
 
 /// A derivative of some outputs with respect to some inputs.
 ///
@@ -40,6 +41,17 @@ impl Derivative {
         let (outputs, rest) = args.split_at_checked(self.outputs)?;
         let (inputs, seeds) = rest.split_at_checked(self.inputs)?;
         Some([outputs, inputs, seeds])
+    }
+
+    /// The type of each derivative, given those of the node's arguments.
+    pub(super) fn element_types(self, args: &[&Type]) -> Vec<Type> {
+        let [outputs, inputs, _] = self.split(args).unwrap_or_default();
+        let behind = |leading: &[Size], ty: &Type| Type { dtype: ty.dtype, shape: [leading, &ty.shape].concat().into() };
+        match self.mode {
+            Mode::Reverse => inputs.iter().copied().cloned().collect(),
+            Mode::Forward => outputs.iter().copied().cloned().collect(),
+            Mode::Jacobian => inputs.iter().map(|input| behind(&outputs[0].shape, input)).collect(),
+        }
     }
 }
 
@@ -80,7 +92,7 @@ impl Pullback {
             match self.0[id].kind {
                 Kind::Map(Func::Add | Func::Sub | Func::Neg | Func::Select) => false,
                 Kind::Map(Func::Cast(to)) => !to.is_float(),
-                Kind::Map(Func::Mul) | Kind::Matmul => varies(0) && varies(1),
+                Kind::Map(Func::Mul) | Kind::Matmul(_) => varies(0) && varies(1),
                 Kind::Map(Func::Div) => varies(1),
                 Kind::Reduce(reducer, _) | Kind::Scan(reducer, _) => reducer != Reducer::Sum,
                 Kind::Map(_) | Kind::Sort(_) => true,

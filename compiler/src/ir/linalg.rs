@@ -7,7 +7,7 @@ use crate::size::{Shape, Size};
 
 /// A factorisation of `[batch.., n, n]` matrices in `F32` or `F64`.
 ///
-/// The argument and the first part, the factors, hold each matrix *transposed*. That is LAPACK's order, in which a
+/// The argument and the first element of the tuple, the factors, hold each matrix *transposed*. That is LAPACK's order, in which a
 /// column is contiguous, so a library can factor the argument where it lies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub enum Factor {
@@ -15,7 +15,7 @@ pub enum Factor {
     /// at the first matrix that is not positive definite.
     Cholesky,
     /// `a[rows] = l @ u`, with partial pivoting. The factors share a matrix, without the ones on the diagonal of `l`.
-    /// The other parts are the `I64` `rows`, and their sign as a permutation. A singular matrix is no fault.
+    /// The other elements are the `I64` `rows`, and their sign as a permutation. A singular matrix is no fault.
     Lu,
 }
 
@@ -29,8 +29,8 @@ pub struct Triangle {
 }
 
 impl Factor {
-    /// The types of the parts, given that of the argument.
-    pub fn element_types(self, matrices: &Type) -> Vec<Type> {
+    /// The types of its tuple, given that of the argument.
+    pub(super) fn element_types(self, matrices: &Type) -> Vec<Type> {
         let outer = |axes: usize| matrices.shape[..matrices.shape.len() - axes].iter().collect();
         let pivots = [Type { dtype: DType::I64, shape: outer(1) }, Type { dtype: matrices.dtype, shape: outer(2) }];
         [matrices.clone()].into_iter().chain(pivots.into_iter().filter(|_| self == Factor::Lu)).collect()

@@ -21,7 +21,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::ops::Index;
 
-pub use attention::{MaskedRow, attention_types};
+pub use attention::MaskedRow;
 pub use builder::Builder;
 pub use custom::{Custom, Grid, Host};
 pub use derivative::{Derivative, Mark, Mode, Pullback};
@@ -36,7 +36,7 @@ pub use users::Users;
 pub use view::View;
 pub use watch::Output;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 pub use crate::origin::{Origin, OriginId};
 use crate::size::Size;
 
@@ -81,9 +81,16 @@ impl Core {
         if let Some(&known) = self.known.get(&key) {
             return Ok(known);
         }
-        let ty = key.0.result(&args.iter().map(|&arg| &self[arg].ty).collect::<Vec<_>>())?;
+        let arg_types: Vec<_> = args.iter().map(|&arg| &self[arg].ty).collect();
+        let ty = key.0.result(&arg_types)?;
+        let element_types = key.0.element_types(&arg_types);
+        if let Kind::TupleElement(position, _) = key.0
+            && self[args[0]].element_types.get(position) != Some(&ty)
+        {
+            return Err(Error::internal(format!("`{}` has no element {position} of {ty}", self[args[0]].kind)));
+        }
         let id = NodeId::new(self.nodes.len());
-        self.nodes.push(Node { kind: key.0.clone(), args: key.1.clone(), ty, origin });
+        self.nodes.push(Node { kind: key.0.clone(), args: key.1.clone(), ty, element_types, origin });
         self.known.insert(key, id);
         Ok(id)
     }
@@ -164,14 +171,6 @@ impl Core {
         live.filter(|&(_, is_live)| is_live).map(|(at, _)| NodeId::new(at))
     }
 
-    /// Adds a view of `x` with its last two axes swapped.
-    pub fn add_transposed(&mut self, x: NodeId, origin: OriginId) -> Result<NodeId> {
-        let shape = &self[x].ty.shape;
-        let mut axes: Vec<_> = (0..shape.len()).collect();
-        axes[shape.len() - 2..].reverse();
-        self.add(Kind::View(View::permute(shape, &axes)), &[x], origin)
-    }
-
     /// Copies the live nodes. `copy` adds each node's counterpart, given its arguments' counterparts.
     pub fn transform(&self, mut copy: impl FnMut(&mut Core, &Node, &[NodeId]) -> Result<NodeId>) -> Result<Core> {
         self.transform_by_id(|new, id, args| copy(new, &self[id], args))
@@ -216,7 +215,12 @@ impl Index<NodeId> for Core {
 impl fmt::Display for Core {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (id, node) in self.ids().zip(&self.nodes) {
-            write!(f, "%{id}: {} = ", node.ty)?;
+            if node.kind.is_tuple() {
+                let types: Vec<_> = node.element_types.iter().map(Type::to_string).collect();
+                write!(f, "%{id}: ({}) = ", types.join(", "))?;
+            } else {
+                write!(f, "%{id}: {} = ", node.ty)?;
+            }
             match &node.kind {
                 Kind::Source(source, _) => write!(f, "{:?}", self.interface[*source].name)?,
                 kind => write!(f, "{kind}")?,

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Custom, Derivative, Factor, Loop, Mark, MaskedRow, OriginId, Pullback, SourceId, Triangle, View};
+use super::{Custom, Derivative, Factor, Loop, Mark, MaskedRow, OriginId, Pullback, SourceId, Triangle, View, attention};
 use crate::array::Array;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
@@ -26,17 +26,26 @@ pub struct Type {
     pub shape: Shape,
 }
 
-/// One tensor, computed from earlier ones.
+/// A tensor or a tuple of tensors, computed from earlier nodes.
 #[derive(Clone, Debug)]
 pub struct Node {
     /// What is computed.
     pub kind: Kind,
     /// From what.
     pub args: Vec<NodeId>,
-    /// The result's dtype and shape.
+    /// The result's dtype and shape. A tuple holds no data itself, and has [`Type::nothing`].
     pub ty: Type,
+    /// The type of each element, if it is a tuple. Only a [`Kind::TupleElement`] of that very type can read one.
+    pub element_types: Vec<Type>,
     /// The operation of the user's that this is part of.
     pub origin: OriginId,
+}
+
+impl Node {
+    /// The kind of node that reads the element at `position` of this tuple.
+    pub fn element(&self, position: usize) -> Kind {
+        Kind::TupleElement(position, self.element_types.get(position).cloned().unwrap_or_else(Type::nothing))
+    }
 }
 
 /// What a node computes. Nothing here broadcasts or converts: sizes that must agree are the same polynomial.
@@ -56,8 +65,9 @@ pub enum Kind {
     Map(Func),
     /// The argument with these axes, in ascending order, reduced away.
     Reduce(Reducer, Vec<usize>),
-    /// The product of `[batch.., m, k]` and `[batch.., k, n]`. Halves accumulate in `F32`.
-    Matmul,
+    /// The product of `[batch.., m, k]` and `[batch.., k, n]`, with a result of this dtype. That is the dtype of both
+    /// operands, or the one that they accumulate in, which for halves is `F32`.
+    Matmul(DType),
     /// Elements of the first argument, with one [`Pick`] for each of its axes. The other arguments, at least one, are
     /// `I64` indices in the shape of the result.
     Gather(Vec<Pick>),
@@ -71,31 +81,31 @@ pub enum Kind {
     Scatter(Option<Reducer>, Vec<Pick>),
     /// Each element combined with all those before it along this axis. Halves accumulate in `F32`.
     Scan(Reducer, usize),
-    /// The argument in order. Its parts are the sorted elements, and the `I64` positions that they came from.
+    /// The argument in order: a tuple of the sorted elements, and the `I64` positions that they came from.
     Sort(Sort),
     /// The first argument, unless the second, an `I64` scalar, is at least 0. Then it is the position at which the
     /// claim fails, and the run does too.
     Assert(Claim),
     /// `softmax(logits) @ values`, of `[batch.., m, n]` logits in `F32` or `F64` and `[batch.., n, d]` values. It is a
-    /// tuple of [`attention_types`](super::attention_types).
+    /// tuple of that and two statistics of each row.
     Attention(MaskedRow),
-    /// A factorisation of square matrices. Its results are its parts.
+    /// A factorisation of square matrices, as a tuple.
     Factor(Factor),
     /// The `x` for which `a @ x = b`, of `[batch.., n, n]` and `[batch.., n, k]`, where only this triangle of `a`
     /// counts. The run fails at the first matrix with a 0 on its diagonal.
     Solve(Triangle),
-    /// A loop. Its own type means nothing: its results are its parts.
+    /// A loop: a tuple of its last state and its stacked results.
     Loop(Arc<Loop>),
-    /// A kernel of the user's. Its results are its parts.
+    /// A kernel of the user's: a tuple of its outputs.
     Custom(Arc<Custom>),
     /// The first argument, a table of one to three axes, interpolated by a texture at the positions in the others, which
     /// lie within it. In `F32` the weights have 8 bits. `F64` is exact, and only the reference evaluator has it.
     Sample,
-    /// A derivative, whose results are its parts.
+    /// A tuple of derivatives.
     Derivative(Derivative),
     /// The first argument, with a word on its derivative.
     Mark(Mark),
-    /// One result of a node that has several.
+    /// The element at this position of a tuple.
     TupleElement(usize, Type),
     /// A parameter of a region that is being built. No result of a finished graph depends on one.
     Parameter(usize, Type),
@@ -113,13 +123,6 @@ pub struct Sort {
     pub descending: bool,
     /// How many of the first positions are wanted, at most the size of the axis.
     pub keep: Size,
-}
-
-impl Sort {
-    /// The types of the two parts, the elements and their positions, when `x` is sorted.
-    pub fn element_types(&self, x: &Type) -> [Type; 2] {
-        [x.dtype, DType::I64].map(|dtype| Type { dtype, shape: x.shape.with(self.axis, self.keep.clone()) })
-    }
 }
 
 /// Where a gather finds the coordinate along one axis of its table.
@@ -142,8 +145,7 @@ impl Kind {
     }
 
     fn infer(&self, args: &[&Type]) -> Option<(DType, Shape)> {
-        // The type of a node whose results are its parts.
-        let no_value = || (DType::Bool, Shape::from_iter([0]));
+        let no_value = || (Type::nothing().dtype, Type::nothing().shape);
         match (self, args) {
             (Kind::Source(_, ty) | Kind::Parameter(_, ty), []) | (Kind::TupleElement(_, ty), [_]) => {
                 Some((ty.dtype, ty.shape.clone()))
@@ -161,10 +163,11 @@ impl Kind {
                 let kept = (0..x.shape.len()).filter(|axis| !axes.contains(axis)).map(|axis| &x.shape[axis]);
                 Some((reducer.func().result(&[x.dtype; 2]).filter(|_| legal)?, kept.collect()))
             }
-            (Kind::Matmul, [a, b]) => {
+            (&Kind::Matmul(dtype), [a, b]) => {
                 let ([batch @ .., _, k], [other @ .., inner, n]) = (&*a.shape, &*b.shape) else { return None };
-                let dtype = Func::Mul.result(&[a.dtype, b.dtype])?;
-                (batch == other && k == inner).then(|| (dtype, a.shape.with(batch.len() + 1, n.clone())))
+                let operands = Func::Mul.result(&[a.dtype, b.dtype])?;
+                let is_legal = batch == other && k == inner && (dtype == operands || dtype == operands.computed_as());
+                is_legal.then(|| (dtype, a.shape.with(batch.len() + 1, n.clone())))
             }
             (Kind::Gather(picks), [table, indices @ ..]) => {
                 let shape = &indices.first()?.shape;
@@ -195,11 +198,11 @@ impl Kind {
             }
             (Kind::Attention(_), [logits, values]) => {
                 let values = Type { dtype: values.dtype.computed_as(), shape: values.shape.clone() };
-                let product = Kind::Matmul.result(&[logits, &values]).ok().filter(|ty| ty.dtype.is_float());
+                let product = Kind::Matmul(logits.dtype).result(&[logits, &values]).ok().filter(|ty| ty.dtype.is_float());
                 product.map(|_| no_value())
             }
             (Kind::Factor(_), [a]) => a.is_square().then(no_value),
-            (Kind::Solve(_), [a, b]) => Kind::Matmul.infer(args).filter(|_| a.is_square() && a.dtype == b.dtype),
+            (Kind::Solve(_), [a, b]) => Kind::Matmul(a.dtype).infer(args).filter(|_| a.is_square() && a.dtype == b.dtype),
             (Kind::Custom(it), _) => it.takes(args).then(no_value),
             (Kind::Sample, [table, positions @ ..]) => {
                 let first = positions.first().filter(|first| first.dtype == table.dtype && table.dtype.is_float())?;
@@ -218,7 +221,28 @@ impl Kind {
         }
     }
 
-    /// Whether the node has no value of its own, but several [parts](Kind::TupleElement).
+    /// The types of the elements of its tuple, if it is one, given legal arguments.
+    pub(super) fn element_types(&self, args: &[&Type]) -> Vec<Type> {
+        match (self, args) {
+            (Kind::Sort(sort), [x]) => {
+                let shape = x.shape.with(sort.axis, sort.keep.clone());
+                vec![Type { dtype: x.dtype, shape: shape.clone() }, Type { dtype: DType::I64, shape }]
+            }
+            (Kind::Attention(_), [logits, values]) => attention::element_types(logits, values),
+            (Kind::Factor(factor), [matrices]) => factor.element_types(matrices),
+            (Kind::Loop(looped), _) => looped.element_types().collect(),
+            (Kind::Custom(kernel), _) => kernel.outputs.iter().map(|(ty, _)| ty.clone()).collect(),
+            (Kind::Derivative(derivative), _) => derivative.element_types(args),
+            _ => Vec::new(),
+        }
+    }
+
+    /// Whether it is a matmul, of any dtype.
+    pub fn is_matmul(&self) -> bool {
+        matches!(self, Kind::Matmul(_))
+    }
+
+    /// Whether the node is a tuple.
     pub fn is_tuple(&self) -> bool {
         matches!(
             self,
@@ -241,7 +265,7 @@ impl Kind {
         };
         Some(match self {
             Kind::Map(_)
-            | Kind::Matmul
+            | Kind::Matmul(_)
             | Kind::Solve(_)
             | Kind::Mark(Mark::Point(_) | Mark::Stop | Mark::Recompute) => self,
             Kind::View(view) => {
@@ -279,6 +303,11 @@ impl Kind {
 }
 
 impl Type {
+    /// The type of a tensor with no elements.
+    pub fn nothing() -> Type {
+        Type { dtype: DType::Bool, shape: Shape::from_iter([0]) }
+    }
+
     /// The bytes that the tensor takes at `sizes`, or `None` if a size is unknown, negative or too large.
     pub fn bytes(&self, sizes: &Sizes) -> Option<u64> {
         let elements = self.shape.elements().eval(sizes)?.try_into().ok()?;
@@ -307,7 +336,7 @@ impl fmt::Display for Kind {
             Kind::View(view) => write!(f, "view{view}"),
             Kind::Map(func) => write!(f, "{func}"),
             Kind::Reduce(reducer, axes) => write!(f, "{}{axes:?}", reducer.name()),
-            Kind::Matmul => write!(f, "matmul"),
+            Kind::Matmul(_) => write!(f, "matmul"),
             Kind::Gather(picks) => write!(f, "gather{picks:?}"),
             Kind::Concat(axis) => write!(f, "concat[{axis}]"),
             Kind::Scatter(reducer, picks) => write!(f, "scatter-{}{picks:?}", reducer.map_or("assign", Reducer::name)),

@@ -16,7 +16,7 @@ use crate::size::Size;
 ///
 /// The node's arguments are the first values of the `carried` state, then the `sliced` tensors, whose first axis is
 /// `trips`, then the captures. The body's sources are the state, one slice of each sliced tensor, and the captures.
-/// Its outputs are the next state and then one slice of each stacked result. The node's [parts](Kind::TupleElement) are the
+/// Its outputs are the next state and then one slice of each stacked result. The node is a tuple of the
 /// last state and then the stacked results.
 #[derive(Clone, Debug)]
 pub struct Loop {
@@ -157,12 +157,5 @@ impl Core {
             });
         }
         Ok(region.outputs.iter().map(|(_, node)| moved[node.index()]).collect())
-    }
-
-    /// Adds a loop over `args`, and returns its parts.
-    pub fn add_loop(&mut self, it: Loop, args: &[NodeId], origin: OriginId) -> Result<Vec<NodeId>> {
-        let types: Vec<_> = it.element_types().collect();
-        let node = self.add(Kind::Loop(it.into()), args, origin)?;
-        types.into_iter().enumerate().map(|(at, ty)| self.add(Kind::TupleElement(at, ty), &[node], origin)).collect()
     }
 }

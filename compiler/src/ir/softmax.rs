@@ -94,7 +94,7 @@ impl Core {
             matches!(self[node].kind, Kind::Reduce(Reducer::Max, _)) && elements(total).at_most(&elements(node))
         };
         let below = |nodes: &Vec<NodeId>| {
-            let open = nodes.iter().filter(|&&node| !matches!(self[node].kind, Kind::Reduce(..) | Kind::Matmul));
+            let open = nodes.iter().filter(|&&node| !matches!(self[node].kind, Kind::Reduce(..) | Kind::Matmul(_)));
             Some(open.flat_map(|&node| self[node].args.iter().take(3).copied()).collect())
         };
         let mut levels = std::iter::successors(Some(vec![difference.args[1]]), below).take(SHIFT_DEPTH);

@@ -46,7 +46,7 @@ impl Lowering<'_> {
                 let elements = (0..length).map(element).collect();
                 self.combined(*reducer, elements, node.ty.dtype)
             }
-            Kind::Matmul if let Some(length) = unrolled_length(self.core, id) => {
+            Kind::Matmul(_) if let Some(length) = unrolled_length(self.core, id) => {
                 let term = |at: i64| {
                     // The inner axis is the last of the left operand, and the last but one of the right.
                     let factors = node.args.iter().zip([1, 2]).map(|(&operand, from_end)| {
@@ -61,7 +61,7 @@ impl Lowering<'_> {
                 self.combined(Reducer::Sum, terms, node.ty.dtype)
             }
             // A flash attention's score or a prologue's sum, which the kernel provides. Here it only shows what it reads.
-            Kind::Matmul | Kind::Reduce(..) if self.inlined[id.index()] => {
+            Kind::Matmul(_) | Kind::Reduce(..) if self.inlined[id.index()] => {
                 for &operand in &node.args {
                     self.read(operand, &self.shape(operand).indices());
                 }

@@ -90,7 +90,7 @@ fn rounded(core: &Core, stored: &[bool]) -> Vec<bool> {
     let computes_in_f32 = |id: NodeId| match core[id].kind {
         Kind::TupleElement(..) => matches!(core[core[id].args[0]].kind, Kind::Attention(_)),
         Kind::Map(func) => !is_conversion(func),
-        Kind::Reduce(..) | Kind::Scan(..) | Kind::Matmul => true,
+        Kind::Reduce(..) | Kind::Scan(..) | Kind::Matmul(_) => true,
         _ => false,
     };
     core.ids().map(|id| must_be_exact[id.index()] && core[id].ty.dtype.is_half() && computes_in_f32(id)).collect()

@@ -22,7 +22,7 @@ pub fn put_probabilities_on_the_left(graph: &Graph<'_>) -> Result<Option<Core>> 
     }
     let is_recomputed = recomputed_probabilities(&graph.core);
     let flipped = graph.core.transform(|new, node, args| {
-        if node.kind != Kind::Matmul || is_recomputed[node.args[0].index()] || !is_recomputed[node.args[1].index()] {
+        if !node.kind.is_matmul() || is_recomputed[node.args[0].index()] || !is_recomputed[node.args[1].index()] {
             return new.add(node.kind.clone(), args, node.origin);
         }
         let operands = [new.builder(node.origin).transpose(args[1])?, new.builder(node.origin).transpose(args[0])?];
@@ -115,7 +115,7 @@ fn add_contiguous_heads(core: &mut Core, operand: NodeId, layout: HeadLayout, or
 pub fn merge_heads_in_epilogue(graph: &Graph<'_>) -> Result<Option<Core>> {
     let core = &graph.core;
     let mut orders = HashMap::new();
-    for &operand in core.nodes().iter().filter(|node| node.kind == Kind::Matmul).flat_map(|node| &node.args) {
+    for &operand in core.nodes().iter().filter(|node| node.kind.is_matmul()).flat_map(|node| &node.args) {
         if let (Kind::View(view), &[result]) = (&core[operand].kind, &core[operand].args[..])
             && let Kind::TupleElement(0, _) = core[result].kind
             && is_attention(&core[core[result].args[0]].kind)

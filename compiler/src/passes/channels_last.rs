@@ -31,7 +31,7 @@ pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
         }
         let added = new.add(node.kind.clone(), args, node.origin)?;
         let follows = matches!(node.kind, Kind::Map(_)) && args.iter().any(|arg| columns_last.contains(arg));
-        if node.kind == Kind::Matmul || follows {
+        if node.kind.is_matmul() || follows {
             columns_last.insert(added);
         }
         Ok(added)

@@ -27,7 +27,7 @@ pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
     // For each gate, the nodes from its matmul to what it is a slice of.
     let mut paths = BTreeMap::new();
     let is_half_matmul =
-        |&id: &NodeId| core[id].kind == Kind::Matmul && core[id].ty.dtype.is_half() && core[id].ty.shape.len() == 2;
+        |&id: &NodeId| core[id].kind.is_matmul() && core[id].ty.dtype.is_half() && core[id].ty.shape.len() == 2;
     for matmul in core.ids().filter(is_half_matmul) {
         let mut path = vec![matmul];
         let mut whole = matmul;

@@ -8,6 +8,7 @@ mod attention;
 mod channels_last;
 mod gated_gemm;
 mod loop_outputs;
+mod mixed_precision;
 mod prepack;
 mod small_matmul;
 mod zero_size;
@@ -61,6 +62,7 @@ fn run_as(role: Role, core: Core, costs: Costs<'_>) -> Result<Prepacked> {
     graph.apply("contiguous heads", attention::make_heads_contiguous)?;
     graph.apply("merged heads", attention::merge_heads_in_epilogue)?;
     graph.apply("small-matmul decomposition", small_matmul::run)?;
+    graph.apply("mixed precision", mixed_precision::run)?;
     graph.apply("loop bodies", run_on_bodies)?;
     if uses_tensor_cores && role != Role::Once {
         let is_padded = graph.apply("row padding", align::pad_rows)?;

@@ -94,8 +94,8 @@ fn needs(core: &Core, costs: Costs<'_>) -> Vec<Option<Need>> {
         }
         for (position, arg) in node.args.iter().enumerate() {
             let need = needs[arg.index()].get_or_insert_default();
-            need.is_operand |= node.kind == Kind::Matmul;
-            need.is_right_operand |= node.kind == Kind::Matmul && position == 1;
+            need.is_operand |= node.kind.is_matmul();
+            need.is_right_operand |= node.kind.is_matmul() && position == 1;
         }
     }
     needs

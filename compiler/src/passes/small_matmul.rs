@@ -18,7 +18,7 @@ pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
     let core = &graph.core;
     let large_batch = i64::from(MATRICES_PER_MULTIPROCESSOR * graph.costs.target.multiprocessors);
     let is_small = |node: &Node| {
-        let (Kind::Matmul, [batch @ .., m, n]) = (&node.kind, &node.ty.shape[..]) else { return false };
+        let (Kind::Matmul(_), [batch @ .., m, n]) = (&node.kind, &node.ty.shape[..]) else { return false };
         batch.iter().product::<Size>().as_constant().is_none_or(|matrices| matrices > large_batch)
             && (m * n).as_constant().is_some_and(|results| results <= MAX_RESULTS)
     };

@@ -11,7 +11,7 @@ use crate::scalar::Scalar;
 pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
     let core = &graph.core;
     let has_no_terms = |node: &Node| {
-        matches!(node.kind, Kind::Reduce(..) | Kind::Matmul)
+        matches!(node.kind, Kind::Reduce(..) | Kind::Matmul(_))
             && core[node.args[0]].ty.shape.iter().any(|size| *size == 0)
     };
     if !core.nodes().iter().any(has_no_terms) {

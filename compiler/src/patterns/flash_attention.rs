@@ -68,7 +68,7 @@ impl FlashAttentions {
             core,
             costs,
             is_recomputed: recomputed_probabilities(core),
-            follows_matmul: elementwise_functions(core, |id| core[id].kind == Kind::Matmul),
+            follows_matmul: elementwise_functions(core, |id| core[id].kind.is_matmul()),
         };
         let matches = core.ids().filter_map(|id| Some((id, Arc::new(matcher.ending_in(id)?))));
         let mut found = FlashAttentions(matches.collect());
@@ -91,7 +91,7 @@ impl FlashAttentions {
     fn drop_those_needed_elsewhere(&mut self, core: &Core) -> bool {
         let interior = self.interior();
         let mut needed: BTreeSet<_> = core.results().collect();
-        for id in core.ids().filter(|id| !interior.contains(id) || core[*id].kind == Kind::Matmul) {
+        for id in core.ids().filter(|id| !interior.contains(id) || core[*id].kind.is_matmul()) {
             // The end of a match gets its left operand from the interior.
             let from_memory = core[id].args.iter().skip(self.0.contains_key(&id).into());
             needed.extend(from_memory.filter(|arg| interior.contains(arg)));
@@ -135,7 +135,7 @@ impl Matcher<'_> {
         let &[left, values] = core[end].args.first_chunk()?;
         let is_forward = match core[end].kind {
             Kind::Attention(_) => true,
-            Kind::Matmul if self.is_recomputed[left.index()] => false,
+            Kind::Matmul(_) if self.is_recomputed[left.index()] => false,
             _ => return None,
         };
         let half = half_of(core, values).filter(|&half| self.costs.instruction_family(half).is_some());
@@ -224,7 +224,7 @@ impl Tracer<'_> {
             Kind::Map(_) => {
                 node.args.iter().try_fold(false, |any, &arg| Some(self.trace(arg, index.clone())? || any))?
             }
-            Kind::Matmul if self.is_score(id, &index) => {
+            Kind::Matmul(_) if self.is_score(id, &index) => {
                 self.flash.scores.push(Score { node: id, index });
                 true
             }

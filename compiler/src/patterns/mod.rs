@@ -48,7 +48,5 @@ pub fn half_of(core: &Core, mut node: NodeId) -> Option<DType> {
 
 /// The type in which generated kernels give the operands of `matmul` to the tensor cores, if they can.
 pub fn tensor_core_dtype(core: &Core, matmul: NodeId, costs: Costs<'_>) -> Option<DType> {
-    let operands = &core[matmul].args;
-    let half = half_of(core, operands[0]).filter(|&half| half_of(core, operands[1]) == Some(half));
-    Some(half.unwrap_or(core[operands[0]].ty.dtype)).filter(|&dtype| costs.instruction_family(dtype).is_some())
+    Some(core[core[matmul].args[0]].ty.dtype).filter(|&dtype| costs.instruction_family(dtype).is_some())
 }

@@ -15,7 +15,7 @@ pub fn unrolled_length(core: &Core, id: NodeId) -> Option<i64> {
     let shape = &core[*core[id].args.first()?].ty.shape;
     let length = match &core[id].kind {
         Kind::Reduce(_, axes) => shape.select(axes).elements(),
-        Kind::Matmul => shape.last()?.clone(),
+        Kind::Matmul(_) => shape.last()?.clone(),
         _ => return None,
     };
     length.as_constant().filter(|&length| length <= MAX_UNROLLED || (length <= MAX_TAPS && is_over_windows(core, id)))

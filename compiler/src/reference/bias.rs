@@ -21,7 +21,7 @@ pub fn accumulators(core: &Core, live: &[bool], wanted: &[NodeId]) -> Vec<bool> 
     }
     for id in core.ids() {
         unrounded[id.index()] &= match core[id].kind {
-            Kind::Matmul => core[id].ty.dtype.is_half() && !core[id].origin.is_gradient(),
+            Kind::Matmul(_) => core[id].ty.dtype.is_half() && !core[id].origin.is_gradient(),
             Kind::View(_) => unrounded[core[id].args[0].index()],
             _ => false,
         };

@@ -13,7 +13,7 @@ pub fn launch(it: &Custom, args: &[Strided], sizes: &Sizes, origin: &Origin) -> 
     let origin = OriginId::new(0);
     let args = args.iter().map(|arg| alone.add(Kind::Constant(arg.to_array()?), &[], origin));
     let args = args.collect::<Result<Vec<_>>>()?;
-    let parts = alone.add_custom(it.map_sizes(&|size| size.bind(sizes)), &args, origin)?;
+    let parts = alone.builder(origin).tuple(Kind::Custom(it.map_sizes(&|size| size.bind(sizes)).into()), &args)?;
     alone.outputs = parts.into_iter().map(|part| (Output::Named(part.to_string()), part)).collect();
     (it.host.0)(alone)
 }

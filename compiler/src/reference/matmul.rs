@@ -15,9 +15,9 @@ use crate::error::Result;
 /// The rows of a product that one thread takes: enough to pay for packing the right-hand matrix again.
 const BAND: usize = 128;
 
-pub fn matmul(a: &Strided, b: &Strided, shape: &[usize]) -> Result<Array> {
+pub fn matmul(a: &Strided, b: &Strided, dtype: DType, shape: &[usize]) -> Result<Array> {
     if a.shape.contains(&0) {
-        return Array::build(a.dtype(), shape, |_| {});
+        return Array::build(dtype, shape, |_| {});
     }
     let wide = if a.dtype().is_float() { a.dtype().computed_as() } else { DType::U64 };
     let (left, right) = (operand(a, wide)?, operand(b, wide)?);
@@ -26,7 +26,7 @@ pub fn matmul(a: &Strided, b: &Strided, shape: &[usize]) -> Result<Array> {
         DType::F64 => multiply::<f64>(&left, &right, out),
         _ => multiply::<Wrapping<u64>>(&left, &right, out),
     });
-    product?.cast(a.dtype())
+    product?.cast(dtype)
 }
 
 /// `x` as `dtype`, with no stride that runs backwards.

@@ -158,7 +158,7 @@ fn compute(
         Kind::View(view) => return Ok(view::view(view, &args[0], shape, sizes)?),
         Kind::Map(func) => map::map(*func, args, dtype)?,
         Kind::Reduce(reducer, axes) => reduce::reduce(*reducer, axes, &args[0], shape)?,
-        Kind::Matmul => matmul::matmul(&args[0], &args[1], shape)?,
+        Kind::Matmul(dtype) => matmul::matmul(&args[0], &args[1], *dtype, shape)?,
         Kind::Solve(triangle) => linalg::solve(*triangle, &args[0], &args[1])?,
         Kind::Sample => sample::sample(&args[0], &args[1..], shape)?,
         Kind::Gather(picks) => gather::gather(picks, &args[0], &args[1..])?,

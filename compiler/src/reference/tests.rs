@@ -73,9 +73,17 @@ fn reductions_take_any_axes() {
 fn products_are_batched_in_every_dtype() {
     for dtype in [I8, U64, F16, F32, F64] {
         let (a, b) = (counting(&[2, 1, 2]).cast(dtype).unwrap(), counting(&[2, 2, 2]).cast(dtype).unwrap());
-        assert_eq!(integers(&node(Kind::Matmul, &[&a, &b])), [2, 3, 26, 31]);
+        assert_eq!(integers(&node(Kind::Matmul(dtype), &[&a, &b])), [2, 3, 26, 31]);
     }
-    assert_eq!(integers(&node(Kind::Matmul, &[&counting(&[2, 0]), &counting(&[0, 1])])), [0, 0]);
+    let empty = counting(&[2, 0]);
+    assert_eq!(integers(&node(Kind::Matmul(empty.dtype()), &[&empty, &counting(&[0, 1])])), [0, 0]);
+}
+
+#[test]
+fn a_matmul_of_halves_can_keep_its_sums_in_f32() {
+    let row = counting(&[1, 101]).cast(F16).unwrap();
+    let column = counting(&[101, 1]).cast(F16).unwrap();
+    assert_eq!(integers(&node(Kind::Matmul(F32), &[&row, &column])), [338_350]);
 }
 
 #[test]

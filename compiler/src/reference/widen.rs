@@ -41,19 +41,13 @@ fn widen_with(core: &Core, given: fn(&Type) -> Type) -> Result<Core> {
                 let originals = originals.collect::<Result<Vec<_>>>()?;
                 new.add(node.kind.clone(), &originals, node.origin)?
             }
-            Kind::TupleElement(..) if matches!(new[args[0]].kind, Kind::Custom(_)) => {
-                new.add(node.kind.clone(), args, node.origin)?
-            }
             // Its logits are wide already, and its sums are as wide as they.
             Kind::Attention(_) => {
                 let values = cast(new, args[1], new[args[0]].ty.dtype)?;
                 new.add(node.kind.clone(), &[args[0], values], node.origin)?
             }
-            Kind::TupleElement(at, ref ty) if let Kind::Attention(_) = new[args[0]].kind => {
-                let dtype = new[new[args[0]].args[0]].ty.dtype;
-                new.add(Kind::TupleElement(at, Type { dtype, ..ty.clone() }), args, node.origin)?
-            }
-            Kind::TupleElement(at, ref ty) => new.add(Kind::TupleElement(at, wider_type(ty)), args, node.origin)?,
+            Kind::TupleElement(position, _) => new.builder(node.origin).element(args[0], position)?,
+            Kind::Matmul(_) => new.builder(node.origin).matmul(args[0], args[1])?,
             Kind::Loop(ref it) => {
                 let it = Loop { body: widen_with(&it.body, wider_type)?, ..Loop::clone(it) };
                 new.add(Kind::Loop(it.into()), args, node.origin)?

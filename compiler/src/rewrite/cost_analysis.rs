@@ -127,7 +127,7 @@ impl CostAnalysis {
                 CostInfo { supply, is_heavy: args.iter().any(|arg| arg.is_heavy), ..lazy }
             }
             (Kind::Gather(_) | Kind::Concat(_), _) => lazy,
-            (Kind::Matmul, _) => CostInfo { supply: Supply::Produced, is_heavy: true, ..stored },
+            (Kind::Matmul(_), _) => CostInfo { supply: Supply::Produced, is_heavy: true, ..stored },
             (Kind::Reduce(..), _) => CostInfo { is_heavy: true, ..stored },
             _ => stored,
         };
@@ -142,7 +142,7 @@ impl CostAnalysis {
         let is_pure = || match kind {
             Kind::View(view) => is_fixed(&view.index) && is_fixed(&view.mask),
             Kind::Iota(value, _) => value.symbols().is_empty(),
-            Kind::Constant(_) | Kind::Fill(..) | Kind::Map(_) | Kind::Reduce(..) | Kind::Matmul => true,
+            Kind::Constant(_) | Kind::Fill(..) | Kind::Map(_) | Kind::Reduce(..) | Kind::Matmul(_) => true,
             Kind::Concat(_) | Kind::Scan(..) | Kind::Factor(_) | Kind::Solve(_) | Kind::TupleElement(..) => true,
             // A gather stays in the run, where it may lie in a branch that is not taken and so raise no fault.
             _ => false,
@@ -195,7 +195,7 @@ pub fn price(kind: &Kind, own: &CostInfo, args: &[CostInfo], costs: Costs<'_>) -
         (Kind::Reduce(..), [x]) => {
             costs.seconds(kernel(x.elements * slowdown) + Work { bytes: x.behind, ..Work::default() })
         }
-        (Kind::Matmul, [a, b]) => {
+        (Kind::Matmul(_), [a, b]) => {
             let flops = own.elements * a.width / matmul_speedup(a, b, costs);
             costs.seconds(kernel(flops) + a.as_operand() + b.as_operand())
         }

@@ -31,7 +31,7 @@ pub fn hoist_products(core: &Core, costs: Costs<'_>, rewrites: &mut Rewrites) ->
             && !it.body.asks_for_derivatives()
         {
             let variance = classify(it, costs);
-            let is_matmul = |id: &NodeId| it.body[*id].kind == Kind::Matmul && variance[id.index()] == Variance::Sliced;
+            let is_matmul = |id: &NodeId| it.body[*id].kind.is_matmul() && variance[id.index()] == Variance::Sliced;
             let matmuls: Vec<_> = it.body.ids().filter(is_matmul).collect();
             if !matmuls.is_empty() {
                 for &matmul in &matmuls {
@@ -55,7 +55,7 @@ fn classify(it: &Loop, costs: Costs<'_>) -> Vec<Variance> {
             Kind::Source(source, _) if source.index() < it.carried + it.sliced => Variance::Sliced,
             Kind::Source(..) | Kind::Fill(..) | Kind::Iota(..) | Kind::View(_) | Kind::Map(_) => most,
             Kind::Gather(_) | Kind::Concat(_) => most,
-            Kind::Matmul if saving(it, node, &variance, costs) > 0.0 => most,
+            Kind::Matmul(_) if saving(it, node, &variance, costs) > 0.0 => most,
             _ => Variance::Sequential,
         });
     }
@@ -108,7 +108,7 @@ fn hoist(
             Variance::Fixed => {
                 whole = view(new, single, View::broadcast(&node.ty.shape, node.ty.shape.stacked(&it.trips)))?
             }
-            _ if node.kind == Kind::Matmul => {
+            _ if node.kind.is_matmul() => {
                 whole = match variance[node.args[1].index()] {
                     Variance::Fixed => tall_matmul(new, stacked[0], own[1], node.origin)?,
                     _ => {
@@ -155,7 +155,7 @@ fn tall_matmul(new: &mut Core, rows: NodeId, matrix: NodeId, origin: OriginId) -
         [&[trip], &index[..batch.len()], &[row], &index[batch.len() + 1..]].concat()
     });
     let tall = view(new, rows, tall)?;
-    let matmul = new.add(Kind::Matmul, &[tall, matrix], origin)?;
+    let matmul = new.builder(origin).matmul(tall, matrix)?;
     let columns = new[matmul].ty.shape[last - 1].clone();
     let stacked = View::new(shape.with(last, columns), |index| {
         [&index[1..last - 1], &[&index[0] * m + &index[last - 1]], &index[last..]].concat()
@@ -164,7 +164,7 @@ fn tall_matmul(new: &mut Core, rows: NodeId, matrix: NodeId, origin: OriginId) -
 }
 
 fn transpose(new: &mut Core, x: NodeId) -> Result<NodeId> {
-    new.add_transposed(x, new[x].origin)
+    new.builder(new[x].origin).transpose(x)
 }
 
 fn view(new: &mut Core, x: NodeId, view: View) -> Result<NodeId> {

@@ -64,14 +64,13 @@ impl Language for Term {
     }
 }
 
-/// Patterns can name the kinds that have no parameters: the plain functions and `dot`.
+/// Patterns can name the kinds that have no parameters: the plain functions.
 impl FromOp for Term {
     type Error = String;
 
     fn from_op(op: &str, args: Vec<Id>) -> Result<Term, String> {
         let func = Func::PLAIN.iter().find(|func| func.name() == op && func.arity() == args.len());
-        let kind = func.map(|&func| Kind::Map(func)).or((op == "matmul").then_some(Kind::Matmul));
-        kind.map(|kind| Term { kind, args }).ok_or_else(|| format!("no node is called `{op}`"))
+        func.map(|&func| Term { kind: Kind::Map(func), args }).ok_or_else(|| format!("no node is called `{op}`"))
     }
 }
 

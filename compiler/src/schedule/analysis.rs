@@ -180,11 +180,11 @@ fn lower_members(lowering: &mut Lowering<'_>, fused: &FusedGraph, fusion: &Fusio
         let node = &core[member.node];
         let index = member.index(&core[member.walked(core)].ty.shape, &row, &column, &fusion.domain);
         let comes_from_template = fusion.kind == FusionKind::Opaque
-            || matches!(node.kind, Kind::Matmul | Kind::Attention(_) | Kind::TupleElement(..));
+            || matches!(node.kind, Kind::Matmul(_) | Kind::Attention(_) | Kind::TupleElement(..));
         let value = if member.reduces(core) {
             lowering.read(node.args[0], &index)
         } else if comes_from_template {
-            lowering.body.add(Expr::Variable(Variable::new("product")), node.ty.dtype)
+            lowering.body.add(Expr::Variable(Variable::new("accumulator")), node.ty.dtype)
         } else {
             lowering.compute(member.node, &index)
         };

@@ -23,8 +23,8 @@ pub struct Builder<'a> {
     pub precomputed: Vec<Precomputed>,
     /// The kernel's symbols that are not the user's, with their values.
     pub locals: BTreeMap<String, Size>,
-    /// The template's element of each of the fusion's matmuls, in order. Without them it has one, called `product`.
-    pub products: Vec<ValueId>,
+    /// The template's element of each of the fusion's matmuls, in order, or of the result of its attention.
+    pub accumulators: Vec<ValueId>,
     /// The arithmetic that the template does by itself, beyond that of the body.
     pub flops: Size,
     /// How many of the first read tensors other threads read too, so that nothing may be written over them.
@@ -50,7 +50,7 @@ impl<'a> Builder<'a> {
             lowering,
             precomputed: Vec::new(),
             locals: BTreeMap::new(),
-            products: Vec::new(),
+            accumulators: Vec::new(),
             flops: Size::ZERO,
             shared_reads: 0,
             writes: IndexMap::new(),
@@ -106,20 +106,17 @@ impl<'a> Builder<'a> {
                 let element = self.lowering.read(node.args[0], &index);
                 self.lowering.body.add(Expr::Reduce(reducer, element), node.ty.dtype)
             }
-            Kind::Matmul | Kind::TupleElement(..) => self.product(id),
+            Kind::Matmul(_) | Kind::TupleElement(..) => self.accumulator(id),
             _ => self.lowering.compute(id, &index),
         };
         self.define(id, value, position)
     }
 
     /// The template's element of `node`, which is a matmul or the result of an attention.
-    fn product(&mut self, node: NodeId) -> ValueId {
+    fn accumulator(&mut self, node: NodeId) -> ValueId {
         let earlier = self.job.fusion.members.iter().take_while(|member| member.node != node);
-        let earlier_matmuls = earlier.filter(|member| self.core()[member.node].kind == Kind::Matmul).count();
-        match self.products.get(earlier_matmuls) {
-            Some(&product) => product,
-            None => self.variable(Variable::new("product"), self.core()[node].ty.dtype),
-        }
+        let earlier_matmuls = earlier.filter(|member| self.core()[member.node].kind.is_matmul()).count();
+        self.accumulators[earlier_matmuls]
     }
 
     /// Computes every member at `position` of a fusion that has no columns, and returns the stores.
@@ -256,7 +253,7 @@ impl<'a> Builder<'a> {
             Kind::Map(_) => node.ty.shape.elements().minimum(points),
             Kind::Reduce(..) => operand().elements().minimum(points),
             // A matmul that is a member is the template's work. This one is inlined, and so spelled out in the body.
-            Kind::Matmul if self.job.fusion.member(id).is_none() => {
+            Kind::Matmul(_) if self.job.fusion.member(id).is_none() => {
                 node.ty.shape.elements() * operand().last().map_or(Size::ZERO, |k| k * 2)
             }
             _ => Size::ZERO,

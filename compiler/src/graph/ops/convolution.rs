@@ -232,7 +232,7 @@ fn correlate<'g>(
         let (group, output) = index[1].div_mod(&outputs);
         matrix(group, rows.flatten(&[&index[..1], &index[2..]].concat()), output)
     });
-    let mut product = x.graph.node(Kind::Matmul, &[patches, weights]);
+    let mut product = x.graph.node(Kind::Matmul(x.dtype()), &[patches, weights]);
     if gradient == Gradient::Own {
         product = product.own_gradient([x, weights], |dy, _| {
             let dx =

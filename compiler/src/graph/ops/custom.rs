@@ -45,9 +45,8 @@ operations! {
             for size in &sizes {
                 g.require_at_most(&Size::ZERO, size, || Error::new(format!("the kernel's size {size} is negative")))?;
             }
-            let it = ir::Custom { source, call, outputs: outputs.clone(), sizes, grid, host };
-            let whole = g.node(Kind::Custom(it.into()), &[inputs, starts].concat());
-            Ok(outputs.into_iter().enumerate().map(|(at, (ty, _))| g.node(Kind::TupleElement(at, ty), &[whole])).collect())
+            let it = ir::Custom { source, call, outputs, sizes, grid, host };
+            Ok(g.tuple(Kind::Custom(it.into()), &[inputs, starts].concat()))
         }
     }
 }

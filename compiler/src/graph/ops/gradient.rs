@@ -166,7 +166,7 @@ impl<'g> Graph {
     }
 }
 
-/// The parts of a derivative.
+/// A derivative for each of `inputs`, or in forward mode of each of `outputs`.
 fn derive<'g>(
     g: &'g Graph,
     mode: Mode,
@@ -178,11 +178,7 @@ fn derive<'g>(
     inputs.iter().for_each(|input| input.distinguish());
     g.state.borrow_mut().marks.wanted = true;
     let derivative = Derivative { mode, outputs: outputs.len(), inputs: inputs.len() };
-    let whole = g.node(Kind::Derivative(derivative), &[outputs, inputs, seeds].concat());
-    let parts = if mode == Mode::Forward { outputs } else { inputs };
-    let leading = if mode == Mode::Jacobian { outputs[0].extents().to_vec() } else { Vec::new() };
-    let ty = |like: Tensor<'_>| Type { dtype: like.dtype(), shape: [&leading[..], &like.extents()].concat().into() };
-    Ok(parts.iter().enumerate().map(|(at, &like)| g.node(Kind::TupleElement(at, ty(like)), &[whole])).collect())
+    Ok(g.tuple(Kind::Derivative(derivative), &[outputs, inputs, seeds].concat()))
 }
 
 fn floats(x: Tensor<'_>) -> Result<Tensor<'_>> {

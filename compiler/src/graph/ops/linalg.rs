@@ -117,10 +117,7 @@ fn square<'g>(a: Tensor<'g>, function: &str) -> Result<Tensor<'g>> {
 /// The parts of the factorisation of `a`, with the factors the right way round.
 fn factor<'g, const N: usize>(kind: Factor, a: Tensor<'g>) -> [Tensor<'g>; N] {
     let g = a.graph;
-    let whole = g.node(Kind::Factor(kind), &[a.t()]);
-    let types = g.check().map_or(Vec::new(), |()| kind.element_types(&a.ty()));
-    let parts = types.into_iter().enumerate().map(|(at, ty)| g.node(Kind::TupleElement(at, ty), &[whole]));
-    let mut parts: [Tensor<'g>; N] = Results::from_list(g, parts.collect());
+    let mut parts: [Tensor<'g>; N] = Results::from_list(g, g.tuple(Kind::Factor(kind), &[a.t()]));
     parts[0] = parts[0].t();
     parts
 }

@@ -365,7 +365,8 @@ fn tie<'g>(g: &'g Graph, body: &Region, how: Loop) -> Result<Vec<Tensor<'g>>> {
         let Loop { reverse, recompute, .. } = how;
         let it = ir::Loop { trips, reverse, recompute, carried: state.len(), sliced: sliced.len(), body };
         let iterations = it.iterations();
-        let parts = graph.core.add_loop(it, &args, graph.origin())?;
+        let origin = graph.origin();
+        let parts = graph.core.builder(origin).tuple(Kind::Loop(it.into()), &args)?;
         graph.core.outputs[reported..]
             .iter_mut()
             .zip(&parts[first_reported..])

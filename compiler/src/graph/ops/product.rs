@@ -35,7 +35,7 @@ operations! {
             if b.len() <= 2 {
                 let (rows, columns) = (&a[..a.len() - 1], &b[1..]);
                 let matrices = [x.reshape((elements(rows), k)), y.reshape((k, elements(columns)))];
-                return Ok(x.graph.node(Kind::Matmul, &matrices).reshape([rows, columns].concat()));
+                return Ok(x.graph.node(Kind::Matmul(matrices[0].dtype()), &matrices).reshape([rows, columns].concat()));
             }
             let (batch, rows) = a[..a.len() - 1].split_at(a.len().saturating_sub(2));
             let batch = x.graph.broadcast_shapes(&batch.into(), &b[..inner].into(), |m, n| {
@@ -43,7 +43,7 @@ operations! {
             })?;
             let stacked = |x: Tensor<'g>, matrix: [Size; 2]| x.stretch(&[&batch[..], &matrix].concat().into());
             let matrices = [stacked(x, [elements(rows), k.clone()]), stacked(y, [k.clone(), last.clone()])];
-            let product = x.graph.node(Kind::Matmul, &matrices);
+            let product = x.graph.node(Kind::Matmul(matrices[0].dtype()), &matrices);
             Ok(if rows.is_empty() { product.squeeze(-2) } else { product })
         }
 

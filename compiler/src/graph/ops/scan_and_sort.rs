@@ -131,7 +131,5 @@ fn running(x: Tensor<'_>, reducer: Reducer, axis: Axis, exclusive: bool, reverse
 /// The first `keep` elements in order, and their positions.
 fn sorted(x: Tensor<'_>, axis: usize, descending: bool, keep: Size) -> [Tensor<'_>; 2] {
     let sort = ir::Sort { axis, descending, keep };
-    let [elements, positions] = sort.element_types(&x.ty());
-    let whole = x.graph.node(Kind::Sort(sort), &[x]);
-    [Kind::TupleElement(0, elements), Kind::TupleElement(1, positions)].map(|part| x.graph.node(part, &[whole]))
+    Results::from_list(x.graph, x.graph.tuple(Kind::Sort(sort), &[x]))
 }

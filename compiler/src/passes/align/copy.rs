@@ -47,13 +47,13 @@ pub fn copy_operands(graph: &Graph<'_>) -> Result<Option<Core>> {
         let node = &core[id];
         let Some(supplies) = chosen.get(&id) else { return new.add_like(node, moved) };
         let mut args = Vec::new();
-        for (Supply { copied, operand, .. }, &arg) in supplies.iter().zip(&node.args) {
+        for Supply { copied, operand, .. } in supplies {
             let mut base = moved[operand.base.index()];
             if let Some(copied) = copied {
                 let viewed = new.add(Kind::View(copied.clone()), &[base], node.origin)?;
                 base = new.builder(node.origin).copy(viewed)?;
             }
-            args.push(operand.add(new, base, core[arg].ty.dtype, node.origin)?);
+            args.push(operand.add(new, base, node.origin)?);
         }
         new.add(node.kind.clone(), &args, node.origin)
     });

@@ -15,9 +15,9 @@ pub struct AlignableMatmul {
 impl AlignableMatmul {
     /// The node `id`, if it is a matmul for the tensor cores whose rows have known lengths.
     pub fn of(core: &Core, id: NodeId, costs: Costs<'_>) -> Option<AlignableMatmul> {
-        let (Kind::Matmul, &[left, right]) = (&core[id].kind, &core[id].args[..]) else { return None };
-        let dtype = tensor_core_dtype(core, id, costs)?;
-        let operands = [ViewedOperand::of(core, left, dtype, false)?, ViewedOperand::of(core, right, dtype, true)?];
+        let (Kind::Matmul(_), &[left, right]) = (&core[id].kind, &core[id].args[..]) else { return None };
+        tensor_core_dtype(core, id, costs)?;
+        let operands = [ViewedOperand::of(core, left, false)?, ViewedOperand::of(core, right, true)?];
         let is_alignable = |operand: &ViewedOperand| {
             // A symbolic length may well be aligned when it is known, and cuBLASLt is then quick as it is.
             let is_known =

@@ -1,7 +1,6 @@
 //! An operand of a matmul as one view of a tensor in memory, and the ways to pad such a view.
 
 use crate::cost::Alignment;
-use crate::dtype::DType;
 use crate::error::Result;
 use crate::ir::{Core, Kind, NodeId, OriginId, Type, View};
 use crate::patterns::{MatrixLayout, vector_start, vector_width};
@@ -18,29 +17,25 @@ pub struct ViewedOperand {
 }
 
 impl ViewedOperand {
-    /// `node` as a view of a tensor of `dtype`, which it may also widen.
-    pub fn of(core: &Core, node: NodeId, dtype: DType, is_right: bool) -> Option<ViewedOperand> {
+    /// `node` as one view of a tensor in memory.
+    pub fn of(core: &Core, node: NodeId, is_right: bool) -> Option<ViewedOperand> {
         let mut base = node;
         let mut view = None::<View>;
-        loop {
-            match (&core[base].kind, &view) {
-                (Kind::Fill(..) | Kind::Iota(..), _) => return None,
-                (Kind::View(inner), None) => view = Some(inner.clone()),
-                (Kind::View(inner), Some(outer)) => view = Some(outer.after(inner)?),
-                _ if core[base].ty.dtype == dtype => break,
-                _ => {}
-            }
+        while let Kind::View(inner) = &core[base].kind {
+            view = Some(view.map_or(Some(inner.clone()), |outer| outer.after(inner))?);
             base = core[base].args[0];
+        }
+        if matches!(core[base].kind, Kind::Fill(..) | Kind::Iota(..)) {
+            return None;
         }
         let stored = core[base].ty.clone();
         let view = view.unwrap_or_else(|| View::new(stored.shape.clone(), |index| index));
         Some(ViewedOperand { base, stored, view, is_right })
     }
 
-    /// Adds it to `core`, where its base is `base`, as a tensor of `dtype`.
-    pub fn add(&self, core: &mut Core, base: NodeId, dtype: DType, origin: OriginId) -> Result<NodeId> {
-        let viewed = core.add(Kind::View(self.view.clone()), &[base], origin)?;
-        core.builder(origin).cast(viewed, dtype)
+    /// Adds it to `core`, where its base is `base`.
+    pub fn add(&self, core: &mut Core, base: NodeId, origin: OriginId) -> Result<NodeId> {
+        core.builder(origin).view(base, self.view.clone())
     }
 
     pub fn vector_width(&self) -> i64 {

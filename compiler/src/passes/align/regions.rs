@@ -76,7 +76,7 @@ impl<'a> Regions<'a> {
                 {
                     args
                 }
-                Kind::Matmul if matmuls.contains_key(&id) => &[],
+                Kind::Matmul(_) if matmuls.contains_key(&id) => &[],
                 _ => continue,
             };
             for arg in joined.iter().filter(|arg| members.contains(*arg)) {
@@ -154,7 +154,7 @@ impl<'a> Regions<'a> {
                         leaving.insert(arg);
                     }
                 }
-                Kind::View(_) | Kind::Matmul | Kind::Gather(_) => {}
+                Kind::View(_) | Kind::Matmul(_) | Kind::Gather(_) => {}
                 Kind::Reduce(..) => leaving.extend(args.filter(|&arg| !self.contains(arg)).map(viewed)),
                 _ => leaving.extend(args.map(viewed)),
             }

@@ -115,7 +115,7 @@ impl Contraction {
         let matrices = |rows: Vars, columns: Vars| [apart(left & right & kept), vec![rows, columns]].concat();
         let operands =
             [self.laid_out(rw, &a, &matrices(rows, inner))?, self.laid_out(rw, &b, &matrices(inner, columns))?];
-        Some(self.element_of(rw.add(Kind::Matmul, &operands)?, &matrices(rows, columns)))
+        Some(self.element_of(rw.matmul(operands)?, &matrices(rows, columns)))
     }
 
     /// `func` of two elements, as a tensor with an axis for each of `over`.

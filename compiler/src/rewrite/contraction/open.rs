@@ -69,19 +69,19 @@ impl Contraction {
         }
         let Node { kind, args, ty, .. } = rw[at.node].clone();
         let is_linear = match kind {
-            Kind::Matmul | Kind::Reduce(Reducer::Sum, _) if reach == Reach::OneSum => self.sums == 0,
+            Kind::Matmul(_) | Kind::Reduce(Reducer::Sum, _) if reach == Reach::OneSum => self.sums == 0,
             Kind::Map(Func::Mul) if reach == Reach::OneSum => {
                 self.factors.len() == 1 || args.iter().any(|&arg| is_indicator(rw, arg))
             }
             Kind::Gather(_) if reach == Reach::OneSum => is_indicator(rw, args[0]),
             _ if reach == Reach::OneSum => false,
-            Kind::Matmul | Kind::Reduce(Reducer::Sum, _) | Kind::Map(Func::Mul | Func::Neg) => true,
+            Kind::Matmul(_) | Kind::Reduce(Reducer::Sum, _) | Kind::Map(Func::Mul | Func::Neg) => true,
             // Only to reach a matmul, and never to take a softmax apart.
             Kind::Map(Func::Div) => {
                 let dividend = &rw.bottom(args[0], Casts::Widening).kind;
                 let is_open = matches!(
                     dividend,
-                    Kind::Matmul | Kind::Map(Func::Mul | Func::Div | Func::Neg | Func::Add | Func::Sub)
+                    Kind::Matmul(_) | Kind::Map(Func::Mul | Func::Div | Func::Neg | Func::Add | Func::Sub)
                 );
                 ty.dtype.is_float() && is_open && rw.cost_info(args[0]).supply == Supply::Produced
             }
@@ -98,7 +98,7 @@ impl Contraction {
 
         let mut work = cost_info.elements;
         let elements = match &kind {
-            Kind::Matmul => {
+            Kind::Matmul(_) => {
                 let inner = rw[args[0]].ty.shape.last()?;
                 let last = at.index.len() - 1;
                 let k = self.sum_over(inner);
@@ -133,7 +133,7 @@ impl Contraction {
             _ => args.iter().map(|&arg| at.of(arg)).collect(),
         };
         self.written += work;
-        self.sums += usize::from(matches!(kind, Kind::Matmul | Kind::Reduce(..)));
+        self.sums += usize::from(matches!(kind, Kind::Matmul(_) | Kind::Reduce(..)));
         let is_divisor = |position: usize| position == 1 && kind == Kind::Map(Func::Div);
         let factors =
             elements.into_iter().enumerate().map(|(nth, at)| Factor { at, is_inverted: is_divisor(nth), ..factor });

@@ -69,6 +69,11 @@ impl Rewriter<'_> {
 
     /// `node` with its last two axes swapped.
     pub fn transposed(&mut self, node: NodeId) -> Option<NodeId> {
-        self.build(|core, origin| core.add_transposed(node, origin))
+        self.build(|core, origin| core.builder(origin).transpose(node))
+    }
+
+    /// The matmul of `left` and `right`, in the dtype of both.
+    pub fn matmul(&mut self, [left, right]: [NodeId; 2]) -> Option<NodeId> {
+        self.build(|core, origin| core.builder(origin).matmul(left, right))
     }
 }

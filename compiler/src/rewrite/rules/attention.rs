@@ -13,7 +13,7 @@ pub fn rules() -> Vec<Rule> {
 
 /// `softmax(logits) @ v`, or its transpose, if nothing else needs the probabilities.
 fn normalised_before(rw: &mut Rewriter<'_>, node: NodeId) -> Option<()> {
-    (rw[node].kind == Kind::Matmul).then_some(())?;
+    (rw[node].kind.is_matmul()).then_some(())?;
     (0..2).find_map(|side| {
         let operand = rw[node].args[side];
         let is_likely = matches!(rw.bottom(operand, Casts::All).kind, Kind::Map(Func::Div | Func::Mul | Func::Select));
@@ -42,9 +42,9 @@ fn with_nans(rw: &Rewriter<'_>, probabilities: &Element) -> Option<Element> {
 /// `(e @ v) / sum(e)`, or its transpose, where `e` is an exponential.
 fn normalised_after(rw: &mut Rewriter<'_>, node: NodeId) -> Option<()> {
     let Node { kind: Kind::Map(Func::Div | Func::Mul), args, ty, .. } = rw[node].clone() else { return None };
-    args.iter().find(|&&arg| rw.bottom(arg, Casts::All).kind == Kind::Matmul)?;
+    args.iter().find(|&&arg| rw.bottom(arg, Casts::All).kind.is_matmul())?;
     let [mixed, total] = rw.quotient(&rw.element(node))?;
-    let mixed = Some(rw.peel(mixed, Casts::All)).filter(|mixed| rw[mixed.node].kind == Kind::Matmul)?;
+    let mixed = Some(rw.peel(mixed, Casts::All)).filter(|mixed| rw[mixed.node].kind.is_matmul())?;
     // Attention rounds the quotient to the values' dtype, and in `f16` that may be subnormal where the dividend is not.
     let narrows_range = rw[mixed.node].ty.dtype == DType::F16 && ty.dtype != DType::F16;
     (!narrows_range || rw.regrouping.is_free(ty.dtype)).then_some(())?;
@@ -94,6 +94,6 @@ fn attend(
 /// Whether `logits` come from a matmul in `f32`.
 fn has_f32_scores(rw: &Rewriter<'_>, logits: NodeId) -> bool {
     let towards_matmul = |&node: &NodeId| rw[node].args.iter().copied().find(|&arg| rw.cost_info(arg).is_heavy);
-    let scores = std::iter::successors(Some(logits), towards_matmul).find(|&node| rw[node].kind == Kind::Matmul);
+    let scores = std::iter::successors(Some(logits), towards_matmul).find(|&node| rw[node].kind.is_matmul());
     scores.is_some_and(|scores| rw[scores].ty.dtype == DType::F32)
 }

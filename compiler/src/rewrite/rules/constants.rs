@@ -47,7 +47,7 @@ fn fold_constant(rw: &mut Rewriter<'_>, node: NodeId) -> Option<NodeId> {
         || matches!(kind, Kind::View(_)) && !ty.shape.elements().at_most(&rw[args[0]].ty.shape.elements());
     let is_foldable = matches!(
         kind,
-        Kind::View(_) | Kind::Map(_) | Kind::Reduce(..) | Kind::Matmul | Kind::Gather(_) | Kind::Concat(_)
+        Kind::View(_) | Kind::Map(_) | Kind::Reduce(..) | Kind::Matmul(_) | Kind::Gather(_) | Kind::Concat(_)
     ) || matches!(kind, Kind::Scatter(..) | Kind::Scan(..));
     // Numbers that are written out one by one would each cost a kernel.
     let is_table = matches!(kind, Kind::Concat(_))

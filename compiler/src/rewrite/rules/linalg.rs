@@ -24,7 +24,7 @@ pub fn rules() -> Vec<Rule> {
 /// side and either way round, solves the same systems for the other operand instead. That
 /// is a regrouping: `solve(a, b) @ x` becomes `solve(a, b @ x)`, and an inverse may have been exact.
 fn solve(rw: &mut Rewriter<'_>, node: NodeId, side: usize) -> Option<()> {
-    let operand = *rw[node].args.get(side).filter(|_| rw[node].kind == Kind::Matmul)?;
+    let operand = *rw[node].args.get(side).filter(|_| rw[node].kind.is_matmul())?;
     matches!(rw.bottom(operand, Casts::Widening).kind, Kind::Solve(_)).then_some(())?;
     // A chain takes its best order first, which leaves the fewest columns to solve for.
     (!rw.is_contested(node)).then_some(())?;
@@ -96,7 +96,7 @@ fn multiply(rw: &mut Rewriter<'_>, matrices: NodeId, x: NodeId, is_transposed: b
     let Some(rows) = permutation(rw, matrices) else {
         let matrices = rw.cast(matrices, rw[x].ty.dtype)?;
         let matrices = if is_transposed { rw.transposed(matrices)? } else { matrices };
-        return rw.add(Kind::Matmul, &[matrices, x]);
+        return rw.matmul([matrices, x]);
     };
     let shape = rw[x].ty.shape.clone();
     let picks = (0..shape.len()).map(|axis| if axis == shape.len() - 2 { Pick::Index } else { Pick::Axis(axis) });

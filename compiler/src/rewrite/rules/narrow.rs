@@ -56,7 +56,7 @@ fn step(rw: &mut Rewriter<'_>, node: NodeId) -> Option<NodeId> {
     let from = rw.peel(rw.element(args[0]), Casts::None);
     let Node { kind: inner, args: operands, .. } = rw[from.node].clone();
     match (&kind, &inner) {
-        (_, Kind::Matmul) => {
+        (_, Kind::Matmul(_)) => {
             let mut contraction = Contraction::of(rw, node).open(rw, Reach::OneMatmul)?;
             let order = contraction.order(rw)?;
             (!contraction.regroups() || rw.regrouping.is_free(ty.dtype)).then_some(())?;

@@ -31,7 +31,7 @@ pub fn rules() -> Vec<Rule> {
 
 /// Whether `node` sums something for which `wanted` holds, beneath its views.
 fn sums(rw: &Rewriter<'_>, node: NodeId, wanted: impl Fn(&Kind) -> bool) -> bool {
-    matches!(rw[node].kind, Kind::Matmul | Kind::Reduce(Reducer::Sum, _))
+    matches!(rw[node].kind, Kind::Matmul(_) | Kind::Reduce(Reducer::Sum, _))
         && rw[node].args.iter().any(|&arg| wanted(&rw.bottom(arg, Casts::Widening).kind))
 }
 
@@ -39,7 +39,7 @@ fn is_multilinear(kind: &Kind) -> bool {
     use Func::*;
     matches!(
         kind,
-        Kind::Matmul | Kind::Reduce(Reducer::Sum, _) | Kind::Gather(_) | Kind::Map(Mul | Div | Neg | Select | Cast(_))
+        Kind::Matmul(_) | Kind::Reduce(Reducer::Sum, _) | Kind::Gather(_) | Kind::Map(Mul | Div | Neg | Select | Cast(_))
     )
 }
 

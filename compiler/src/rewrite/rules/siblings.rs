@@ -35,7 +35,7 @@ fn merge(rw: &mut Rewriter<'_>, shared: NodeId, side: usize) -> Option<()> {
     let others: Vec<_> = ends.iter().map(|&matmul| rw[matmul].args[1 - side]).collect();
     let mut operands = [shared; 2];
     operands[1 - side] = rw.add(Kind::Concat(rw[shared].ty.shape.len() - 1 - side), &others)?;
-    let mut merged = rw.add(Kind::Matmul, &operands)?;
+    let mut merged = rw.matmul(operands)?;
     while side == 0
         && let Some(next) = together(rw, &ends, merged)
     {
@@ -65,7 +65,7 @@ fn merge(rw: &mut Rewriter<'_>, shared: NodeId, side: usize) -> Option<()> {
 /// The matmuls of `shared` with weights or, failing that, with other sources. Those whose results meet elementwise
 /// are left out, since one kernel can hold both.
 fn siblings(rw: &Rewriter<'_>, shared: NodeId, side: usize) -> Option<Vec<NodeId>> {
-    let is_matmul = |&user: &NodeId| rw[user].kind == Kind::Matmul && rw[user].args[1 - side] != shared;
+    let is_matmul = |&user: &NodeId| rw[user].kind.is_matmul() && rw[user].args[1 - side] != shared;
     let matmuls = rw.users(shared).iter().copied().filter(is_matmul);
     let with = |wanted: &dyn Fn(NodeId) -> bool| {
         let found = matmuls.clone().filter(|&matmul| wanted(rw[matmul].args[1 - side]));

@@ -73,7 +73,7 @@ fn scale_weights(rw: &mut Rewriter<'_>, node: NodeId) -> Option<()> {
     let scaled = rw.map(Mul, &factors)?;
     operands[side] = rw.cast(scaled, weights.dtype)?;
     let origin = rw[matmul.node].origin;
-    let scaled = rw.build(|core, _| core.add(Kind::Matmul, &operands, origin))?;
+    let scaled = rw.build(|core, _| core.builder(origin).matmul(operands[0], operands[1]))?;
     let scaled = rw.tensor(&matmul.of(scaled), &frame)?;
     let mut new = rw.cast(scaled, dtype)?;
     if let Some(shift) = shift {
@@ -104,7 +104,7 @@ fn affine_steps(rw: &Rewriter<'_>, node: NodeId) -> Option<Epilogue> {
         (steps.len() <= MAX_STEPS && rw.layers(x, Casts::Widening).all(|layer| !rw.is_shared(layer))).then_some(())?;
         at = rw.peel(at.of(x), Casts::Widening);
     }
-    (rw[at.node].kind == Kind::Matmul).then_some(Epilogue { matmul: at, steps })
+    (rw[at.node].kind.is_matmul()).then_some(Epilogue { matmul: at, steps })
 }
 
 /// The one scale and the shift, if any, that `steps` come to for each channel.

@@ -112,7 +112,7 @@ impl AttentionProblem {
         let core = builder.core();
         let dtype = self.accumulator(core);
         let result = |end| builder.variable(Variable::new("results").numbered(end).at_element(), dtype);
-        builder.products = (0..self.ends.len()).map(result).collect();
+        builder.accumulators = (0..self.ends.len()).map(result).collect();
         let vector = Size::index(COLUMN, &(self.head_dim / vector_width).into());
         let row = Size::index(PART, &self.batch) * &self.queries + Size::index(ROW, &self.queries);
         let position = &row * self.head_dim + vector * vector_width + Size::index(ELEMENT, &vector_width.into());

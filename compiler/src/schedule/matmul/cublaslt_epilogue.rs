@@ -45,7 +45,7 @@ pub fn recognise(mut builder: Builder<'_>, problem: &MatmulProblem) -> Option<Ma
     let position =
         (Size::index(PART, &extents.batch) * &extents.m + Size::index(ROW, &extents.m)) * &extents.n + &column;
     let matmul = builder.variable(Variable::new("result"), dtype.computed_as());
-    builder.products = vec![matmul];
+    builder.accumulators = vec![matmul];
     let [store] = &builder.stores_at(&position)[..] else { return None };
     let result = job.fusion.members.iter().map(|member| member.node).find(|&node| job.fused.is_stored(node))?;
     if store.offset != position || job.fused.core[result].ty.dtype != dtype {

@@ -154,7 +154,7 @@ pub fn build(mut builder: Builder<'_>, problem: &MatmulProblem, config: &GemvCon
 
     let before_epilogue = builder.lowering.body.iter().count();
     let result = |at| builder.variable(Variable::new("results").index(at), DType::F32);
-    builder.products = (0..problem.nodes.len()).map(result).collect();
+    builder.accumulators = (0..problem.nodes.len()).map(result).collect();
     let position = (Size::index(PART, &batch) * &m + Size::index(ROW, &m)) * &n + Size::index(COLUMN, &n);
     let mut epilogue = Slot::new(1).store(builder.stores_at(&position));
 

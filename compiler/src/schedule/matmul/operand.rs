@@ -25,8 +25,7 @@ impl<'a> MatmulOperand<'a> {
     pub fn all(problem: &'a MatmulProblem, core: &Core) -> Vec<MatmulOperand<'a>> {
         let operand = |matmul: NodeId, is_right: bool| {
             let node = core[matmul].args[usize::from(is_right)];
-            let dtype = problem.tensor_core_dtype.unwrap_or(core[node].ty.dtype);
-            MatmulOperand { problem, node, dtype, is_right, is_transposed: false }
+            MatmulOperand { problem, node, dtype: core[node].ty.dtype, is_right, is_transposed: false }
         };
         let rights = problem.nodes.iter().map(|&matmul| operand(matmul, true));
         [operand(problem.nodes[0], false)].into_iter().chain(rights).collect()

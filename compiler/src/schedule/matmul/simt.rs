@@ -135,7 +135,7 @@ pub fn build(mut builder: Builder<'_>, problem: &MatmulProblem, config: &SimtCon
     let partials = Partials::new(problem, dtype, config.split_k);
     let stores = match &partials {
         None => {
-            builder.products = vec![builder.variable(Variable::new("result"), core[matmul].ty.dtype)];
+            builder.accumulators = vec![builder.variable(Variable::new("result"), core[matmul].ty.dtype)];
             builder.stores_at(&position)
         }
         Some(partials) => {

@@ -43,7 +43,7 @@ impl<'a> Partials<'a> {
                 let add = |sum, &part| lowering.body.add(Expr::Apply(Func::Add, vec![sum, part]), self.ty.dtype);
                 parts[1..].iter().fold(parts[0], add)
             };
-            builder.products = self.problem.nodes.iter().map(total).collect();
+            builder.accumulators = self.problem.nodes.iter().map(total).collect();
             builder.stores_at(position)
         })
     }

@@ -33,12 +33,12 @@ pub fn work(builder: &mut Builder<'_>, problem: &MatmulProblem, spans: u32, part
         let position = (Size::index(PART, batch) * m + row) * n + column;
 
         let result = |matmul| Variable::new("results").index(matmul).index(side).index(span).at_element();
-        builder.products =
+        builder.accumulators =
             (0..problem.nodes.len()).map(|matmul| builder.variable(result(matmul), DType::F32)).collect();
         match partials {
             None => slot.stores.extend(builder.stores_at(&position)),
             Some(partials) => {
-                let sums = problem.nodes.iter().zip(builder.products.clone());
+                let sums = problem.nodes.iter().zip(builder.accumulators.clone());
                 slot.stores.extend(sums.map(|(&matmul, sum)| partials.store(builder, matmul, &position, sum)));
             }
         }

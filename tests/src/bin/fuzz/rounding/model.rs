@@ -154,7 +154,7 @@ impl Site<'_> {
             Kind::Map(Cast(_)) => self.stored(args[0].cast(F64)),
             Kind::Map(Neg | Abs | Sign | Floor | Ceil | Round | Trunc | Fmod | Min | Max | Select) => exact(),
             Kind::Map(func) => self.stored(self.function(func, args, exact())),
-            Kind::Matmul | Kind::Reduce(Reducer::Sum, _) | Kind::Scan(Reducer::Sum, _) => self.sum(args),
+            Kind::Matmul(_) | Kind::Reduce(Reducer::Sum, _) | Kind::Scan(Reducer::Sum, _) => self.sum(args),
             Kind::Scatter(Some(Reducer::Sum), _) => self.sum(args),
             Kind::Reduce(Reducer::Prod, _) | Kind::Scan(Reducer::Prod, _) | Kind::Scatter(Some(Reducer::Prod), _) => {
                 let count = self.summed(args, |x| x.fill(1));
@@ -220,7 +220,7 @@ impl Site<'_> {
         let total = self.summed(args, |x| x);
         let partial = (self.summed(args, Value::abs) + total.abs()) * 0.5;
         let accumulator = if self.licence.reassociate { self.dtype() } else { self.dtype().computed_as() };
-        let combine = if self.core[self.id].kind == Kind::Matmul { Func::Mul } else { Func::Min };
+        let combine = if self.core[self.id].kind.is_matmul() { Func::Mul } else { Func::Min };
         let quanta = args.iter().filter(|x| x.is_float()).map(|x| x.quantum().least(total));
         let quantum = quanta.reduce(|a, b| a.with(combine, b)).expect("a sum has terms");
         let digits = if self.licence.reassociate { 0.0 } else { 2.0 / epsilon(accumulator) };

@@ -22,6 +22,7 @@ pub struct Value<'w, 'c> {
 
 impl<'c> Writer<'c> {
     pub fn add<'w>(&'w self, kind: Kind, args: &[Value<'w, 'c>]) -> Value<'w, 'c> {
+        let kind = if kind.is_matmul() { Kind::Matmul(args[0].ty().dtype) } else { kind };
         let args = Vec::from_iter(args.iter().map(|arg| arg.id));
         let id = self.core.borrow_mut().add(kind, &args, self.origin).expect("the model makes legal nodes");
         Value { writer: self, id }
