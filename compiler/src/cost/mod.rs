@@ -1,4 +1,4 @@
-//! The one model of time that rewriting, fusion and planning all consult: a roofline with a price on each launch.
+//! The time of work, as rewriting, the passes, fusion and planning estimate it: a roofline with a price on each launch.
 
 mod matmul;
 

@@ -6,7 +6,7 @@ use super::cotangent::Cotangent;
 use super::value::Value;
 use super::{forward, loops, reverse};
 use crate::error::Result;
-use crate::ir::{Kind, Loop, Node, NodeId, Type, View};
+use crate::ir::{Kind, Loop, Node, NodeId, View};
 use crate::size::Size;
 
 /// The derivative of `y` by `x`: by rows in reverse mode, or by columns in forward mode if those are fewer.

@@ -29,7 +29,6 @@ fn with_states<'b>(b: &'b Builder, mut it: Loop, args: &[Value<'b>]) -> Result<(
             it.body.outputs.len() - 1
         }));
     }
-    let types: Vec<_> = it.element_types().collect();
     let whole = b.node(Kind::Loop(it.into()), args);
     let part = |at: usize| whole.element(at);
     Ok(((0..count).map(part).collect(), positions.into_iter().map(part).collect()))

@@ -1,4 +1,4 @@
-//! The last stage: kernels as CUDA source.
+//! Stage 7: kernels as CUDA source.
 //!
 //! A Tera template holds a skeleton's structure, and `template` spells its arguments and renders it. The statements in
 //! its slots are written by `slot_writer`, from the spellings in `syntax` and what `kernel_writer` knows of the whole

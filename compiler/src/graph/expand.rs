@@ -21,7 +21,11 @@ impl Graph {
         let tuple = self.node(kind, args);
         let Ok(node) = self.check().and_then(|()| self.node_of(tuple.id)) else { return Vec::new() };
         let types = self.state.borrow().core[node].element_types.clone();
-        types.into_iter().enumerate().map(|(position, ty)| self.node(Kind::TupleElement(position, ty), &[tuple])).collect()
+        types
+            .into_iter()
+            .enumerate()
+            .map(|(position, ty)| self.node(Kind::TupleElement(position, ty), &[tuple]))
+            .collect()
     }
 
     fn try_node(&self, kind: Kind, args: &[Tensor<'_>]) -> Result<Tensor<'_>> {

@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 use std::hash::{Hash, Hasher};
 
-use super::{Core, Kind, NodeId, OriginId, Type};
+use super::{Core, Type};
 use crate::array::Array;
 use crate::error::Result;
 use crate::size::Size;

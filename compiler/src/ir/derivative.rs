@@ -46,7 +46,8 @@ impl Derivative {
     /// The type of each derivative, given those of the node's arguments.
     pub(super) fn element_types(self, args: &[&Type]) -> Vec<Type> {
         let [outputs, inputs, _] = self.split(args).unwrap_or_default();
-        let behind = |leading: &[Size], ty: &Type| Type { dtype: ty.dtype, shape: [leading, &ty.shape].concat().into() };
+        let behind =
+            |leading: &[Size], ty: &Type| Type { dtype: ty.dtype, shape: [leading, &ty.shape].concat().into() };
         match self.mode {
             Mode::Reverse => inputs.iter().copied().cloned().collect(),
             Mode::Forward => outputs.iter().copied().cloned().collect(),

@@ -3,7 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Custom, Derivative, Factor, Loop, Mark, MaskedRow, OriginId, Pullback, SourceId, Triangle, View, attention};
+use super::{
+    Custom, Derivative, Factor, Loop, Mark, MaskedRow, OriginId, Pullback, SourceId, Triangle, View, attention,
+};
 use crate::array::Array;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
@@ -198,11 +200,14 @@ impl Kind {
             }
             (Kind::Attention(_), [logits, values]) => {
                 let values = Type { dtype: values.dtype.computed_as(), shape: values.shape.clone() };
-                let product = Kind::Matmul(logits.dtype).result(&[logits, &values]).ok().filter(|ty| ty.dtype.is_float());
+                let product =
+                    Kind::Matmul(logits.dtype).result(&[logits, &values]).ok().filter(|ty| ty.dtype.is_float());
                 product.map(|_| no_value())
             }
             (Kind::Factor(_), [a]) => a.is_square().then(no_value),
-            (Kind::Solve(_), [a, b]) => Kind::Matmul(a.dtype).infer(args).filter(|_| a.is_square() && a.dtype == b.dtype),
+            (Kind::Solve(_), [a, b]) => {
+                Kind::Matmul(a.dtype).infer(args).filter(|_| a.is_square() && a.dtype == b.dtype)
+            }
             (Kind::Custom(it), _) => it.takes(args).then(no_value),
             (Kind::Sample, [table, positions @ ..]) => {
                 let first = positions.first().filter(|first| first.dtype == table.dtype && table.dtype.is_float())?;

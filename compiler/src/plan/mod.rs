@@ -1,4 +1,4 @@
-//! Planning: the order of the steps, their streams, and the memory of their values.
+//! Stage 6: the order of the steps, their streams, and the memory of their values.
 //!
 //! | File | Does |
 //! | --- | --- |

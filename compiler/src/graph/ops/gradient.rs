@@ -5,7 +5,7 @@ use crate::error::{Error, Result};
 use crate::graph::expand::wrong_dtype;
 use crate::graph::op::operations;
 use crate::graph::{Graph, Tensor};
-use crate::ir::{Derivative, Kind, Mark, Mode, Type};
+use crate::ir::{Derivative, Kind, Mark, Mode};
 
 operations! {
     impl Tensor {

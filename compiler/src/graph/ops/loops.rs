@@ -6,7 +6,7 @@ use crate::graph::expand::without;
 use crate::graph::op::operations;
 use crate::graph::region::{Link, Port, Region, RegionId};
 use crate::graph::{Axis, Graph, Tensor};
-use crate::ir::{self, NodeId, Type};
+use crate::ir::{self, Kind, NodeId, Type};
 use crate::limits::LOOP_STEPS;
 use crate::size::{Shape, Size};
 

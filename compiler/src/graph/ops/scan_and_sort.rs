@@ -2,7 +2,7 @@
 
 use super::reduce::counted;
 use crate::error::{Error, Result};
-use crate::graph::op::operations;
+use crate::graph::op::{Results, operations};
 use crate::graph::{Axis, Tensor};
 use crate::ir::{self, Kind};
 use crate::scalar::Reducer;

@@ -39,7 +39,10 @@ fn is_multilinear(kind: &Kind) -> bool {
     use Func::*;
     matches!(
         kind,
-        Kind::Matmul(_) | Kind::Reduce(Reducer::Sum, _) | Kind::Gather(_) | Kind::Map(Mul | Div | Neg | Select | Cast(_))
+        Kind::Matmul(_)
+            | Kind::Reduce(Reducer::Sum, _)
+            | Kind::Gather(_)
+            | Kind::Map(Mul | Div | Neg | Select | Cast(_))
     )
 }
 

@@ -216,7 +216,7 @@ impl<'a> LinalgProblem<'a> {
     /// Adds the kernel that writes the second and third results of an LU.
     fn permutation(&self, sequence: &mut TaskSequence<'_>, pivot_rows: &Stored) {
         let job = sequence.job();
-        let types = Factor::Lu.element_types(self.ty);
+        let types = &job.head().1.element_types;
         let count = &self.batch * self.n.maximum(&Size::ONE);
         let mut builder = sequence.builder();
         let parameters = PivotsToPermutation {

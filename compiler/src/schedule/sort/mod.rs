@@ -122,7 +122,7 @@ pub fn choose(job: Job<'_>) -> SortStrategy {
 pub fn build(builder: Builder<'_>, strategy: &SortStrategy) -> Vec<Task> {
     let job = builder.job;
     let argument = job.head().1.args[0];
-    let types = sort_of(job).element_types(&job.fused.core[argument].ty);
+    let types = &job.head().1.element_types;
     let if_used = |at: usize| match job.tuple_element(at) {
         place @ Place::Node(_) => Some(Stored { place, ty: types[at].clone() }),
         Place::Scratch(..) => None,

@@ -158,7 +158,14 @@ impl<'g> Factor<'g> {
             let arranged = factor.arranged(&[&batch[..], sides[0], sides[1]].concat(), extents);
             arranged.reshape([&shape_of(&batch, extents)[..], &merged].concat())
         });
-        Factor { tensor: self.tensor.graph.node(Kind::Matmul(matrices[0].dtype()), &matrices).reshape(shape_of(&labels, extents)), labels }
+        Factor {
+            tensor: self
+                .tensor
+                .graph
+                .node(Kind::Matmul(matrices[0].dtype()), &matrices)
+                .reshape(shape_of(&labels, extents)),
+            labels,
+        }
     }
 }
 
