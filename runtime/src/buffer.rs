@@ -165,9 +165,10 @@ impl Buffer {
     }
 }
 
-/// The bytes that a tensor takes.
+/// The bytes that a tensor takes. The axes before an empty one must be small enough to be counted too.
 pub(crate) fn bytes_of(dtype: DType, shape: &[usize]) -> Result<usize> {
-    dtype.tensor_bytes(shape).ok_or_else(|| {
+    let leading = shape.split(|&extent| extent == 0).next().unwrap_or(shape);
+    dtype.tensor_bytes(leading).and(dtype.tensor_bytes(shape)).ok_or_else(|| {
         Error::refused(format!("a tensor of {dtype}{shape:?} has more bytes than can be addressed"), "make it smaller")
     })
 }

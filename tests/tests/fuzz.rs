@@ -31,5 +31,5 @@ fn an_unsound_rule_is_caught_and_its_graph_shrunk() {
     let smallest = files.map(|file| fs::read_to_string(file).unwrap()).min_by_key(String::len);
     assert!(!agree && smallest.is_some(), "{report}");
     let text = Graph::from_ron(&smallest.unwrap(), "shrunk.ron").unwrap().to_ron().unwrap();
-    assert!(text.contains("Abs(") && text.lines().count() <= 16, "{text}");
+    assert!(text.to_lowercase().contains("abs(") && text.lines().count() <= 16, "{text}");
 }

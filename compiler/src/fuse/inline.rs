@@ -11,7 +11,7 @@ use super::Prologue;
 use crate::cost::{Costs, Work};
 use crate::dtype::DType;
 use crate::ir::{Core, Kind, NodeId};
-use crate::patterns::{FlashAttentions, unrolled_length};
+use crate::patterns::{FlashAttentions, adds_bias, unrolled_length};
 use crate::scalar::Func;
 
 /// The most nodes in the expression of one root. It also bounds the depth to which lowering recurses.
@@ -112,7 +112,8 @@ impl Inliner<'_> {
             Kind::Fill(..) | Kind::Iota(..) | Kind::View(_) => true,
             Kind::Concat(_) if node.args.len() > MAX_PIECES => false,
             Kind::Matmul(_) => self.is_absorbed(id, demand),
-            Kind::Map(_) if demand.by_matmul && widens_a_half(core, id) => true,
+            Kind::Map(_) if demand.by_matmul && widens(core, id) => true,
+            Kind::Map(_) if adds_bias(core, id) && is_matmul_result(core, node.args[0]) => false,
             // The matmul's epilogue can store the narrower type, or the other layout.
             Kind::Map(Func::Cast(_) | Func::Copy) if is_narrowed_matmul() => false,
             // A matmul reads each operand many times, and a library needs it in memory.
@@ -213,7 +214,7 @@ impl Inliner<'_> {
             {
                 Demand { by_matmul: !self.forced.contains(&arg), ..whole }
             }
-            Kind::Map(_) if outer.by_matmul && widens_a_half(self.core, reader) => Demand { by_matmul: true, ..whole },
+            Kind::Map(_) if outer.by_matmul && widens(self.core, reader) => Demand { by_matmul: true, ..whole },
             Kind::View(_) if !self.results.contains(&reader) => {
                 Demand { distinct: outer.distinct * (available / own).min(1.0), ..outer }
             }
@@ -229,9 +230,11 @@ impl Inliner<'_> {
     }
 }
 
-/// A matmul's kernel takes the half as it is.
-fn widens_a_half(core: &Core, id: NodeId) -> bool {
-    core[id].kind == Kind::Map(Func::Cast(DType::F32)) && core[core[id].args[0]].ty.dtype.is_half()
+/// Whether `id` casts a float to a wider one. A matmul's kernel does that as it loads, and reads fewer bytes for it.
+fn widens(core: &Core, id: NodeId) -> bool {
+    let Kind::Map(Func::Cast(to)) = core[id].kind else { return false };
+    let from = core[core[id].args[0]].ty.dtype;
+    from.is_float() && to.is_float() && from.bytes() < to.bytes()
 }
 
 /// Whether `id` is the result of a matmul's or an attention's kernel, or all of it in another shape.

@@ -50,3 +50,11 @@ pub fn half_of(core: &Core, mut node: NodeId) -> Option<DType> {
 pub fn tensor_core_dtype(core: &Core, matmul: NodeId, costs: Costs<'_>) -> Option<DType> {
     Some(core[core[matmul].args[0]].ty.dtype).filter(|&dtype| costs.instruction_family(dtype).is_some())
 }
+
+/// Whether `id` is the addition in a `Linear` or a `Conv` of halves. It belongs in the matmul's epilogue, since to round the
+/// sums before it could overflow, or lose all that the bias leaves of them.
+pub fn adds_bias(core: &Core, id: NodeId) -> bool {
+    let (Kind::Map(Func::Add), &[sums, _]) = (&core[id].kind, &core[id].args[..]) else { return false };
+    let matmul = &core[if let Kind::View(_) = core[sums].kind { core[sums].args[0] } else { sums }];
+    matmul.kind.is_matmul() && matmul.ty.dtype.is_half() && matmul.origin == core[id].origin
+}

@@ -4,7 +4,6 @@
 //! stages. Each node's result is rounded to its dtype, unless it is a product that awaits its `bias`, and no result
 //! depends on the number of threads.
 
-mod bias;
 mod concat;
 mod custom;
 mod gather;
@@ -32,7 +31,6 @@ use strided::Strided;
 pub(crate) use widen::widen;
 
 use crate::array::Array;
-use crate::dtype::DType;
 use crate::error;
 use crate::fault::{Fault, FaultKind};
 use crate::ir::{Core, Kind, MaskedRow, NodeId, Origin, OriginId, SourceId, Type};
@@ -72,14 +70,13 @@ pub fn evaluate_nodes(core: &Core, sizes: &Sizes, sources: &[Array], wanted: &[N
     let users = core.users_for(wanted);
     let mut uses = Vec::from_iter(core.ids().map(|id| users.count(id)));
 
-    let accumulators = bias::accumulators(core, &live, wanted);
     let mut values: Vec<Option<Strided>> = vec![None; live.len()];
     let mut take = |values: &mut [Option<Strided>], id: NodeId| {
         uses[id.index()] -= 1;
         let value = if uses[id.index()] == 0 { values[id.index()].take() } else { values[id.index()].clone() };
         value.expect("a value is kept until its last use")
     };
-    let mut parts: HashMap<NodeId, Vec<Option<Array>>> = HashMap::new();
+    let mut tuples: HashMap<NodeId, Vec<Option<Array>>> = HashMap::new();
     for id in order() {
         let node = &core[id];
         let args: Vec<_> = node.args.iter().map(|&arg| take(&mut values, arg)).collect();
@@ -92,38 +89,30 @@ pub fn evaluate_nodes(core: &Core, sizes: &Sizes, sources: &[Array], wanted: &[N
         match &node.kind {
             Kind::Loop(it) => {
                 let args = args.iter().map(Strided::to_array).collect::<error::Result<Vec<_>>>()?;
-                parts.insert(id, loops::repeat(it, &args, sizes)?.into_iter().map(Some).collect());
+                tuples.insert(id, loops::repeat(it, &args, sizes)?.into_iter().map(Some).collect());
             }
             Kind::Attention(masked_row) => {
                 let args = args.iter().map(Strided::to_array).collect::<error::Result<Vec<_>>>()?;
-                parts.insert(id, attention(*masked_row, args, core.origin(id))?.into_iter().map(Some).collect());
+                tuples.insert(id, attention(*masked_row, args, core.origin(id))?.into_iter().map(Some).collect());
             }
             Kind::Sort(it) => {
                 let keep = extents(&[&it.keep].into_iter().collect(), sizes)?[0];
-                parts.insert(id, sort::sort(it, keep, &args[0])?.into_iter().map(Some).collect());
+                tuples.insert(id, sort::sort(it, keep, &args[0])?.into_iter().map(Some).collect());
             }
             Kind::Factor(kind) => {
-                parts.insert(id, linalg::factor(*kind, &args[0]).map_err(blame)?.into_iter().map(Some).collect());
+                tuples.insert(id, linalg::factor(*kind, &args[0]).map_err(blame)?.into_iter().map(Some).collect());
             }
             Kind::Custom(it) => {
                 let outputs = custom::launch(it, &args, sizes, core.origin(id)).map_err(|error| blame(error.into()))?;
-                parts.insert(id, outputs.into_iter().map(Some).collect());
+                tuples.insert(id, outputs.into_iter().map(Some).collect());
             }
             Kind::TupleElement(at, _) => {
-                values[id.index()] = parts.get_mut(&node.args[0]).and_then(|all| all[*at].take()).map(Strided::from);
+                values[id.index()] = tuples.get_mut(&node.args[0]).and_then(|all| all[*at].take()).map(Strided::from);
                 continue;
             }
             _ => {}
         }
-        let value = if node.args.iter().chain([&id]).any(|it| accumulators[it.index()]) {
-            let args = args.into_iter().map(|arg| bias::cast(arg, DType::F32)).collect::<error::Result<_>>()?;
-            let ty = Type { dtype: DType::F32, ..node.ty.clone() };
-            let wide = compute(&node.kind, &ty, args, sizes, sources).map_err(blame)?;
-            if accumulators[id.index()] { wide } else { bias::cast(wide, node.ty.dtype)? }
-        } else {
-            compute(&node.kind, &node.ty, args, sizes, sources).map_err(blame)?
-        };
-        values[id.index()] = Some(value);
+        values[id.index()] = Some(compute(&node.kind, &node.ty, args, sizes, sources).map_err(blame)?);
     }
     wanted.iter().map(|&id| Ok(take(&mut values, id).to_array()?)).collect()
 }
@@ -173,7 +162,7 @@ fn compute(
     Ok(array.into())
 }
 
-/// The parts of attention, by the plain nodes that define it.
+/// The tuples of attention, by the plain nodes that define it.
 fn attention(masked_row: MaskedRow, args: Vec<Array>, origin: &Origin) -> Result<Vec<Array>, Error> {
     let mut plain = Core::default();
     plain.interface.origins.push(origin.clone());
@@ -182,8 +171,8 @@ fn attention(masked_row: MaskedRow, args: Vec<Array>, origin: &Origin) -> Result
         let ty = Type { dtype: args[at].dtype(), shape: args[at].shape().iter().copied().collect() };
         plain.add(Kind::Source(SourceId::new(at), ty), &[], origin)
     });
-    let parts = plain.builder(origin).plain_attention(masked_row, logits?, values?, args[0].dtype())?;
-    evaluate_nodes(&plain, &Sizes::new(), &args, &parts)
+    let tuples = plain.builder(origin).plain_attention(masked_row, logits?, values?, args[0].dtype())?;
+    evaluate_nodes(&plain, &Sizes::new(), &args, &tuples)
 }
 
 fn extents(shape: &Shape, sizes: &Sizes) -> error::Result<Vec<usize>> {

@@ -37,6 +37,8 @@ pub struct Builder<'a> {
 pub struct Precomputed {
     pub node: NodeId,
     pub place: Place,
+    /// The dtype that it has there.
+    pub dtype: DType,
     /// The position of an arbitrary element, if they are not in row-major order.
     pub position: Option<Size>,
 }
@@ -94,7 +96,8 @@ impl<'a> Builder<'a> {
 
         if let Some(precomputed) = self.precomputed.iter().find(|precomputed| precomputed.node == id) {
             let source = precomputed.position.as_ref().map(|source| self.lowering.size(source).at(&index));
-            let value = self.lowering.load(precomputed.place, &node.ty, source.unwrap_or(position.clone()), None);
+            let ty = Type { dtype: precomputed.dtype, ..node.ty.clone() };
+            let value = self.lowering.load(precomputed.place, &ty, source.unwrap_or(position.clone()), None);
             if precomputed.place == Place::Node(id) {
                 self.lowering.define(id, value);
                 return None;

@@ -4,11 +4,11 @@ use symfuse_compiler::options::Options;
 
 use crate::{compiled, explain, explain_with, graph};
 
-/// The steps of `g` where each group takes its first candidate that starts with `name`. A generated kernel is "kernel".
+/// The steps of `g` where each group takes its first candidate that mentions `name`. A generated kernel is "kernel".
 fn steps(g: &Graph, name: &str, options: &Options) -> Vec<String> {
     let (compiled, sizes) = (compiled(g, options), g.core().unwrap().interface.hints());
     let candidates = compiled.candidates(&sizes).unwrap().into_iter();
-    let choices = candidates.filter_map(|(group, all)| Some((group, all.iter().position(|it| it.starts_with(name))?)));
+    let choices = candidates.filter_map(|(group, all)| Some((group, all.iter().position(|it| it.contains(name))?)));
     let report = compiled.report(&compiled.plan_with(&sizes, &choices.collect()).unwrap(), &sizes);
     report
         .steps
@@ -95,7 +95,7 @@ fn epilogue(dtype: DType, strict: bool, after: for<'g> fn([Tensor<'g>; 3]) -> Te
     });
     let mut options = Options::default();
     options.strict = strict;
-    let [only] = &steps(&g, "Library", &options)[..] else { return None };
+    let [only] = &steps(&g, "CublasLt", &options)[..] else { return None };
     Some(only.strip_prefix("1 x [512, 512] @ [512, 512]").unwrap().into())
 }
 

@@ -8,10 +8,10 @@ use symfuse_compiler::schedule::Choices;
 use super::{INF, NAN};
 use crate::suite::{Runner, Suite};
 
-/// The start of the description of a library's candidates, and the name of its steps.
+/// A word in the description of a library's candidates, and the name of its steps.
 type Library = [&'static str; 2];
 const CUDNN: Library = ["Cudnn", "cudnnConvolutionForward"];
-const CUBLASLT: Library = ["Library", "cublasLtMatmul"];
+const CUBLASLT: Library = ["CublasLt", "cublasLtMatmul"];
 
 /// Builds a graph of one dtype, and returns a text for each step of the library, which its extent must have.
 type Build = fn(&Graph, DType, &mut Options) -> Vec<&'static str>;
@@ -92,42 +92,49 @@ pub fn cases(s: &mut Suite) {
 
     add(CUBLASLT, "cublaslt_residual", &floats, |g, dtype, _| {
         let (r, b) = (g.input("r", dtype, [301, 264]), g.input("b", dtype, [264]));
-        g.output("alone", product(g, "a", dtype, 264) + r);
-        g.output("biased", r + (product(g, "c", dtype, 264) + b));
-        g.output("odd", product(g, "d", dtype, 263) + g.input("s", dtype, [301, 263]));
+        g.output("alone", matmul(g, "a", dtype, 264) + r);
+        g.output("biased", r + (matmul(g, "c", dtype, 264) + b));
+        g.output("odd", matmul(g, "d", dtype, 263) + g.input("s", dtype, [301, 263]));
         vec!["264] + residual", "+ bias + residual", "263] + residual"]
     });
     add(CUBLASLT, "cublaslt_scale", &floats, |g, dtype, _| {
-        g.output("alone", product(g, "a", dtype, 264) * 0.3);
-        g.output("biased", product(g, "c", dtype, 272) * 3.0 + g.input("b", dtype, [272]));
+        g.output("alone", matmul(g, "a", dtype, 264) * 0.3);
+        g.output("biased", matmul(g, "c", dtype, 272) * 3.0 + g.input("b", dtype, [272]));
         let [x, y, r] = ["x", "y", "r"].map(|name| g.input(name, dtype, [3, 200, 200]));
         g.output("batched", r - x.matmul(y));
         vec!["264] * scale", "* scale + bias", "200] * scale + residual"]
     });
     add(CUBLASLT, "cublaslt_in_place", &floats, |g, dtype, _| {
         let (v, x) = (g.variable("v", dtype, [301, 264]), g.input("x", dtype, [264, 264]));
-        g.update(v, v - product(g, "a", dtype, 264) * 0.125);
+        g.update(v, v - matmul(g, "a", dtype, 264) * 0.125);
         g.output("own_operand", x + x.matmul(x));
         vec!["* scale + residual", "264] + residual"]
     });
+    add(CUBLASLT, "cublaslt_keeps_sums_for_a_bias", &[F16], |g, dtype, _| {
+        // Each sum is about 80,000.
+        let near = |name, shape: &[usize], value: f64| g.input(name, dtype, shape).tanh() + value;
+        let y = near("x", &[301, 256], 25.0).linear(near("w", &[264, 256], 12.5), near("b", &[264], -60000.0));
+        g.output("y", y.relu());
+        vec!["264]"]
+    });
     add(CUBLASLT, "cublaslt_gelu", &[F16, BF16], |g, dtype, _| {
         let (r, b) = (g.input("r", dtype, [301, 264]), g.input("b", dtype, [264]));
-        g.output("alone", product(g, "a", dtype, 263).gelu_tanh());
-        g.output("biased", (product(g, "c", dtype, 264) + b).gelu_tanh());
-        g.output("all", (product(g, "d", dtype, 264) * 0.0625 + b + r).gelu_tanh());
+        g.output("alone", matmul(g, "a", dtype, 263).gelu_tanh());
+        g.output("biased", (matmul(g, "c", dtype, 264) + b).gelu_tanh());
+        g.output("all", (matmul(g, "d", dtype, 264) * 0.0625 + b + r).gelu_tanh());
         vec!["263], gelu_tanh", "+ bias, gelu_tanh", "* scale + bias + residual, gelu_tanh"]
     });
     add(CUBLASLT, "cublaslt_gelu_tail_and_nan", &[F16, BF16], |g, dtype, _| {
         let tail = Array::from_numbers(dtype, [264], (0..264).map(|at| -2.0 - f64::from(at) / 132.0));
         let tail = g.constant(tail.expect("the values fill the shape"));
-        g.output("tail", (product(g, "a", dtype, 264) * 0.0078125 + tail).gelu_tanh());
-        g.output("nan", (product(g, "c", dtype, 272) + specks(g, dtype, &[272])).gelu_tanh());
+        g.output("tail", (matmul(g, "a", dtype, 264) * 0.0078125 + tail).gelu_tanh());
+        g.output("nan", (matmul(g, "c", dtype, 272) + specks(g, dtype, &[272])).gelu_tanh());
         vec!["264] * scale + bias, gelu_tanh", "272] + bias, gelu_tanh"]
     });
 }
 
-/// A product of two inputs, with 301 rows.
-fn product<'g>(g: &'g Graph, name: &str, dtype: DType, columns: usize) -> Tensor<'g> {
+/// A matmul of two inputs, with 301 rows.
+fn matmul<'g>(g: &'g Graph, name: &str, dtype: DType, columns: usize) -> Tensor<'g> {
     let x = g.input(format!("{name}.x"), dtype, [301, 256]);
     x.matmul(g.input(format!("{name}.w"), dtype, [columns, 256]).t())
 }
@@ -156,7 +163,7 @@ fn run(runner: &Runner, [candidate, step]: Library, dtype: DType, build: Build) 
     let reference = device.map(|_| Reference::new(&feed, &core)).transpose()?;
 
     let candidates = compiled.candidates(&sizes)?;
-    let is_library = |name: &String| name.starts_with(candidate);
+    let is_library = |name: &String| name.contains(candidate);
     let choose = |pick: &dyn Fn(&[String]) -> Option<usize>| -> Choices {
         candidates.iter().map(|(&group, all)| (group, pick(all).unwrap_or(0))).collect()
     };

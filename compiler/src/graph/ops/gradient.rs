@@ -178,7 +178,8 @@ fn derive<'g>(
     inputs.iter().for_each(|input| input.distinguish());
     g.state.borrow_mut().marks.wanted = true;
     let derivative = Derivative { mode, outputs: outputs.len(), inputs: inputs.len() };
-    Ok(g.tuple(Kind::Derivative(derivative), &[outputs, inputs, seeds].concat()))
+    let derivatives = g.tuple(Kind::Derivative(derivative), &[outputs, inputs, seeds].concat());
+    g.check().map(|()| derivatives)
 }
 
 fn floats(x: Tensor<'_>) -> Result<Tensor<'_>> {

@@ -14,8 +14,10 @@ use crate::size::Size;
 /// It reads `a`, `b` and any addends of the epilogue. It writes `c`, which fills its tensor in row-major order.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Matmul<N> {
-    /// The dtype of all its tensors, a float.
+    /// The dtype of `a` and `b`, a float.
     pub dtype: DType,
+    /// That of `c` and the addends: the same, or `F32` for halves.
+    pub result: DType,
     /// The number of matmuls.
     pub batch: N,
     /// The rows of `a` and `c`.
@@ -38,6 +40,7 @@ impl Matmul<Size> {
     pub(super) fn evaluated(&self, evaluate: Evaluate<'_>) -> Result<Matmul<u64>> {
         Ok(Matmul {
             dtype: self.dtype,
+            result: self.result,
             batch: evaluate(&self.batch)?,
             m: evaluate(&self.m)?,
             n: evaluate(&self.n)?,

@@ -1,6 +1,7 @@
 //! Hands large matmuls to cuBLASLt. What the library cannot take, before or after, becomes an elementwise kernel.
 //!
-//! In `relu(x @ w + b)` it adds the bias only if that is all there is. Here it writes `x @ w`, and a map does the rest.
+//! In `relu(x @ w + b)` it adds the bias only if that is all there is. Here it writes `x @ w`, in `f32` if
+//! those are halves, and a map does the rest.
 
 use std::collections::BTreeSet;
 
@@ -10,7 +11,7 @@ use crate::dtype::DType;
 use crate::fuse::MatmulProblem;
 use crate::ir::{Core, Kind, NodeId, Type, View};
 use crate::lower::Place;
-use crate::patterns::{MatrixLayout, matrix_index};
+use crate::patterns::{MatrixLayout, adds_bias, matrix_index};
 use crate::schedule::{
     Assumptions, Builder, COLUMN, Call, Epilogue, INNER, Job, Matmul, PART, Precomputed, ROW, Routine, Strided, Task,
     map,
@@ -56,7 +57,8 @@ pub fn is_quicker(job: Job<'_>, problem: &MatmulProblem, seconds: Option<f64>) -
     let needs_no_map = job.fusion.members.iter().all(|member| is_reshaped(core, member.node, matmul))
         || cublaslt_epilogue::recognise(Builder::new(job, &Assumptions::default()), problem).is_some();
     let loaded: f64 = job.analysis.loads.iter().map(|load| load.bytes).sum();
-    let map = Work { bytes: 2.0 * job.costs.bytes(dtype, &job.fusion.domain.rows) + loaded, flops: 0.0, launches: 2.0 };
+    let passed = job.costs.bytes(scratch_dtype(job, matmul), &job.fusion.domain.rows);
+    let map = Work { bytes: 2.0 * passed + loaded, flops: 0.0, launches: 2.0 };
     let library = job.costs.cublaslt_seconds(&problem.extents.map(|size| job.costs.count(size)), dtype, generated);
     library + if needs_no_map { 0.0 } else { job.costs.seconds(map) } < generated
 }
@@ -83,6 +85,7 @@ pub fn build(builder: Builder<'_>, problem: &MatmulProblem) -> Vec<Task> {
 
     let matched = cublaslt_epilogue::recognise(builder.restarted(), problem);
     let home = matched.as_ref().map(|matched| matched.result).or_else(|| home(job, matmul));
+    let written = Type { dtype: if home.is_some() { ty.dtype } else { scratch_dtype(job, matmul) }, ..ty.clone() };
     let computed = matched.as_ref().map_or_else(|| BTreeSet::from([matmul]), |matched| matched.nodes.clone());
     let epilogue = matched.map_or(Epilogue::NONE, |MatchedEpilogue { epilogue, .. }| epilogue).map(|addend| {
         reads.push(addend.clone());
@@ -98,6 +101,7 @@ pub fn build(builder: Builder<'_>, problem: &MatmulProblem) -> Vec<Task> {
     let [a, b] = operands;
     let call = Matmul {
         dtype: ty.dtype,
+        result: written.dtype,
         batch: batch.clone(),
         m: m.clone(),
         n: n.clone(),
@@ -111,12 +115,19 @@ pub fn build(builder: Builder<'_>, problem: &MatmulProblem) -> Vec<Task> {
         call: Call::Library(Box::new(Routine::Matmul(call))),
         in_place: epilogue.residual.filter(is_spare).map(|at| (at, 0)).into_iter().collect(),
         reads,
-        writes: vec![(home.map_or(Place::Scratch(matmul, 0), Place::Node), ty.clone())],
+        writes: vec![(home.map_or(Place::Scratch(matmul, 0), Place::Node), written.clone())],
         flops: problem.flops() + batch * m * n * epilogue.addends().count(),
         origins: Vec::from_iter(computed.into_iter().map(|node| core[node].origin).collect::<BTreeSet<_>>()),
     });
-    tasks.extend(rest_of_fusion(builder, matmul, home, None));
+    tasks.extend(rest_of_fusion(builder, matmul, written.dtype, home, None));
     tasks
+}
+
+/// The dtype in which the library leaves `matmul` for a map. Sums that have yet to get their bias are not rounded.
+fn scratch_dtype(job: Job<'_>, matmul: NodeId) -> DType {
+    let core = &job.fused.core;
+    let has_bias = job.fusion.members.iter().any(|member| adds_bias(core, member.node));
+    if has_bias { core[matmul].ty.dtype.computed_as() } else { core[matmul].ty.dtype }
 }
 
 /// A stored member that is `matmul` in another shape, into which a library can write it.
@@ -126,17 +137,18 @@ pub fn home(job: Job<'_>, matmul: NodeId) -> Option<NodeId> {
 }
 
 /// The map that computes what is left of the fusion, if anything is, once a library has written `home`, or else the first
-/// scratch tensor of `matmul`. `position` is where each element of that lies, if they are not in row-major order.
+/// scratch tensor of `matmul`, as `dtype`. `position` is where each element lies, if they are not in row-major order.
 pub fn rest_of_fusion(
     mut builder: Builder<'_>,
     matmul: NodeId,
+    dtype: DType,
     home: Option<NodeId>,
     position: Option<Size>,
 ) -> Option<Task> {
     let job = builder.job;
     let place = home.map_or(Place::Scratch(matmul, 0), Place::Node);
-    builder.precomputed.push(Precomputed { node: matmul, place, position });
-    builder.precomputed.extend(home.map(|node| Precomputed { node, place, position: None }));
+    builder.precomputed.push(Precomputed { node: matmul, place, dtype, position });
+    builder.precomputed.extend(home.map(|node| Precomputed { node, place, dtype, position: None }));
     let is_left = job.fusion.members.iter().any(|member| job.fused.is_stored(member.node) && Some(member.node) != home);
     is_left.then(|| map::build(builder))
 }

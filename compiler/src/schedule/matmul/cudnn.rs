@@ -101,7 +101,7 @@ pub fn build(builder: Builder<'_>, problem: &MatmulProblem, channels_last: bool)
         flops: problem.flops(),
         origins: vec![node.origin],
     });
-    tasks.extend(rest_of_fusion(builder, matmul, home, position));
+    tasks.extend(rest_of_fusion(builder, matmul, node.ty.dtype, home, position));
     tasks
 }
 

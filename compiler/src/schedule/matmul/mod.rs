@@ -62,7 +62,11 @@ pub fn candidates(job: Job<'_>, problem: &MatmulProblem, cache: &mut CandidateCa
 
 fn simt_candidates(job: Job<'_>, problem: &MatmulProblem) -> Vec<MatmulStrategy> {
     let mut library = cublaslt::is_worthwhile(job, problem).then_some(MatmulStrategy::CublasLt);
-    let first = library.take_if(|_| !simt::is_small(job, problem));
+    // A thin matmul takes as long as reading its large operand, and so gains nothing that would repay a copy of that.
+    let MatmulExtents { m, n, .. } = typical_extents(problem, job.costs);
+    let large = job.fused.core[problem.nodes[0]].args[usize::from(m < n)];
+    let is_slower = m.min(n) <= GEMV_ROWS && strided_operand(job, large).is_none();
+    let first = library.take_if(|_| !simt::is_small(job, problem) && !is_slower);
     first
         .into_iter()
         .chain(simt::candidates(job, problem).into_iter().map(MatmulStrategy::Simt))

@@ -173,7 +173,7 @@ fn a_dropped_wait_or_a_read_of_what_is_spent_gives_a_wrong_answer() -> Result<()
 
 #[test]
 fn a_misaligned_vector_or_a_write_past_a_buffer_stops_the_device() {
-    let body = "if (data[0]) data[n] = 1; else data[0] = lane_of(load<4>(data + 2), 0);";
+    let body = "if (data[0]) data[n] = 1; else data[0] = element_of(load<4>(data + 2), 0);";
     for (first, words) in [(0, "a misaligned address"), (1, "a write just outside a buffer of 32 bytes")] {
         // A crash is for good, so each has a device of its own.
         let context = &*Box::leak(Box::new(open().unwrap()));

@@ -244,7 +244,8 @@ impl Descriptors {
             _ => return Err(invalid()),
         };
         let batch = i32::try_from(matmul.batch).map_err(|_| invalid())?;
-        let layout = |matrix: &Strided<u64>, rows: u64, columns: u64| -> Result<_> {
+        let result = if matmul.result == matmul.dtype { element } else { DataType::CUDA_R_32F };
+        let layout = |element: DataType, matrix: &Strided<u64>, rows: u64, columns: u64| -> Result<_> {
             let (length, lines) = if matrix.transposed { (rows, columns) } else { (columns, rows) };
             // The stride of a single line means nothing, but the library checks it.
             let leading = if lines == 1 { matrix.leading.max(length) } else { matrix.leading };
@@ -284,9 +285,9 @@ impl Descriptors {
         let Matmul { m, n, k, .. } = *matmul;
         Ok(Descriptors {
             operation,
-            a: layout(&matmul.a, m, k)?,
-            b: layout(&matmul.b, k, n)?,
-            c: layout(&matmul.c(), m, n)?,
+            a: layout(element, &matmul.a, m, k)?,
+            b: layout(element, &matmul.b, k, n)?,
+            c: layout(result, &matmul.c(), m, n)?,
         })
     }
 }
