@@ -38,7 +38,7 @@ pub fn push<'b>(b: &'b Builder, seeds: Vec<(Value<'b>, Value<'b>)>, outputs: &[V
     Ok(outputs.iter().map(|output| tangents.get(&output.id).copied().unwrap_or_else(|| output.full(0.0))).collect())
 }
 
-/// The tangents of `results`, which are `y` or some of its parts, given those of its arguments. An empty list is 0.
+/// The tangents of `results`, which are `y` or some of its elements, given those of its arguments. An empty list is 0.
 fn rule<'b>(y: Value<'b>, results: &BTreeMap<usize, Value<'b>>, given: &[Option<Value<'b>>]) -> Result<Vec<Value<'b>>> {
     let (b, args) = (y.b, y.args());
     match y.kind() {
@@ -66,16 +66,34 @@ fn rule<'b>(y: Value<'b>, results: &BTreeMap<usize, Value<'b>>, given: &[Option<
             let error = Error::new("forward mode cannot pass a given gradient that is not linear in its cotangent");
             Err(error.help("use `grad`, `vjp` or `jacobian`").at(&b.core().origin(y.id).location))
         }
-        // The reverse rule is linear in its cotangents, so its own reverse is the forward rule.
-        _ => {
-            let unknown = |ty: Type| Cotangent::dense(b.unknown(ty));
-            let unknowns: BTreeMap<_, _> = results.iter().map(|(&at, result)| (at, unknown(result.ty()))).collect();
-            let tangents: HashMap<_, _> = args.iter().zip(given).filter_map(|(arg, t)| Some((arg.id, (*t)?))).collect();
-            let mut sweep = Sweep::over(tangents.keys().copied().collect());
-            rules::pull(&mut sweep, y, &unknowns)?;
-            let seed = |(arg, shares)| (total(b.value(arg), shares).value, Cotangent::dense(tangents[&arg]));
-            let seeds = sweep.pending.into_iter().map(seed).collect();
-            reverse::pull(b, seeds, &Vec::from_iter(unknowns.values().map(|unknown| unknown.value)))
+        // A softmax ignores what the tangents of a row have in common. Left in, its rounding would swamp the rest.
+        Kind::Attention(_) if let Some(tangent) = given[0] => {
+            let last = [tangent.shape().len() - 1];
+            let common = (rules::probabilities(y) * tangent).sum(&last);
+            let centred = tangent - common.spread(&tangent.shape(), &last);
+            let mut tangents = transposed(y, results, &[Some(centred), given[1]])?;
+            if let Some(log_sum) = results.keys().position(|&element| element == 2) {
+                tangents[log_sum] = tangents[log_sum] + common;
+            }
+            Ok(tangents)
         }
+        _ => transposed(y, results, given),
     }
+}
+
+/// The reverse rule is linear in its cotangents, so its own reverse is the forward rule.
+fn transposed<'b>(
+    y: Value<'b>,
+    results: &BTreeMap<usize, Value<'b>>,
+    given: &[Option<Value<'b>>],
+) -> Result<Vec<Value<'b>>> {
+    let b = y.b;
+    let unknown = |ty: Type| Cotangent::dense(b.unknown(ty));
+    let unknowns: BTreeMap<_, _> = results.iter().map(|(&at, result)| (at, unknown(result.ty()))).collect();
+    let tangents: HashMap<_, _> = y.args().iter().zip(given).filter_map(|(arg, t)| Some((arg.id, (*t)?))).collect();
+    let mut sweep = Sweep::over(tangents.keys().copied().collect());
+    rules::pull(&mut sweep, y, &unknowns)?;
+    let seed = |(arg, shares)| (total(b.value(arg), shares).value, Cotangent::dense(tangents[&arg]));
+    let seeds = sweep.pending.into_iter().map(seed).collect();
+    reverse::pull(b, seeds, &Vec::from_iter(unknowns.values().map(|unknown| unknown.value)))
 }

@@ -132,23 +132,27 @@ fn widened_from(mut x: Value<'_>) -> Option<DType> {
     (x.kind() == Kind::Map(Func::Cast(DType::F32))).then(|| x.args()[0].dtype()).filter(|from| from.is_half())
 }
 
+/// The probabilities of `attention`, from its statistics. Only their sum matters, so the maximum counts as a constant.
+pub fn probabilities(attention: Value<'_>) -> Value<'_> {
+    let logits = attention.args()[0];
+    let statistic = |element: usize| attention.element(element).spread(&logits.shape(), &[logits.shape().len() - 1]);
+    (logits - statistic(1) - statistic(2)).map(Func::Exp)
+}
+
 fn attention<'b>(sweep: &mut Sweep<'b>, whole: Value<'b>, [logits, values]: [Value<'b>; 2], given: &Cotangents<'b>) {
     let mixed = whole.element(0);
-    // Only the sum of the two statistics matters, so the maximum counts as a constant.
-    let row_max = whole.element(1);
-    let log_sum = whole.element(2);
     if values.dtype().is_half() {
         sweep.half_scores.extend(matmuls_behind(logits));
     }
-    let last = [log_sum.shape().len()];
+    let last = [logits.shape().len() - 1];
     let spread = |row: Value<'b>| row.spread(&logits.shape(), &last);
     let g = given.get(&0).map_or_else(|| mixed.full(0.0), |g| g.value);
-    let weights = (logits - spread(row_max) - spread(log_sum)).map(Func::Exp);
-    sweep.send(values, || Cotangent::dense(weights.cast(values.dtype()).transposed().dot(g)));
+    let probabilities = probabilities(whole);
+    sweep.send(values, || Cotangent::dense(probabilities.cast(values.dtype()).transposed().dot(g)));
     sweep.send(logits, || {
-        let of_weights = g.widened().dot(values.widened().transposed());
+        let of_probabilities = g.widened().dot(values.widened().transposed());
         let mean = (g.widened() * mixed.widened()).sum(&last);
-        Cotangent::dense(weights * (of_weights - spread(given.get(&2).map_or(mean, |g| mean - g.value))))
+        Cotangent::dense(probabilities * (of_probabilities - spread(given.get(&2).map_or(mean, |g| mean - g.value))))
     });
 }
 

@@ -9,6 +9,9 @@ use crate::generator::magnitudes;
 use crate::generator::recipe::Tape;
 use crate::generator::steps::{self, Family};
 
+/// A step is dropped if it needs a larger tensor than this.
+const MAX_SOURCE_BYTES: u64 = 1 << 28;
+
 const SHORT: &[usize] = &[2, 3, 4, 5, 6, 7, 8, 8, 12, 1];
 /// Around the edges of vectors, warps and tiles.
 const MIDDLING: &[usize] = &[16, 9, 15, 17, 24, 31, 32, 33, 40, 48, 63, 64, 65, 72, 96, 127, 128, 129, 136];
@@ -135,9 +138,12 @@ impl<'g> Maker<'g> {
         // A size's constraints are checked only when it is bound.
         let probe = self.g.clone();
         probe.output("probe", probe.zeros(F32, ()));
-        let bound = probe.core().and_then(|core| core.interface.bind(&self.sizes, &[]));
-        bound.map_err(|refusal| refusal.to_string())?;
-        let is_small = self.elements(y) <= 4 * self.budget && y.rank() <= 6;
+        let interface = probe.core().map_err(|refusal| refusal.to_string())?.interface;
+        let sizes = interface.bind(&self.sizes, &[]).map_err(|refusal| refusal.to_string())?;
+        let fits = |bytes: u64| bytes <= MAX_SOURCE_BYTES;
+        let is_small = self.elements(y) <= 4 * self.budget
+            && y.rank() <= 6
+            && interface.sources.iter().all(|source| source.ty.bytes(&sizes).is_some_and(fits));
         is_small.then_some(()).ok_or_else(|| "too large".into())
     }
 

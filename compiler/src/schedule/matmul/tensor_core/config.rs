@@ -133,12 +133,13 @@ impl Tile {
         (layout, shared.bytes() + TILE_ALIGNMENT)
     }
 
-    /// The runs of 32 columns that an epilogue which reads and writes `tensors` has at once: two, if registers allow.
+    /// The runs of 32 columns that an epilogue which reads and writes `tensors` has at once: two, if registers allow
+    /// and they come in pairs.
     pub fn epilogue_spans(&self, matmuls: u32, tensors: u32, registers: Option<RegisterSplit>) -> u32 {
         let accumulators = self.warpgroup_rows() * self.n / WARPGROUP;
         let room = registers.unwrap_or(RegisterSplit::WITH_TMA).consumer;
         let fits = accumulators + 32 * matmuls + 13 * tensors + ADDRESS_REGISTERS <= room;
-        if fits { (self.n / matmuls / 32).min(2) } else { 1 }
+        if fits && (self.n / matmuls).is_multiple_of(64) { 2 } else { 1 }
     }
 }
 
@@ -205,5 +206,19 @@ impl TileSearch<'_> {
             }
         }
         legal
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_patches_of_an_epilogue_cover_every_tile() {
+        for tile in MMA_SYNC_TILES.iter().chain(WGMMA_TILES) {
+            for matmuls in (1..=4).filter(|matmuls| tile.n % (32 * matmuls) == 0) {
+                assert_eq!(tile.n / matmuls % (32 * tile.epilogue_spans(matmuls, 1, None)), 0, "{matmuls} in {tile:?}");
+            }
+        }
     }
 }

@@ -176,7 +176,10 @@ impl Site<'_> {
             Add | Sub if self.licence.reassociate => {
                 x.is_finite().select(x + noise * (args[0].abs() + args[1].abs()) * epsilon(self.dtype()), x)
             }
-            Div if let Some(dtype) = self.probabilities() => x * (noise * epsilon(dtype) + 1.0),
+            // The rounding of their sum moves all the probabilities of a row alike.
+            Div if let Some(dtype) = self.probabilities() => {
+                x * ((noise + self.noise(args[1].bits()) * 0.5) * epsilon(dtype) + 1.0)
+            }
             Add | Sub | Mul | Div | Sqrt | FloorDiv | Rem => x,
             // `exp2(x * log2(e))`, or a softmax less its maximum.
             Exp if is_loose => {
