@@ -61,6 +61,7 @@ pub const SKELETONS: &[(&str, &str)] = files!(
     "common/monoid",
     "common/tma",
     "common/wgmma",
+    "convolution/direct",
     "custom/kernel",
     "custom/sample",
     "custom/signature",

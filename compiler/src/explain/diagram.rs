@@ -191,7 +191,7 @@ fn kind_name(kind: &FusionKind) -> &'static str {
         FusionKind::Elementwise => "elementwise",
         FusionKind::Stencil => "stencil",
         FusionKind::Reduction => "reduction",
-        FusionKind::Matmul(_) => "matmul",
+        FusionKind::Matmul(_) | FusionKind::Convolution(_) => "matmul",
         FusionKind::Attention(_) => "attention",
         FusionKind::Opaque => "other",
     }

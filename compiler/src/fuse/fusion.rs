@@ -4,7 +4,7 @@
 //! `[8, 16, 1000]` has 128 rows and 1,000 columns. Its maximum and its sum reduce the columns, the reciprocal of the sum is
 //! evaluated for each row, and the result for each element.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::stencil::Shift;
 use super::{FusionKind, Roots};
@@ -58,7 +58,7 @@ pub struct Member {
     /// Whether the domain's columns are its rows. A reduction is then a column reduction, over all the kernel's rows,
     /// which a second kernel finishes.
     pub is_transposed: bool,
-    /// Whether it is a reduction so short that it is unrolled, and is a map at either level.
+    /// Whether it is a reduction that one thread makes by itself, and so is a map at either level.
     pub(super) is_unrolled: bool,
     /// Whether it may report a fault.
     pub(super) may_fault: bool,
@@ -164,7 +164,7 @@ impl Fusion {
         let mut member = Member::new(core, id);
         let mut domain = Domain { rows: node.ty.shape.elements(), columns: Size::ONE };
         match (&kind, &node.kind) {
-            (FusionKind::Elementwise, Kind::Reduce(..)) => member.is_unrolled = true,
+            (FusionKind::Elementwise | FusionKind::Convolution(_), Kind::Reduce(..)) => member.is_unrolled = true,
             (FusionKind::Reduction, Kind::Reduce(_, axes)) => {
                 let shape = &core[node.args[0]].ty.shape;
                 member.order = (0..shape.len()).filter(|axis| !axes.contains(axis)).chain(axes.clone()).collect();
@@ -177,7 +177,8 @@ impl Fusion {
 
         // Lowering the root for an arbitrary element shows what it loads.
         let unrounded = Precision::default();
-        let mut lowering = Lowering::new(core, &roots.inlined, &unrounded, None);
+        let own_memory = BTreeMap::new();
+        let mut lowering = Lowering::new(core, &roots.inlined, &unrounded, &own_memory, None);
         if kind == FusionKind::Elementwise {
             lowering.compute(id, &node.ty.shape.indices());
         } else {
@@ -209,6 +210,12 @@ impl Fusion {
     /// The member that computes `node`.
     pub fn member(&self, node: NodeId) -> Option<&Member> {
         self.members.binary_search_by_key(&node, |member| member.node).ok().map(|at| &self.members[at])
+    }
+
+    /// Whether the template computes the member `node` by itself, and gives the rest of the fusion its elements.
+    pub fn is_accumulated(&self, core: &Core, node: NodeId) -> bool {
+        matches!(core[node].kind, Kind::Matmul(_) | Kind::Attention(_) | Kind::TupleElement(..))
+            || matches!(&self.kind, FusionKind::Convolution(convolution) if convolution.node == node)
     }
 
     /// The nodes that the fusion reads from memory, each once.

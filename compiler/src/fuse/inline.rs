@@ -2,16 +2,16 @@
 //!
 //! A backward sweep finds how often each node's elements are read. A forward sweep then adds up what one element costs,
 //! with all that has been inlined into it, and compares recomputing it for every read with storing it. `x * 2` is inlined
-//! into a broadcast's thousand readers, and `erf(a) + erf(b)` is not.
+//! into a broadcast's thousand readers, and `erf(a) + erf(b)` is not. What can be a matmul's epilogue is nearly free
+//! as a root, since it is then stored in place of the matmul.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::collections::BTreeSet;
 
-use super::Prologue;
+use super::Roots;
 use crate::cost::{Costs, Work};
 use crate::dtype::DType;
-use crate::ir::{Core, Kind, NodeId};
-use crate::patterns::{FlashAttentions, adds_bias, unrolled_length};
+use crate::ir::{Core, Kind, NodeId, Users};
+use crate::patterns::{adds_bias, unrolled_length};
 use crate::scalar::Func;
 
 /// The most nodes in the expression of one root. It also bounds the depth to which lowering recurses.
@@ -20,8 +20,12 @@ const MAX_NODES: usize = 96;
 const MAX_LOADS: usize = 16;
 /// The heaviest index arithmetic along one path through it.
 const MAX_INDEX_WEIGHT: usize = 96;
+/// The most maps by which a value may reach a reader a second time, and still count as that reader's own.
+const MAX_DETOUR: usize = 16;
 /// About this much arithmetic for each element hides behind its reader's own traffic.
 const HIDDEN_FLOPS: f64 = 8.0;
+/// The additions that take as long as one more load from the cache, with its address.
+const LOAD_FLOPS: f64 = 8.0;
 /// An inlined concat evaluates every piece for each element, so one with more pieces is written piece by piece.
 pub const MAX_PIECES: usize = 4;
 
@@ -33,6 +37,8 @@ struct Expression {
     index_weight: usize,
     bytes: f64,
     flops: f64,
+    /// The bytes that a contraction would no longer store, if this were a root in its epilogue.
+    epilogue_bytes: f64,
 }
 
 impl Expression {
@@ -54,6 +60,8 @@ struct Demand {
     distinct: f64,
     /// Whether it is an operand of a matmul.
     by_matmul: bool,
+    /// Whether it is a piece of a concat that goes to memory.
+    by_stored_concat: bool,
     /// Whether anything computed from it element by element is needed other than by a reduction.
     unreduced: bool,
 }
@@ -63,27 +71,25 @@ struct Inliner<'a> {
     costs: Costs<'a>,
     /// By node.
     elements: Vec<f64>,
-    results: BTreeSet<NodeId>,
-    /// The nodes of the matmuls' prologues.
+    users: &'a Users,
+    /// The nodes of the matmuls' prologues and of the direct convolutions' terms, which read whole tensors.
     in_prologue: BTreeSet<NodeId>,
     /// Those, and the interior of each flash attention: all that only the kernel of a contraction can compute.
     forced: BTreeSet<NodeId>,
 }
 
 /// For each node, whether it is inlined.
-pub fn choose(
-    core: &Core,
-    flash_attentions: &FlashAttentions,
-    prologues: &BTreeMap<NodeId, Arc<Prologue>>,
-    costs: Costs<'_>,
-) -> Vec<bool> {
-    let in_prologue: BTreeSet<_> = prologues.values().flat_map(|prologue| &prologue.nodes).copied().collect();
+pub fn choose(roots: &Roots<'_>, users: &Users) -> Vec<bool> {
+    let Roots { core, costs, .. } = *roots;
+    let prologues = roots.prologues.values().flat_map(|prologue| &prologue.nodes);
+    let terms = roots.convolutions.values().flat_map(|convolution| &convolution.interior);
+    let in_prologue: BTreeSet<_> = prologues.chain(terms).copied().collect();
     let inliner = Inliner {
         core,
         costs,
         elements: core.nodes().iter().map(|node| costs.count(&node.ty.shape.elements())).collect(),
-        results: core.results().collect(),
-        forced: &flash_attentions.interior() | &in_prologue,
+        users,
+        forced: &roots.flash_attentions.interior() | &in_prologue,
         in_prologue,
     };
     let demands = inliner.demands();
@@ -94,7 +100,13 @@ pub fn choose(
         let is_forced = inliner.forced.contains(&id);
         let is_chosen = !is_forced && inliner.is_worth_inlining(id, expression, demands[id.index()]);
         inlined.push(is_forced || is_chosen);
-        expressions.push(if is_chosen { expression } else { Expression::load(core[id].ty.dtype) });
+        let is_in_epilogue = expression.epilogue_bytes > 0.0
+            || core[id].kind.is_matmul()
+            || is_matmul_result(core, id)
+            || roots.convolutions.contains_key(&id);
+        let loaded = Expression::load(core[id].ty.dtype);
+        let epilogue_bytes = if is_in_epilogue && !is_forced { loaded.bytes } else { 0.0 };
+        expressions.push(if is_chosen { expression } else { Expression { epilogue_bytes, ..loaded } });
     }
     inlined
 }
@@ -108,14 +120,18 @@ impl Inliner<'_> {
             node.ty.dtype.bytes() <= core[narrowed].ty.dtype.bytes() && is_matmul_result(core, narrowed)
         };
         match &node.kind {
-            _ if self.results.contains(&id) || expression.is_too_large() => false,
+            _ if self.users.is_result(id) || expression.is_too_large() => false,
+            // It is written straight into its slice.
+            _ if demand.by_stored_concat && expression.epilogue_bytes > 0.0 => false,
             Kind::Fill(..) | Kind::Iota(..) | Kind::View(_) => true,
+            Kind::Map(Func::Copy) => false,
             Kind::Concat(_) if node.args.len() > MAX_PIECES => false,
             Kind::Matmul(_) => self.is_absorbed(id, demand),
             Kind::Map(_) if demand.by_matmul && widens(core, id) => true,
-            Kind::Map(_) if adds_bias(core, id) && is_matmul_result(core, node.args[0]) => false,
-            // The matmul's epilogue can store the narrower type, or the other layout.
-            Kind::Map(Func::Cast(_) | Func::Copy) if is_narrowed_matmul() => false,
+            Kind::Map(_) if adds_bias(core, id) && expression.epilogue_bytes > 0.0 => false,
+            // The matmul's epilogue can store the narrower type.
+            Kind::Map(Func::Cast(_)) if is_narrowed_matmul() => false,
+            Kind::Map(_) if expression.epilogue_bytes > node.ty.dtype.bytes() as f64 => false,
             // A matmul reads each operand many times, and a library needs it in memory.
             _ if demand.by_matmul || !self.costs.options.fuse => false,
             Kind::Map(_) | Kind::Gather(_) | Kind::Concat(_) | Kind::Assert(_) => {
@@ -128,14 +144,16 @@ impl Inliner<'_> {
     fn is_cheaper_inlined(&self, id: NodeId, compute: Expression, demand: Demand) -> bool {
         let elements = self.elements[id.index()];
         let element_bytes = self.core[id].ty.dtype.bytes() as f64;
-        let exposed_flops = (compute.flops - HIDDEN_FLOPS).max(0.0);
+        let is_broadcast = demand.reads > 1.5 * demand.distinct;
+        let further_loads = if is_broadcast { compute.loads.saturating_sub(1) as f64 } else { 0.0 };
+        let exposed_flops = (compute.flops + LOAD_FLOPS * further_loads - HIDDEN_FLOPS).max(0.0);
         let inlined =
             Work { bytes: demand.distinct * compute.bytes, flops: demand.reads * exposed_flops, launches: 0.0 };
         let written = Work {
-            bytes: elements * (compute.bytes + element_bytes),
+            bytes: elements * (compute.bytes + element_bytes - 2.0 * compute.epilogue_bytes),
             flops: elements * compute.flops,
             // A root can join the kernel of a reader of its own size for nothing, but not of one that broadcasts it.
-            launches: f64::from(demand.reads > 1.5 * demand.distinct),
+            launches: f64::from(is_broadcast && compute.epilogue_bytes == 0.0),
         };
         let read = Work { bytes: demand.distinct * element_bytes, ..Work::default() };
         demand.reads <= elements || self.costs.seconds(inlined) < self.costs.seconds(written + read)
@@ -157,6 +175,7 @@ impl Inliner<'_> {
             total.bytes += arg.bytes;
             total.flops += arg.flops;
         }
+        total.epilogue_bytes = self.epilogue_bytes(id, earlier);
         match &node.kind {
             Kind::Map(func) => total.flops += f64::from(func.cost()),
             Kind::Matmul(_) => {
@@ -180,6 +199,35 @@ impl Inliner<'_> {
         total
     }
 
+    /// The most that any argument of `id` would spare, of those that it alone reads, in the order in which they lie.
+    fn epilogue_bytes(&self, id: NodeId, earlier: &[Expression]) -> f64 {
+        let node = &self.core[id];
+        let is_in_step = match &node.kind {
+            Kind::Map(_) => true,
+            Kind::View(view) => view.is_reshape_of(&self.core[node.args[0]].ty.shape),
+            _ => false,
+        };
+        let args = node.args.iter().filter(|_| is_in_step && self.costs.options.fuse);
+        let own = args.filter(|arg| earlier[arg.index()].epilogue_bytes > 0.0 && self.only_feeds(**arg, id));
+        own.map(|arg| earlier[arg.index()].epilogue_bytes).fold(0.0, f64::max)
+    }
+
+    /// Whether all that reads `value` is `reader`, or a few maps on the way to it, as in `value * sigmoid(value)`.
+    fn only_feeds(&self, value: NodeId, reader: NodeId) -> bool {
+        let mut pending = BTreeSet::from([value]);
+        for _ in 0..MAX_DETOUR {
+            let Some(node) = pending.pop_first().filter(|&node| node != reader) else { return pending.is_empty() };
+            if self.users.is_result(node) || (node != value && !matches!(self.core[node].kind, Kind::Map(_))) {
+                return false;
+            }
+            pending.extend(self.users.of(node));
+            if pending.last() > Some(&reader) {
+                return false;
+            }
+        }
+        false
+    }
+
     /// By node.
     fn demands(&self) -> Vec<Demand> {
         let core = self.core;
@@ -187,13 +235,14 @@ impl Inliner<'_> {
         for id in core.ids().rev() {
             // However thin it is, only a flash attention's own kernel has its probabilities.
             let ends_attention = core[id].kind.is_matmul() && self.forced.contains(&core[id].args[0]);
-            demands[id.index()].unreduced |= self.results.contains(&id) || !self.costs.options.fuse || ends_attention;
+            demands[id.index()].unreduced |= self.users.is_result(id) || !self.costs.options.fuse || ends_attention;
             for arg in distinct_args(core, id) {
                 let added = self.demand_on(arg, id, demands[id.index()]);
                 let demand = &mut demands[arg.index()];
                 demand.reads += added.reads;
                 demand.distinct += added.distinct;
                 demand.by_matmul |= added.by_matmul;
+                demand.by_stored_concat |= added.by_stored_concat;
                 demand.unreduced |= added.unreduced;
             }
         }
@@ -205,7 +254,8 @@ impl Inliner<'_> {
         let node = &self.core[reader];
         let own = self.elements[reader.index()];
         let available = self.elements[arg.index()];
-        let reading = |reads: f64| Demand { reads, distinct: reads.min(available), by_matmul: false, unreduced: true };
+        let reading =
+            |reads: f64| Demand { reads, distinct: reads.min(available), unreduced: true, ..Demand::default() };
         let whole = reading(available);
         match node.kind {
             _ if self.in_prologue.contains(&reader) => Demand { by_matmul: true, ..whole },
@@ -215,11 +265,15 @@ impl Inliner<'_> {
                 Demand { by_matmul: !self.forced.contains(&arg), ..whole }
             }
             Kind::Map(_) if outer.by_matmul && widens(self.core, reader) => Demand { by_matmul: true, ..whole },
-            Kind::View(_) if !self.results.contains(&reader) => {
-                Demand { distinct: outer.distinct * (available / own).min(1.0), ..outer }
+            Kind::View(_) if !self.users.is_result(reader) => {
+                Demand { distinct: outer.distinct * (available / own).min(1.0), by_stored_concat: false, ..outer }
             }
             Kind::View(_) | Kind::Gather(_) => reading(own),
             Kind::Map(_) => Demand { unreduced: outer.unreduced, ..whole },
+            Kind::Concat(_) => {
+                let is_stored = outer.by_matmul || node.args.len() > MAX_PIECES || self.users.is_result(reader);
+                Demand { by_stored_concat: is_stored, ..whole }
+            }
             Kind::Reduce(..) => Demand { unreduced: false, ..whole },
             Kind::Matmul(_) if self.is_absorbed(reader, outer) => {
                 reading(own * unrolled_length(self.core, reader).unwrap_or(0) as f64)

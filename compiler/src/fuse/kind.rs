@@ -5,11 +5,11 @@
 
 use std::sync::Arc;
 
-use super::{MAX_PIECES, Prologue, Roots};
+use super::{Prologue, Roots};
 use crate::cost::{Library, MatmulExtents};
 use crate::dtype::DType;
 use crate::ir::{Core, Kind, MaskedRow, NodeId};
-use crate::patterns::{Convolution, FlashAttention, MAX_GATES, tensor_core_dtype};
+use crate::patterns::{Convolution, DirectConvolution, FlashAttention, MAX_GATES, tensor_core_dtype};
 use crate::size::Size;
 
 /// The longest head at which a thread has registers for the accumulators of both dK and dV.
@@ -28,6 +28,8 @@ pub enum FusionKind {
     Matmul(Arc<MatmulProblem>),
     /// Flash attention or one of its gradients, and the epilogue. Each element of the result is a row.
     Attention(Arc<AttentionProblem>),
+    /// A direct convolution and its epilogue. Each element of the result is a row.
+    Convolution(Arc<DirectConvolution>),
     /// One node with an algorithm of its own, and its tuple elements. What is inlined into its arguments is its prologue.
     Opaque,
 }
@@ -77,17 +79,18 @@ impl FusionKind {
         match node.kind {
             _ if let Some(problem) = AttentionProblem::of(roots, id) => FusionKind::Attention(problem.into()),
             Kind::Matmul(_) => FusionKind::Matmul(MatmulProblem::of(roots, id).into()),
+            _ if let Some(convolution) = roots.convolutions.get(&id) => FusionKind::Convolution(convolution.clone()),
             Kind::Reduce(..) => FusionKind::Reduction,
-            Kind::Concat(_) if node.args.len() > MAX_PIECES => FusionKind::Opaque,
+            Kind::Concat(_) if roots.is_written_by_pieces(id) => FusionKind::Opaque,
             Kind::Fill(..) | Kind::Iota(..) | Kind::View(_) | Kind::Map(_) => FusionKind::Elementwise,
             Kind::Gather(_) | Kind::Concat(_) | Kind::Assert(_) => FusionKind::Elementwise,
             _ => FusionKind::Opaque,
         }
     }
 
-    /// Whether it is a matmul or an attention.
+    /// Whether it is a matmul, an attention or a direct convolution.
     pub fn is_contraction(&self) -> bool {
-        matches!(self, FusionKind::Matmul(_) | FusionKind::Attention(_))
+        matches!(self, FusionKind::Matmul(_) | FusionKind::Attention(_) | FusionKind::Convolution(_))
     }
 
     /// When two fusions merge, the one of the higher rank keeps its kind and its domain.
@@ -96,7 +99,7 @@ impl FusionKind {
             FusionKind::Elementwise => 0,
             FusionKind::Stencil => 1,
             FusionKind::Reduction => 2,
-            FusionKind::Matmul(_) | FusionKind::Attention(_) => 3,
+            FusionKind::Matmul(_) | FusionKind::Attention(_) | FusionKind::Convolution(_) => 3,
             FusionKind::Opaque => 4,
         }
     }
@@ -123,7 +126,7 @@ impl MatmulProblem {
             tensor_core_dtype: tensor_core_dtype(core, id, costs),
             prologue,
             convolution: may_call_cudnn
-                .then(|| Convolution::of(core, left, &roots.inlined, costs))
+                .then(|| Convolution::of(core, left, |node| roots.inlined[node.index()], costs))
                 .flatten()
                 .map(Arc::new),
         }
@@ -136,7 +139,7 @@ impl MatmulProblem {
         let mut nodes = [&self.nodes[..], &other.nodes].concat();
         nodes.sort();
         let is_legal = self.tensor_core_dtype.is_some()
-            && ours.ty.dtype.is_half()
+            && core[ours.args[0]].ty.dtype.is_half()
             && ours.ty == theirs.ty
             && ours.args[0] == theirs.args[0]
             && nodes.len() <= MAX_GATES;

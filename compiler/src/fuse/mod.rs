@@ -16,6 +16,7 @@ mod kind;
 mod merge;
 mod price;
 mod prologue;
+mod slices;
 mod stencil;
 mod unroll;
 
@@ -27,13 +28,14 @@ pub use fusion::{Domain, Fusion, Level, Member};
 pub use inline::MAX_PIECES;
 pub use kind::{AttentionProblem, FusionKind, MatmulProblem};
 pub use prologue::Prologue;
+pub use slices::Slices;
 pub use stencil::{Pipeline, STENCIL_VECTOR_WIDTH, Shift, Stage};
 
 use crate::cost::Costs;
 use crate::error::Result;
 use crate::ir::{Core, Kind, Loop, NodeId, Role};
 use crate::lower::{Lowering, Precision};
-use crate::patterns::FlashAttentions;
+use crate::patterns::{DirectConvolution, FlashAttentions};
 
 /// A graph divided into kernels.
 #[derive(Debug)]
@@ -46,6 +48,8 @@ pub struct FusedGraph {
     pub boundaries: BTreeMap<NodeId, Boundary>,
     /// The body of each loop, divided likewise. A scheduler moves them out, to give each a scheduler of its own.
     pub bodies: BTreeMap<NodeId, FusedGraph>,
+    /// The values that lie in a concat.
+    pub slices: Slices,
     inlined: Vec<bool>,
     stored: Vec<bool>,
     precision: Precision,
@@ -59,7 +63,7 @@ impl FusedGraph {
 
     /// Starts on the arithmetic of a kernel for `fusion`.
     pub fn lowering<'a>(&'a self, fusion: &'a Fusion) -> Lowering<'a> {
-        Lowering::new(&self.core, &self.inlined, &self.precision, Some(fusion))
+        Lowering::new(&self.core, &self.inlined, &self.precision, &self.slices.of, Some(fusion))
     }
 }
 
@@ -70,6 +74,8 @@ struct Roots<'a> {
     flash_attentions: FlashAttentions,
     /// By the left operand that each computes.
     prologues: BTreeMap<NodeId, Arc<Prologue>>,
+    /// By their sums.
+    convolutions: BTreeMap<NodeId, Arc<DirectConvolution>>,
     /// By node. The others are sources, constants and roots.
     inlined: Vec<bool>,
 }
@@ -78,8 +84,20 @@ impl<'a> Roots<'a> {
     fn choose(core: &'a Core, costs: Costs<'a>) -> Roots<'a> {
         let flash_attentions = FlashAttentions::find(core, costs);
         let prologues = prologue::find(core, &flash_attentions, costs);
-        let inlined = inline::choose(core, &flash_attentions, &prologues, costs);
-        Roots { core, costs, flash_attentions, prologues, inlined }
+        let users = core.users();
+        let convolution = |id: NodeId| Some((id, Arc::new(DirectConvolution::of(core, &users, id)?)));
+        let convolutions = core.ids().filter_map(convolution).collect();
+        let mut roots = Roots { core, costs, flash_attentions, prologues, convolutions, inlined: Vec::new() };
+        roots.inlined = inline::choose(&roots, &users);
+        roots
+    }
+
+    /// Whether the root `concat` is made piece by piece: it has many, or kernels that could write theirs in place.
+    fn is_written_by_pieces(&self, concat: NodeId) -> bool {
+        let pieces = &self.core[concat].args;
+        let is_computed = |piece: &&NodeId| !self.inlined[piece.index()] && !self.core[**piece].args.is_empty();
+        pieces.len() > MAX_PIECES
+            || (self.costs.options.fuse && pieces.iter().filter(is_computed).count() + 1 >= pieces.len().max(2))
     }
 }
 
@@ -101,7 +119,8 @@ fn fuse_as_it_stands(core: Core, costs: Costs<'_>) -> FusedGraph {
         _ => None,
     };
     let bodies = core.ids().filter_map(body).collect();
-    FusedGraph { core, fusions, boundaries, bodies, inlined, stored, precision }
+    let slices = if costs.options.fuse { Slices::find(&core, &fusions) } else { Slices::default() };
+    FusedGraph { core, fusions, boundaries, bodies, slices, inlined, stored, precision }
 }
 
 /// The body of `looped`, in which those of its `args` that are weights of `core` are weights too.

@@ -74,7 +74,7 @@ fn is_gemv_of_source(core: &Core, id: NodeId) -> bool {
     let source = &core[core[right].args[0]];
     let layout =
         || MatrixLayout::of(&source.ty.shape.flatten(&view.index), (Var::new(0), k), (Var::new(1), &view.shape[1]));
-    core[id].ty.dtype.is_half()
+    core[left].ty.dtype.is_half()
         && (1..=MAX_ROWS).contains(&rows)
         && (MIN_LENGTH..=MAX_ELEMENTS / rows).contains(&length)
         && length % 8 == 0

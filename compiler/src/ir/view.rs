@@ -75,6 +75,13 @@ impl View {
         self.shape == *from && self.mask.is_empty() && self.index == from.indices()
     }
 
+    /// Whether the view has all the elements of an argument of shape `from`, in the same order.
+    pub fn is_reshape_of(&self, from: &Shape) -> bool {
+        self.mask.is_empty()
+            && from.elements() == self.shape.elements()
+            && from.flatten(&self.index) == self.shape.flatten(&self.shape.indices())
+    }
+
     /// This view of `inner`'s result as one view of `inner`'s argument, unless its arithmetic would be too heavy.
     pub fn after(&self, inner: &View) -> Option<View> {
         let index = inner.index.iter().map(|at| at.at(&self.index)).collect();

@@ -7,7 +7,7 @@
 mod nodes;
 mod precision;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use indexmap::{IndexMap, IndexSet};
@@ -22,10 +22,21 @@ use crate::size::{Atom, Shape, Size};
 /// A tensor in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Place {
-    /// The value of a node.
+    /// The value of a node. If that is a [`Slice`], its type and its offsets are those of the whole concat.
     Node(NodeId),
     /// The `n`th tensor that passes between the steps that compute a node.
     Scratch(NodeId, usize),
+}
+
+/// Where a value lies within a concat.
+#[derive(Clone, Debug)]
+pub struct Slice {
+    /// The concat.
+    pub whole: NodeId,
+    /// The axis along which it joins its pieces.
+    pub axis: usize,
+    /// The value's first position along that.
+    pub start: Size,
 }
 
 /// What knows which nodes a kernel reads from memory.
@@ -64,6 +75,8 @@ pub struct Lowering<'a> {
     core: &'a Core,
     inlined: &'a [bool],
     precision: &'a Precision,
+    /// The nodes that lie within others.
+    slices: &'a BTreeMap<NodeId, Slice>,
     /// The kernel's inputs, once they are known. A node that is not among them lies in a branch that is never taken.
     inputs: Option<&'a dyn Inputs>,
     /// Symbols known to be multiples of `factor`, which lets an index separate into a vector and an element of it.
@@ -93,12 +106,14 @@ impl<'a> Lowering<'a> {
         core: &'a Core,
         inlined: &'a [bool],
         precision: &'a Precision,
+        slices: &'a BTreeMap<NodeId, Slice>,
         inputs: Option<&'a dyn Inputs>,
     ) -> Lowering<'a> {
         Lowering {
             core,
             inlined,
             precision,
+            slices,
             inputs,
             multiples: BTreeSet::new(),
             factor: 1,
@@ -187,6 +202,16 @@ impl<'a> Lowering<'a> {
         self.compute_if(node, index, None)
     }
 
+    /// The type of the tensor that holds `node`, and the offset in it of the element at `index`.
+    pub fn locate(&self, node: NodeId, index: &[Size]) -> (&'a Type, Size) {
+        let mut index = index.to_vec();
+        let whole = self.slices.get(&node).map_or(node, |slice| {
+            index[slice.axis] = &index[slice.axis] + self.size(&slice.start);
+            slice.whole
+        });
+        (&self.core[whole].ty, self.shape(whole).flatten(&index))
+    }
+
     /// The element at `offset` of the tensor of type `ty` in `place`.
     pub fn load(&mut self, place: Place, ty: &Type, offset: Size, guard: Guard) -> ValueId {
         let slot = self.reads.insert_full(place, ty.clone()).0;
@@ -229,7 +254,8 @@ impl<'a> Lowering<'a> {
             self.zero(self.core[node].ty.dtype)
         } else {
             self.sites.push(LoadSite { node, index: index.to_vec(), is_guarded: guard.is_some() });
-            self.load(Place::Node(node), &self.core[node].ty, self.shape(node).flatten(index), guard)
+            let (ty, offset) = self.locate(node, index);
+            self.load(Place::Node(node), ty, offset, guard)
         };
         self.known.insert(key, value);
         value

@@ -1,4 +1,4 @@
-//! Keeps the channels of a convolution last in memory (NHWC), through the activations and the pooling after it.
+//! Keeps the channels of a convolution last in memory (NHWC), through all that comes before the next one.
 //!
 //! Every value is row-major, so another order is a node with its axes permuted, behind a view that puts them back. A
 //! convolution is a matmul whose result is `[pixels, channels]`, viewed as NCHW. This pass sinks that view:
@@ -8,55 +8,58 @@
 //! ```
 //!
 //! It then merges with the next convolution's windows, whose vectors run along the channels.
+//!
+//! A reshape may have joined channels and pixels in one axis, as a group norm's `[batch, groups, rest]` does. That axis is
+//! taken apart again, and the norm is computed on `[batch, pixels, groups, channels]`.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use super::Graph;
 use crate::cost::Costs;
 use crate::error::Result;
-use crate::ir::{Core, Kind, Node, NodeId};
+use crate::ir::{Builder, Core, Kind, Node, NodeId, Pick, View};
+use crate::patterns::{digits_of, is_over_windows, slides_windows};
+use crate::scalar::Reducer;
+use crate::size::{Shape, Size, Var};
+
+/// A gather gains by having its channels last only if they are whole vectors.
+const GATHERED_CHANNELS: u32 = 8;
+
+/// The order in which the elements of a value should lie.
+struct Layout {
+    /// For each axis, the extents of the digits that it is taken apart into.
+    digits: Vec<Shape>,
+    /// All those digits, from the slowest to the fastest.
+    order: Vec<usize>,
+}
 
 pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
     let core = &graph.core;
     let results: BTreeSet<_> = core.results().collect();
-    // The nodes of the new graph whose last axis is a matmul's columns.
-    let mut columns_last = BTreeSet::new();
-    let laid_out = core.transform_by_id(|new, id, args| {
+    // The nodes of the new graph that lie as a matmul or this pass has laid them out. Any others lie as the user wrote them.
+    let mut laid_out = BTreeSet::new();
+    let sunk = core.transform_by_id(|new, id, args| {
         let node = &core[id];
-        if matches!(node.kind, Kind::Map(_) | Kind::Reduce(..))
-            && !results.contains(&id)
-            && let Some(order) = args.iter().find_map(|&arg| memory_order(new, arg, &columns_last, graph.costs))
-        {
-            return add_in_order(new, node, args, &order, &mut columns_last);
-        }
-        let added = new.add(node.kind.clone(), args, node.origin)?;
-        let follows = matches!(node.kind, Kind::Map(_)) && args.iter().any(|arg| columns_last.contains(arg));
-        if node.kind.is_matmul() || follows {
-            columns_last.insert(added);
+        let is_movable = |&arg: &NodeId| laid_out.contains(&arg) || slides_windows(new, arg);
+        let layout = match node.kind {
+            _ if results.contains(&id) => None,
+            Kind::Map(_) | Kind::Reduce(..) | Kind::Concat(_) => {
+                args.iter().filter(|arg| is_movable(arg)).find_map(|&arg| Layout::of(new, arg, graph.costs))
+            }
+            Kind::Gather(_) if is_movable(&args[0]) => Layout::of(new, args[0], graph.costs),
+            _ => None,
+        };
+        let mut builder = new.builder(node.origin);
+        let moved = layout.map(|layout| layout.add(&mut builder, node, args)).transpose()?.flatten();
+        let added = moved.map_or_else(|| builder.add(node.kind.clone(), args), Ok)?;
+        let is_convolution = node.kind.is_matmul() || is_over_windows(core, id);
+        if moved.is_some() || is_convolution || args.iter().any(|arg| laid_out.contains(arg)) {
+            laid_out.insert(added);
         }
         Ok(added)
     });
-    laid_out.map(Some)
-}
-
-/// Adds the map or reduction `node` of `args`, computed with their axes in `order`, and the view that puts those back.
-fn add_in_order(
-    core: &mut Core,
-    node: &Node,
-    args: &[NodeId],
-    order: &[usize],
-    columns_last: &mut BTreeSet<NodeId>,
-) -> Result<NodeId> {
-    let mut kind = node.kind.clone();
-    let mut kept = order.to_vec();
-    if let Kind::Reduce(_, axes) = &mut kind {
-        kept.retain(|axis| !axes.contains(axis));
-        *axes = (0..order.len()).filter(|&at| axes.contains(&order[at])).collect();
-    }
-    let args = args.iter().map(|&arg| core.builder(node.origin).permute(arg, order)).collect::<Result<Vec<_>>>()?;
-    let permuted = core.add(kind, &args, node.origin)?;
-    columns_last.insert(permuted);
-    core.builder(node.origin).permute(permuted, &argsort(&kept))
+    sunk.map(Some)
 }
 
 /// The positions that sort `order`: for a permutation, its inverse.
@@ -66,15 +69,121 @@ pub fn argsort(order: &[usize]) -> Vec<usize> {
     positions
 }
 
-/// The axes of `id` from the slowest in memory to the fastest, if it is an image whose channels are a matmul's columns.
-fn memory_order(core: &Core, id: NodeId, columns_last: &BTreeSet<NodeId>, costs: Costs<'_>) -> Option<Vec<usize>> {
-    let (Kind::View(view), &[viewed]) = (&core[id].kind, &core[id].args[..]) else { return None };
-    let rank = view.shape.len();
-    if rank < 3 || !columns_last.contains(&viewed) {
-        return None;
+impl Layout {
+    /// How `id` lies, if it is a view of an image whose channels are adjacent, and is not in that order itself.
+    fn of(core: &Core, id: NodeId, costs: Costs<'_>) -> Option<Layout> {
+        let (Kind::View(view), &[viewed]) = (&core[id].kind, &core[id].args[..]) else { return None };
+        let rank = view.shape.len();
+        let offset = core[viewed].ty.shape.flatten(&view.index);
+        let is_broadcast = (0..rank).any(|axis| !offset.uses(Var::new(axis)) && view.shape[axis] != 1);
+        if rank < 3 || is_broadcast || view.shape[2..].iter().all(|size| costs.count(size) <= 1.0) {
+            return None;
+        }
+        if offset.split_off(Var::new(1)).is_some_and(|(_, stride)| stride == 1) {
+            let digits = view.shape.iter().map(|size| [size].into_iter().collect()).collect();
+            return Some(Layout { digits, order: [0].into_iter().chain(2..rank).chain([1]).collect() });
+        }
+        Layout::of_joined_axes(view, &offset, costs)
     }
-    let (_, strides) = core[viewed].ty.shape.flatten(&view.index).as_strided(rank)?;
-    let is_broadcast = (0..rank).any(|axis| strides[axis] == 0 && view.shape[axis] != 1);
-    let has_pixels = view.shape[2..].iter().any(|size| costs.count(size) > 1.0);
-    (strides[1] == 1 && !is_broadcast && has_pixels).then(|| [0].into_iter().chain(2..rank).chain([1]).collect())
+
+    /// The layout of a view at `offset` whose last axis holds both channels and pixels.
+    fn of_joined_axes(view: &View, offset: &Size, costs: Costs<'_>) -> Option<Layout> {
+        let (last, others) = view.shape.split_last()?;
+        let joined = digits_of(last, Var::new(others.len()), &view.index).filter(|digits| digits.len() > 1)?;
+        let digits = others.iter().map(|size| [size].into_iter().collect()).chain([joined]).collect();
+        let mut layout = Layout { digits, order: Vec::new() };
+        let shape = layout.split_shape();
+        let (_, strides) = offset.at(&layout.joined(&shape.indices())).as_strided(shape.len())?;
+        layout.order = (0..shape.len()).collect();
+        layout.order.sort_by_key(|&digit| (shape[digit] != 1, Reverse(costs.count(&strides[digit]) as u64)));
+        let is_forward = (0..shape.len()).all(|digit| shape[digit] == 1 || costs.count(&strides[digit]) > 0.0);
+        (is_forward && strides[others.len()] == 1 && view.mask.is_empty()).then_some(layout)
+    }
+
+    /// The extents of all the digits, axis by axis.
+    fn split_shape(&self) -> Shape {
+        self.digits.iter().flat_map(|digits| digits.iter()).collect()
+    }
+
+    /// The index that has `digits`.
+    fn joined(&self, mut digits: &[Size]) -> Vec<Size> {
+        let mut take = |extents: &Shape| extents.flatten(digits.split_off(..extents.len()).unwrap_or_default());
+        self.digits.iter().map(&mut take).collect()
+    }
+
+    /// The axis that each digit in memory is part of.
+    fn axes(&self) -> Vec<usize> {
+        let by_digit: Vec<_> = self.digits.iter().enumerate().flat_map(|(axis, it)| vec![axis; it.len()]).collect();
+        self.order.iter().map(|&digit| by_digit[digit]).collect()
+    }
+
+    /// Adds `node` of `args`, computed in this layout, and the view that gives it its own shape, if its kind allows that.
+    fn add(&self, builder: &mut Builder<'_>, node: &Node, args: &[NodeId]) -> Result<Option<NodeId>> {
+        let axes = self.axes();
+        let is_permutation = axes.len() == self.digits.len();
+        let position = argsort(&axes);
+        let kind = match &node.kind {
+            Kind::Reduce(reducer, reduced) => return self.add_reduction(builder, *reducer, args[0], reduced).map(Some),
+            Kind::Map(_) => node.kind.clone(),
+            Kind::Concat(axis) if is_permutation => Kind::Concat(position[*axis]),
+            Kind::Gather(picks) if is_permutation && moves_pixels(picks, &node.ty.shape) => {
+                let pick = |(at, &axis): (usize, &usize)| {
+                    if picks[axis] == Pick::Index { Pick::Index } else { Pick::Axis(at) }
+                };
+                Kind::Gather(axes.iter().enumerate().map(pick).collect())
+            }
+            _ => return Ok(None),
+        };
+        let args = args.iter().map(|&arg| self.add_arranged(builder, arg)).collect::<Result<Vec<_>>>()?;
+        let arranged = builder.add(kind, &args)?;
+        self.add_restored(builder, arranged, &node.ty.shape, &[]).map(Some)
+    }
+
+    /// A reduction over outer axes and a short last one takes two steps, so that the first reads whole vectors.
+    fn add_reduction(
+        &self,
+        builder: &mut Builder<'_>,
+        reducer: Reducer,
+        x: NodeId,
+        reduced: &[usize],
+    ) -> Result<NodeId> {
+        let axes = self.axes();
+        let mut outer: Vec<_> = (0..axes.len()).filter(|&at| reduced.contains(&axes[at])).collect();
+        let dtype = builder[x].ty.dtype;
+        let is_apart = outer.len() > 1 && outer[0] + outer.len() < axes.len() && dtype == dtype.computed_as();
+        let last = outer.pop_if(|last| is_apart && *last == axes.len() - 1).map(|last| last - outer.len());
+        let arranged = self.add_arranged(builder, x)?;
+        let partial = builder.reduce(reducer, arranged, outer)?;
+        let total = builder.reduce(reducer, partial, last)?;
+        let shape = &builder[x].ty.shape;
+        let kept: Shape = (0..shape.len()).filter(|axis| !reduced.contains(axis)).map(|axis| &shape[axis]).collect();
+        self.add_restored(builder, total, &kept, reduced)
+    }
+
+    /// `x` with its digits for axes, in this order.
+    fn add_arranged(&self, builder: &mut Builder<'_>, x: NodeId) -> Result<NodeId> {
+        let split = if self.order.len() == self.digits.len() { x } else { builder.reshape(x, self.split_shape())? };
+        builder.permute(split, &self.order)
+    }
+
+    /// `arranged`, which lacks the axes that were `reduced`, in the order of the others and in `shape`.
+    fn add_restored(
+        &self,
+        builder: &mut Builder<'_>,
+        arranged: NodeId,
+        shape: &Shape,
+        reduced: &[usize],
+    ) -> Result<NodeId> {
+        let kept = self.order.iter().zip(self.axes()).filter(|(_, axis)| !reduced.contains(axis));
+        let split = builder.permute(arranged, &argsort(&Vec::from_iter(kept.map(|(&digit, _)| digit))))?;
+        if builder[split].ty.shape == *shape { Ok(split) } else { builder.reshape(split, shape.clone()) }
+    }
+}
+
+/// Whether a gather with `picks` and a result of `shape` takes whole pixels of an image, as a resize does.
+fn moves_pixels(picks: &[Pick], shape: &Shape) -> bool {
+    let stays = |(axis, pick): (usize, &Pick)| *pick == Pick::Axis(axis) || (*pick == Pick::Index && axis != 1);
+    picks.len() == shape.len()
+        && picks.iter().enumerate().all(stays)
+        && shape[1].exact_div(&GATHERED_CHANNELS.into()).is_some()
 }

@@ -33,7 +33,7 @@ pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
 }
 
 /// The elements of `widened`, which is views and casts of a half, as that half.
-fn unwidened(builder: &mut Builder<'_>, widened: NodeId) -> Result<NodeId> {
+pub fn unwidened(builder: &mut Builder<'_>, widened: NodeId) -> Result<NodeId> {
     let Node { kind, args, ty, origin, .. } = builder[widened].clone();
     if ty.dtype.is_half() {
         return Ok(widened);

@@ -9,7 +9,10 @@ mod channels_last;
 mod gated_gemm;
 mod loop_outputs;
 mod mixed_precision;
+mod narrow_groups;
 mod prepack;
+mod regular_gathers;
+mod score_inputs;
 mod small_matmul;
 mod zero_size;
 
@@ -52,6 +55,8 @@ fn run_as(role: Role, core: Core, costs: Costs<'_>) -> Result<Prepacked> {
         graph.apply("weight prepacking", |graph| prepack::run(graph, &mut once))?;
     }
     graph.apply("zero-size elimination", zero_size::run)?;
+    graph.apply("regular gathers", regular_gathers::run)?;
+    graph.apply("narrow groups", narrow_groups::run)?;
     graph.apply("channels last", channels_last::run)?;
     if uses_tensor_cores {
         graph.apply("gated GEMM", gated_gemm::run)?;
@@ -59,6 +64,10 @@ fn run_as(role: Role, core: Core, costs: Costs<'_>) -> Result<Prepacked> {
     graph.apply("probabilities on the left", attention::put_probabilities_on_the_left)?;
     // An attention that is decomposed may need scores that another was counting on having to itself.
     while graph.apply("attention decomposition", attention::decompose_unmatched)? {}
+    if costs.options.rewrite {
+        graph.apply("scaled scores", score_inputs::scale_scores)?;
+    }
+    let is_packed = graph.apply("packed biases", score_inputs::pack_biases)?;
     graph.apply("contiguous heads", attention::make_heads_contiguous)?;
     graph.apply("merged heads", attention::merge_heads_in_epilogue)?;
     graph.apply("small-matmul decomposition", small_matmul::run)?;
@@ -67,8 +76,8 @@ fn run_as(role: Role, core: Core, costs: Costs<'_>) -> Result<Prepacked> {
     if uses_tensor_cores && role != Role::Once {
         let is_padded = graph.apply("row padding", align::pad_rows)?;
         let is_copied = graph.apply("operand copies", align::copy_operands)?;
-        // The copies that align weights are more work to be done once.
-        if prepacks && (is_padded || is_copied) {
+        // The copies that arrange weights are more work to be done once.
+        if prepacks && (is_packed || is_padded || is_copied) {
             graph.apply("weight prepacking", |graph| prepack::run(graph, &mut once))?;
         }
     }

@@ -7,11 +7,10 @@
 //! The divisors in the index suggest how the rows and the terms split into *digits*, here `[r]` and `[t / 8, t % 8]`. The
 //! rest is proof: in those digits, the offset and every condition on it must be linear, and those of a convolution.
 
-use std::collections::BTreeSet;
-
+use super::digits_of;
 use crate::cost::Costs;
 use crate::ir::{Core, Kind, NodeId};
-use crate::size::{Atom, Shape, Size, Var};
+use crate::size::{Shape, Size, Var};
 
 /// The most spatial axes that cuDNN takes.
 const MAX_AXES: usize = 3;
@@ -100,9 +99,14 @@ struct Digits {
 
 impl Convolution {
     /// The convolution whose windows `operand` holds, if they have several taps and overlap. Any others are no larger than
-    /// their image, so a copy makes a plain matmul of them. The image is the first node that is no `inlined` view.
-    pub fn of(core: &Core, operand: NodeId, inlined: &[bool], costs: Costs<'_>) -> Option<Convolution> {
-        let digits = Digits::of(core, operand, inlined)?;
+    /// their image, so a copy makes a plain matmul of them. The image is the first node that is no inlined view.
+    pub fn of(
+        core: &Core,
+        operand: NodeId,
+        is_inlined: impl Fn(NodeId) -> bool,
+        costs: Costs<'_>,
+    ) -> Option<Convolution> {
+        let digits = Digits::of(core, operand, is_inlined)?;
         let term_digits = digits.extents.len() - 1 - digits.row_digits;
 
         // An extent of 1 leaves no digit, so there may be several readings. All are right, but a poor one repeats elements.
@@ -194,7 +198,7 @@ impl SpatialAxis {
 }
 
 impl Digits {
-    fn of(core: &Core, operand: NodeId, inlined: &[bool]) -> Option<Digits> {
+    fn of(core: &Core, operand: NodeId, is_inlined: impl Fn(NodeId) -> bool) -> Option<Digits> {
         let shape = &core[operand].ty.shape;
         let (groups, [rows, terms]) = shape.split_last_chunk().filter(|(groups, _)| groups.len() <= 1)?;
         let mut image = operand;
@@ -202,15 +206,15 @@ impl Digits {
         let mut mask = Vec::new();
         let mut seen = Vec::new();
         while let Kind::View(view) = &core[image].kind
-            && inlined[image.index()]
+            && is_inlined(image)
         {
             mask.extend(view.mask.iter().map(|condition| condition.at(&index)));
             index = view.index.iter().map(|at| at.at(&index)).collect();
             seen.extend_from_slice(&index);
             image = core[image].args[0];
         }
-        let rows = split(rows, Var::new(groups.len()), &seen)?;
-        let terms = split(terms, Var::new(groups.len() + 1), &seen)?;
+        let rows = digits_of(rows, Var::new(groups.len()), &seen)?;
+        let terms = digits_of(terms, Var::new(groups.len() + 1), &seen)?;
         if rows.len() + terms.len() <= 2 && seen.iter().all(|at| at.vars().len() <= 1) {
             return None;
         }
@@ -300,26 +304,6 @@ fn ratio(steps: &[Size; 2]) -> Option<[i64; 2]> {
         (divisor, rest) = (rest, divisor % rest);
     }
     (divisor != 0).then(|| leading.map(|coefficient| (coefficient / divisor).abs()))
-}
-
-/// The extents of the digits that `index` takes `var` apart into, which runs over `extent`.
-fn split(extent: &Size, var: Var, index: &[Size]) -> Option<Shape> {
-    let is_var = |size: &Size| matches!(size.as_atom(), Some(Atom::Index(found, _)) if *found == var);
-    let mut units = BTreeSet::from([Size::ONE, extent.clone()]);
-    let mut pending = Vec::from_iter(index);
-    while let Some(size) = pending.pop() {
-        for atom in size.terms().iter().flat_map(|term| &term.factors) {
-            let (Atom::Div(whole, divisor) | Atom::Mod(whole, divisor)) = atom else { continue };
-            match whole.as_atom() {
-                Some(Atom::Div(inner, unit)) if is_var(inner) => units.extend([unit.clone(), unit * divisor]),
-                _ if is_var(whole) => units.extend([divisor.clone()]),
-                _ => pending.push(whole),
-            }
-        }
-    }
-    let mut sorted = Vec::from_iter(&units);
-    sorted.sort_by_cached_key(|unit| units.iter().filter(|other| other.exact_div(unit).is_some()).count());
-    sorted.windows(2).map(|pair| pair[0].exact_div(pair[1])).collect()
 }
 
 /// The ways to put `count` digits, numbered from `first`, into `slots` in their order.

@@ -21,6 +21,8 @@ use crate::dtype::DType;
 use crate::ir::{Core, Kind, NodeId, Type};
 use crate::size::{Shape, Size};
 
+/// The rows and the keys of a block of scores, of which each lane of a warp has 8 on the tensor cores.
+pub const FRAGMENT_SIDE: u32 = 16;
 /// The longest row of a query, a key or a value.
 const MAX_HEAD_DIM: i64 = 256;
 /// The most nodes that are followed from the probabilities towards the scores.
@@ -33,7 +35,7 @@ const MIN_KEYS: u32 = 32;
 const SPARE_BYTES: u32 = 3 << 10;
 
 /// How an attention or a matmul gets its left operand.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct FlashAttention {
     /// The half that the tensor cores multiply, unless the kernel does without them.
     pub half: Option<DType>,
@@ -41,7 +43,9 @@ pub struct FlashAttention {
     pub scores: Vec<Score>,
     /// Those, and the nodes from them to the operand. None of them is ever stored.
     pub interior: BTreeSet<NodeId>,
-    /// Those, and every other node that was looked at. While they stay as they are, so does the match.
+    /// The other arguments of the maps among them, where those have the rows and the keys as their last two axes.
+    pub inputs: BTreeSet<NodeId>,
+    /// The interior, and every other node that was looked at. While they stay as they are, so does the match.
     traced: BTreeSet<NodeId>,
 }
 
@@ -152,7 +156,7 @@ impl Matcher<'_> {
             matcher: self,
             point: &index[index.len() - 2..],
             seen: BTreeMap::new(),
-            flash: FlashAttention { half, scores: Vec::new(), interior: BTreeSet::new(), traced: BTreeSet::new() },
+            flash: FlashAttention { half, ..FlashAttention::default() },
         };
         tracer.trace(left, index.clone())?;
         let flash = tracer.flash;
@@ -222,7 +226,13 @@ impl Tracer<'_> {
                 self.trace(node.args[0], view.index.iter().map(|at| at.at(&index)).collect())?
             }
             Kind::Map(_) => {
-                node.args.iter().try_fold(false, |any, &arg| Some(self.trace(arg, index.clone())? || any))?
+                let mut inputs = Vec::new();
+                for &arg in &node.args {
+                    inputs.extend((!self.trace(arg, index.clone())?).then_some(arg));
+                }
+                let depends = inputs.len() < node.args.len();
+                self.flash.inputs.extend(inputs.into_iter().filter(|_| depends && index.ends_with(self.point)));
+                depends
             }
             Kind::Matmul(_) if self.is_score(id, &index) => {
                 self.flash.scores.push(Score { node: id, index });

@@ -1,14 +1,18 @@
 //! Read-only analyses of the core graph, which the passes, fusion and scheduling share.
 
 mod convolution;
+mod digits;
+mod direct_convolution;
 mod flash_attention;
 mod layout;
 mod unrolled;
 
 pub use convolution::{Convolution, ImageAxis};
-pub use flash_attention::{FlashAttention, FlashAttentions, Score, recomputed_probabilities};
+pub use digits::digits_of;
+pub use direct_convolution::{Channels, DirectConvolution, MIN_STRIP, Slide};
+pub use flash_attention::{FRAGMENT_SIDE, FlashAttention, FlashAttentions, Score, recomputed_probabilities};
 pub use layout::{MatrixLayout, vector_start, vector_width};
-pub use unrolled::{is_over_windows, unrolled_length};
+pub use unrolled::{is_over_windows, slides_windows, unrolled_length};
 
 use crate::cost::Costs;
 use crate::dtype::DType;

@@ -1,7 +1,7 @@
 //! Reductions and matmuls so short that one thread computes each result in straight-line code.
 
 use crate::ir::{Core, Kind, Node, NodeId};
-use crate::size::Size;
+use crate::size::{Shape, Size};
 
 /// The most elements that one thread combines in straight-line code.
 const MAX_UNROLLED: i64 = 32;
@@ -25,13 +25,7 @@ pub fn unrolled_length(core: &Core, id: NodeId) -> Option<i64> {
 pub fn is_over_windows(core: &Core, id: NodeId) -> bool {
     let (Kind::Reduce(_, axes), &[terms]) = (&core[id].kind, &core[id].args[..]) else { return false };
     let shape = &core[terms].ty.shape;
-    let slides = |index: &Size| {
-        let Some((_, strides)) = index.as_strided(shape.len()) else { return false };
-        let steps_over = |a: usize, b: usize| (&strides[b] * &shape[b]).at_most(&strides[a]);
-        let overlap = |tap: usize, place: usize| !steps_over(tap, place) && !steps_over(place, tap);
-        let mut places = (0..shape.len()).filter(|axis| !axes.contains(axis));
-        places.any(|place| axes.iter().any(|&tap| overlap(tap, place)))
-    };
+    let slides = |index: &Size| overlaps(index, shape, axes.iter().copied(), |_, place| !axes.contains(&place));
     let mut pending = vec![terms];
     for _ in 0..MAX_SEARCHED {
         match pending.pop().map(|node| &core[node]) {
@@ -41,4 +35,25 @@ pub fn is_over_windows(core: &Core, id: NodeId) -> bool {
         }
     }
     false
+}
+
+/// Whether `id` is a view in which two axes move along the same one, as the position and the tap of a window do.
+pub fn slides_windows(core: &Core, id: NodeId) -> bool {
+    let Kind::View(view) = &core[id].kind else { return false };
+    let rank = view.shape.len();
+    view.index.iter().any(|index| overlaps(index, &view.shape, 0..rank, |tap, place| tap != place))
+}
+
+/// Whether, in `index` over `shape`, one of `taps` and an axis that `is_place` for it reach the same elements.
+fn overlaps(
+    index: &Size,
+    shape: &Shape,
+    mut taps: impl Iterator<Item = usize>,
+    is_place: impl Fn(usize, usize) -> bool,
+) -> bool {
+    let Some((_, strides)) = index.as_strided(shape.len()) else { return false };
+    let steps_over = |a: usize, b: usize| (&strides[b] * &shape[b]).at_most(&strides[a]);
+    taps.any(|tap| {
+        (0..shape.len()).any(|place| is_place(tap, place) && !steps_over(tap, place) && !steps_over(place, tap))
+    })
 }

@@ -81,7 +81,10 @@ pub fn check(plan: &Plan, interface: &Interface) -> Result<()> {
             let clobbers = |position: usize| {
                 let Some(other) = args[position].range().filter(|_| position != write) else { return false };
                 let is_same = other.offset == range.offset && other.bytes == range.bytes;
-                overlap(&other, range) && !(is_same && allows(&step.action, Alias { read: position, write }))
+                // Two slices of one concat are the same value.
+                let is_allowed = (other.value.is_some() && other.value == range.value)
+                    || allows(&step.action, Alias { read: position, write });
+                overlap(&other, range) && !(is_same && is_allowed)
             };
             if !is_writable(range, plan, interface) || (0..args.len()).any(clobbers) {
                 return refuse(format!("may not write {range:?}"));

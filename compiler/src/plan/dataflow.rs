@@ -12,8 +12,9 @@ use petgraph::graph::{DiGraph, NodeIndex};
 use super::unroll::Unrolling;
 use super::{Buffer, Plan, Scope, ValueId};
 use crate::error::{Error, Result};
+use crate::fuse::FusedGraph;
 use crate::ir::{Core, Kind, NodeId, SourceId, Type};
-use crate::lower::Place;
+use crate::lower::{Place, Slice};
 use crate::schedule::{Call, Task};
 use crate::size::{Size, Sizes};
 
@@ -45,6 +46,8 @@ pub struct Job<'a> {
     pub writes: Vec<ValueId>,
     /// If it is a loop, how to unroll it. Its last write is then its workspace.
     pub unrolling: Option<Unrolling<'a>>,
+    /// The bytes of its values that lie outside the slices which it reads and writes.
+    outside_slices: u64,
 }
 
 impl Job<'_> {
@@ -68,6 +71,7 @@ pub struct Dataflow<'a> {
     /// An edge leads from a job to one that must wait for it.
     pub jobs: DiGraph<Job<'a>, ()>,
     pub values: Vec<TensorValue>,
+    slices: &'a BTreeMap<NodeId, Slice>,
     value_of_place: HashMap<Place, ValueId>,
 }
 
@@ -89,14 +93,22 @@ pub fn evaluate(size: &Size, sizes: &Sizes) -> Result<u64> {
 impl<'a> Dataflow<'a> {
     /// `bodies` has the plan of the body of each loop among `tasks`.
     pub fn new(
-        core: &'a Core,
+        fused: &'a FusedGraph,
         tasks: &'a [Task],
         bodies: &'a BTreeMap<NodeId, Plan>,
         sizes: &'a Sizes,
         scope: Scope,
     ) -> Result<Dataflow<'a>> {
-        let mut flow =
-            Dataflow { core, sizes, scope, jobs: DiGraph::new(), values: Vec::new(), value_of_place: HashMap::new() };
+        let core = &fused.core;
+        let mut flow = Dataflow {
+            core,
+            sizes,
+            scope,
+            jobs: DiGraph::new(),
+            values: Vec::new(),
+            slices: &fused.slices.of,
+            value_of_place: HashMap::new(),
+        };
         let constants = core.ids().filter(|&id| matches!(core[id].kind, Kind::Constant(_)));
         for (position, constant) in constants.enumerate() {
             let value = flow.node_value(constant)?;
@@ -121,7 +133,8 @@ impl<'a> Dataflow<'a> {
 
     /// The memory traffic of `job`, if it touches all of each of its tensors once.
     pub fn traffic(&self, job: JobId) -> u64 {
-        self.jobs[job].operands().map(|value| self[value].bytes).fold(0, u64::saturating_add)
+        let whole = self.jobs[job].operands().map(|value| self[value].bytes).fold(0, u64::saturating_add);
+        whole.saturating_sub(self.jobs[job].outside_slices)
     }
 
     /// Adds a job for `task`, unless its grid or its results are empty at these sizes.
@@ -129,8 +142,15 @@ impl<'a> Dataflow<'a> {
         let mut values = |tensors: &[(Place, Type)]| -> Result<Vec<_>> {
             tensors.iter().map(|(place, ty)| self.place_value(*place, ty)).collect()
         };
-        let mut job =
-            Job { task: Some(task), reads: values(&task.reads)?, writes: values(&task.writes)?, unrolling: None };
+        let mut job = Job {
+            task: Some(task),
+            reads: values(&task.reads)?,
+            writes: values(&task.writes)?,
+            unrolling: None,
+            outside_slices: 0,
+        };
+        job.outside_slices =
+            task.reads.iter().chain(&task.writes).map(|(place, whole)| self.outside(*place, whole)).sum();
         let has_empty_grid = matches!(&task.call, Call::Kernel { blocks, .. } if evaluate(blocks, self.sizes)? == 0);
         if has_empty_grid || job.writes.iter().all(|&value| self[value].bytes == 0) {
             return Ok(());
@@ -204,7 +224,23 @@ impl<'a> Dataflow<'a> {
         self.place_value(Place::Node(node), &self.core[node].ty)
     }
 
+    /// The bytes of `whole` that are no part of `place`, if that is a slice of it.
+    fn outside(&self, place: Place, whole: &Type) -> u64 {
+        let bytes = |ty: &Type| ty.bytes(self.sizes).unwrap_or(0);
+        match place {
+            Place::Node(node) if self.slices.contains_key(&node) => {
+                bytes(whole).saturating_sub(bytes(&self.core[node].ty))
+            }
+            _ => 0,
+        }
+    }
+
     fn place_value(&mut self, place: Place, ty: &Type) -> Result<ValueId> {
+        if let Place::Node(node) = place
+            && let Some(slice) = self.slices.get(&node)
+        {
+            return self.node_value(slice.whole);
+        }
         if let Some(&value) = self.value_of_place.get(&place) {
             return Ok(value);
         }
@@ -227,18 +263,24 @@ impl<'a> Dataflow<'a> {
     fn add_copy(&mut self, from: ValueId) -> ValueId {
         let to = self.add_value(self[from].bytes, None);
         if self[from].bytes > 0 {
-            self.add_job(Job { task: None, reads: vec![from], writes: vec![to], unrolling: None });
+            self.add_job(Job { task: None, reads: vec![from], writes: vec![to], unrolling: None, outside_slices: 0 });
         }
         to
     }
 
     fn add_job(&mut self, job: Job<'a>) {
         let last_writers = Vec::from_iter(job.operands().filter_map(|value| self[value].writers.last().copied()));
+        // A slice is written after those who have read the rest of its concat, since the last write.
+        let is_recent =
+            |value: ValueId, reader: &JobId| self[value].writers.last().is_some_and(|writer| reader > writer);
+        let recent =
+            |&value: &ValueId| self[value].readers.iter().copied().filter(move |reader| is_recent(value, reader));
+        let recent_readers = Vec::from_iter(job.writes.iter().flat_map(recent));
         let id = self.jobs.add_node(job);
         self.jobs[id].reads.iter().for_each(|value| self.values[value.index()].readers.push(id));
         self.jobs[id].writes.iter().for_each(|value| self.values[value.index()].writers.push(id));
-        for writer in last_writers {
-            self.jobs.add_edge(writer, id, ());
+        for earlier in last_writers.into_iter().chain(recent_readers) {
+            self.jobs.add_edge(earlier, id, ());
         }
     }
 }

@@ -86,7 +86,7 @@ impl Planner<'_> {
             bodies.insert(node, body);
         }
         let tasks = scheduler.tasks(self.costs, self.choices)?;
-        let flow = Dataflow::new(&scheduler.fused.core, &tasks, &bodies, self.costs.sizes, scope)?;
+        let flow = Dataflow::new(&scheduler.fused, &tasks, &bodies, self.costs.sizes, scope)?;
         let assignment = self.assign(&flow)?;
         steps::write(&flow, &assignment, &mut self.kernels)
     }

@@ -179,8 +179,7 @@ fn lower_members(lowering: &mut Lowering<'_>, fused: &FusedGraph, fusion: &Fusio
     for member in &fusion.members {
         let node = &core[member.node];
         let index = member.index(&core[member.walked(core)].ty.shape, &row, &column, &fusion.domain);
-        let comes_from_template = fusion.kind == FusionKind::Opaque
-            || matches!(node.kind, Kind::Matmul(_) | Kind::Attention(_) | Kind::TupleElement(..));
+        let comes_from_template = fusion.kind == FusionKind::Opaque || fusion.is_accumulated(core, member.node);
         let value = if member.reduces(core) {
             lowering.read(node.args[0], &index)
         } else if comes_from_template {
@@ -218,14 +217,17 @@ fn index_extents(
         }
     }
 
-    // A broadcast that is reduced at once, and the probabilities of flash attention, are often too large for 32 bits.
-    // Neither is in memory, so no position in one is formed unless a view takes it apart.
+    // A broadcast that is reduced at once, the terms of a direct convolution and the probabilities of flash attention are
+    // often too large for 32 bits. None is in memory, so no position in one is formed unless a view takes it apart.
     let skips_broadcast = reduces_broadcast && has_separate_axes(&lowering.body, 0, 0);
     let attention = if let FusionKind::Attention(problem) = &fusion.kind { Some(problem) } else { None };
     let attention = attention.filter(|_| has_separate_axes(&lowering.body, first_operand, 1));
     let probabilities = attention.map(|problem| &core[core[problem.lead].args[0]].ty.shape);
+    let terms = if let FusionKind::Convolution(convolution) = &fusion.kind { &convolution.interior[..] } else { &[] };
     let is_skipped = |node: NodeId| {
-        skips_broadcast || probabilities.is_some_and(|shape| shape.elements() == core[node].ty.shape.elements())
+        skips_broadcast
+            || terms.contains(&node)
+            || probabilities.is_some_and(|shape| shape.elements() == core[node].ty.shape.elements())
     };
     let indexed = lowering.computed.iter().filter(|&&node| fused.is_stored(node) || !is_skipped(node));
     let types = indexed.map(|&node| &core[node].ty).chain(lowering.reads.values());

@@ -109,13 +109,13 @@ impl<'a> Builder<'a> {
                 let element = self.lowering.read(node.args[0], &index);
                 self.lowering.body.add(Expr::Reduce(reducer, element), node.ty.dtype)
             }
-            Kind::Matmul(_) | Kind::TupleElement(..) => self.accumulator(id),
+            _ if self.job.fusion.is_accumulated(self.core(), id) => self.accumulator(id),
             _ => self.lowering.compute(id, &index),
         };
         self.define(id, value, position)
     }
 
-    /// The template's element of `node`, which is a matmul or the result of an attention.
+    /// The template's element of `node`, which it computes by itself.
     fn accumulator(&mut self, node: NodeId) -> ValueId {
         let earlier = self.job.fusion.members.iter().take_while(|member| member.node != node);
         let earlier_matmuls = earlier.filter(|member| self.core()[member.node].kind.is_matmul()).count();
@@ -131,8 +131,11 @@ impl<'a> Builder<'a> {
     /// Says that the member `node` has `value` at `position`, and returns its store if it has one.
     pub fn define(&mut self, node: NodeId, value: ValueId, position: Size) -> Option<Store> {
         self.lowering.define(node, value);
-        let ty = &self.core()[node].ty;
-        self.job.fused.is_stored(node).then(|| self.store(Place::Node(node), ty, position, value))
+        let (ty, offset) = match self.job.fused.slices.of.contains_key(&node) {
+            true => self.lowering.locate(node, &self.lowering.shape(node).unflatten(&position)),
+            false => (&self.core()[node].ty, position),
+        };
+        self.job.fused.is_stored(node).then(|| self.store(Place::Node(node), ty, offset, value))
     }
 
     /// The value of one of the template's variables.
@@ -212,6 +215,9 @@ impl<'a> Builder<'a> {
     fn in_place(&self, skeleton: &Skeleton) -> Vec<(usize, usize)> {
         let body = &self.lowering.body;
         let mut pairs = Vec::new();
+        if self.job.fused.slices.are_touched_by(self.job.fusion) {
+            return pairs;
+        }
         for (read, source) in self.lowering.reads.values().enumerate().skip(self.shared_reads) {
             let loads: Vec<_> = body.loads().map(|(load, _)| load).filter(|load| load.slot == read).collect();
             // Nothing is known of the offsets at which a template reads a tensor by itself.

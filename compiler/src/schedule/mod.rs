@@ -7,6 +7,7 @@
 //! built once, so a new size usually costs a lookup.
 
 mod attention;
+mod convolution;
 mod custom;
 mod elementwise;
 mod linalg;

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use indexmap::IndexSet;
 
 use super::{
-    Builder, FusionAnalysis, Task, WARP, attention, custom, elementwise, linalg, loops, map, matmul, reduce, scan,
-    scatter, sort,
+    Builder, FusionAnalysis, Task, WARP, attention, convolution, custom, elementwise, linalg, loops, map, matmul,
+    reduce, scan, scatter, sort,
 };
 use crate::cost::Costs;
 use crate::error::{Error, Result};
@@ -43,11 +43,12 @@ pub enum Strategy {
     Reduce(reduce::ReduceStrategy),
     Matmul(matmul::MatmulStrategy),
     Attention(attention::AttentionStrategy),
+    Convolution(convolution::ConvolutionTile),
     Scatter(scatter::ScatterStrategy),
     Scan(scan::ScanStrategy),
     Sort(sort::SortStrategy),
     Linalg(linalg::LinalgStrategy),
-    /// One copy for each piece of a concat.
+    /// One copy for each piece of a concat that is not in place.
     Concat {
         axis: usize,
     },
@@ -61,7 +62,7 @@ impl Strategy {
     fn specialises_on_multiples(&self) -> bool {
         match self {
             Strategy::Matmul(matmul) => matmul.has_elementwise_epilogue(),
-            Strategy::Attention(_) | Strategy::Scatter(_) | Strategy::Scan(_) => false,
+            Strategy::Attention(_) | Strategy::Convolution(_) | Strategy::Scatter(_) | Strategy::Scan(_) => false,
             _ => true,
         }
     }
@@ -118,6 +119,7 @@ impl<'a> Job<'a> {
             FusionKind::Reduction => wrap(reduce::candidates(&Builder::new(self, &specialised)), Strategy::Reduce),
             FusionKind::Matmul(problem) => wrap(matmul::candidates(self, problem, cache), Strategy::Matmul),
             FusionKind::Attention(problem) => wrap(attention::candidates(self, problem), Strategy::Attention),
+            FusionKind::Convolution(problem) => wrap(convolution::candidates(self, problem), Strategy::Convolution),
             FusionKind::Opaque => self.opaque_candidates()?,
         };
         let variant = |strategy: Strategy| FusionVariant {
@@ -162,7 +164,12 @@ impl<'a> Job<'a> {
             Strategy::Attention(strategy) if let FusionKind::Attention(problem) = &self.fusion.kind => {
                 attention::build(builder, problem, strategy)
             }
-            Strategy::Matmul(_) | Strategy::Attention(_) => unreachable!("a strategy is for its own kind of fusion"),
+            Strategy::Convolution(tile) if let FusionKind::Convolution(problem) = &self.fusion.kind => {
+                convolution::build(builder, problem, *tile)
+            }
+            Strategy::Matmul(_) | Strategy::Attention(_) | Strategy::Convolution(_) => {
+                unreachable!("a strategy is for its own kind of fusion")
+            }
             Strategy::Scatter(strategy) => scatter::build(builder, strategy),
             Strategy::Scan(strategy) => scan::build(builder, strategy),
             Strategy::Sort(strategy) => sort::build(builder, strategy),

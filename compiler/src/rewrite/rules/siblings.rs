@@ -34,7 +34,7 @@ fn merge(rw: &mut Rewriter<'_>, shared: NodeId, side: usize) -> Option<()> {
     let mut ends = siblings(rw, shared, side).filter(|_| !rw.awaits_derivatives)?;
     let others: Vec<_> = ends.iter().map(|&matmul| rw[matmul].args[1 - side]).collect();
     let mut operands = [shared; 2];
-    operands[1 - side] = rw.add(Kind::Concat(rw[shared].ty.shape.len() - 1 - side), &others)?;
+    operands[1 - side] = joined(rw, &others, rw[shared].ty.shape.len() - 1 - side)?;
     let mut merged = rw.matmul(operands)?;
     while side == 0
         && let Some(next) = together(rw, &ends, merged)
@@ -60,6 +60,22 @@ fn merge(rw: &mut Rewriter<'_>, shared: NodeId, side: usize) -> Option<()> {
         start = start + length;
     }
     None
+}
+
+/// The concat of `operands`. If they all widen one dtype, it is those narrower tensors that are joined and stored.
+fn joined(rw: &mut Rewriter<'_>, operands: &[NodeId], axis: usize) -> Option<NodeId> {
+    let dtype = rw[operands[0]].ty.dtype;
+    let narrow = rw.bottom(operands[0], Casts::Widening).ty.dtype;
+    if narrow == dtype || operands.iter().any(|&operand| rw.bottom(operand, Casts::Widening).ty.dtype != narrow) {
+        return rw.add(Kind::Concat(axis), operands);
+    }
+    let unwidened = |&operand: &NodeId| {
+        let frame = rw[operand].ty.shape.clone();
+        rw.tensor(&rw.peel(rw.element(operand), Casts::Widening), &frame)
+    };
+    let pieces = operands.iter().map(unwidened).collect::<Option<Vec<_>>>()?;
+    let whole = rw.add(Kind::Concat(axis), &pieces)?;
+    rw.cast(whole, dtype)
 }
 
 /// The matmuls of `shared` with weights or, failing that, with other sources. Those whose results meet elementwise

@@ -71,23 +71,29 @@ pub fn in_memory(mut builder: Builder<'_>, node: NodeId, scratch: Place, tasks: 
     (scratch, ty)
 }
 
-/// One kernel for each piece of a concat along `axis`. Where a piece starts is a parameter, so like pieces share one.
+/// One kernel for each piece of a concat along `axis` that is not in place.
+///
+/// Where a piece starts is a parameter, so like pieces share one.
 pub fn build_concat(blank: Builder<'_>, axis: usize) -> Vec<Task> {
     let (id, node) = blank.job.head();
-    let shape = blank.lowering.shape(id);
     let vector_width = Size::from(blank.job.analysis.vector_width);
-    let mut start = Size::ZERO;
+    let mut end = Size::ZERO;
     let mut tasks = Vec::new();
-    for &piece in &node.args {
+    for (position, &piece) in node.args.iter().enumerate() {
+        let start = end.clone();
+        end = end + &blank.core()[piece].ty.shape[axis];
+        if !blank.job.fused.slices.needs_copy(id, position) {
+            continue;
+        }
         let mut builder = blank.restarted();
         builder.lowering.computed.insert(id);
         let alignment = if start.exact_div(&vector_width).is_some() { &vector_width } else { &Size::ONE };
         let shift = builder.parameter("start", start.floor_div(alignment)) * alignment;
-        tasks.push(copy_into(builder, piece, Place::Node(id), &node.ty, |_, mut index| {
+        let (ty, _) = blank.lowering.locate(id, &node.ty.shape.indices());
+        tasks.push(copy_into(builder, piece, Place::Node(id), ty, |_, mut index| {
             index[axis] = &index[axis] + &shift;
-            shape.flatten(&index)
+            blank.lowering.locate(id, &index).1
         }));
-        start = start + &blank.core()[piece].ty.shape[axis];
     }
     tasks
 }

@@ -81,7 +81,10 @@ fn has_many_shifts(job: Job<'_>) -> bool {
             .filter(|(_, shift)| shift.down != 0 || shift.right != 0)
             .count()
     };
-    is_large && columns >= 256.0 && job.fusion.pipeline(&job.fused.core).map_or(0, shifts) >= 4
+    is_large
+        && columns >= 256.0
+        && !job.fused.slices.are_touched_by(job.fusion)
+        && job.fusion.pipeline(&job.fused.core).map_or(0, shifts) >= 4
 }
 
 /// The stencil's shape as a batch of images.

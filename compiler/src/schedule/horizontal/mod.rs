@@ -106,7 +106,8 @@ fn siblings_by_reader<'a>(jobs: &[Job<'a>]) -> BTreeMap<Option<usize>, Vec<Sibli
     for (position, &job) in jobs.iter().enumerate() {
         let own = job.fusion.members.iter().filter_map(|member| readers.get(&member.node));
         let own: BTreeSet<_> = own.flatten().copied().collect();
-        if (own.is_empty() && is_brief_map(job)) || (own.len() == 1 && is_small(job)) {
+        let is_sibling = (own.is_empty() && is_brief_map(job)) || (own.len() == 1 && is_small(job));
+        if is_sibling && !job.fused.slices.are_touched_by(job.fusion) {
             sets.entry(own.first().copied()).or_default().push(position);
         }
     }

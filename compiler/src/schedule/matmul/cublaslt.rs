@@ -9,7 +9,7 @@ use super::cublaslt_epilogue::{self, MatchedEpilogue};
 use crate::cost::{Library, MatmulExtents, Work};
 use crate::dtype::DType;
 use crate::fuse::MatmulProblem;
-use crate::ir::{Core, Kind, NodeId, Type, View};
+use crate::ir::{Core, Kind, NodeId, Type};
 use crate::lower::Place;
 use crate::patterns::{MatrixLayout, adds_bias, matrix_index};
 use crate::schedule::{
@@ -55,6 +55,7 @@ pub fn is_quicker(job: Job<'_>, problem: &MatmulProblem, seconds: Option<f64>) -
     }
     let dtype = core[matmul].ty.dtype;
     let needs_no_map = job.fusion.members.iter().all(|member| is_reshaped(core, member.node, matmul))
+        && home(job, matmul).is_some()
         || cublaslt_epilogue::recognise(Builder::new(job, &Assumptions::default()), problem).is_some();
     let loaded: f64 = job.analysis.loads.iter().map(|load| load.bytes).sum();
     let passed = job.costs.bytes(scratch_dtype(job, matmul), &job.fusion.domain.rows);
@@ -132,8 +133,9 @@ fn scratch_dtype(job: Job<'_>, matmul: NodeId) -> DType {
 
 /// A stored member that is `matmul` in another shape, into which a library can write it.
 pub fn home(job: Job<'_>, matmul: NodeId) -> Option<NodeId> {
-    let mut members = job.fusion.members.iter().map(|member| member.node);
-    members.find(|&node| job.fused.is_stored(node) && is_reshaped(&job.fused.core, node, matmul))
+    let members = job.fusion.members.iter().map(|member| member.node);
+    let is_dense = |node: &NodeId| job.fused.is_stored(*node) && !job.fused.slices.of.contains_key(node);
+    members.filter(is_dense).find(|&node| is_reshaped(&job.fused.core, node, matmul))
 }
 
 /// The map that computes what is left of the fusion, if anything is, once a library has written `home`, or else the first
@@ -155,11 +157,8 @@ pub fn rest_of_fusion(
 
 /// Whether `node` has the elements of `original` in the same order.
 fn is_reshaped(core: &Core, node: NodeId, original: NodeId) -> bool {
-    let from = &core[original].ty.shape;
-    let to = &core[node].ty.shape;
-    let keeps_order = |view: &View| view.mask.is_empty() && from.flatten(&view.index) == to.flatten(&to.indices());
-    let is_whole = core[node].args == [original] && from.elements() == to.elements();
-    node == original || (is_whole && matches!(&core[node].kind, Kind::View(view) if keeps_order(view)))
+    let is_view = matches!(&core[node].kind, Kind::View(view) if view.is_reshape_of(&core[original].ty.shape));
+    node == original || (core[node].args == [original] && is_view)
 }
 
 /// Where the matrices of `node` lie, if BLAS's strides can describe that.

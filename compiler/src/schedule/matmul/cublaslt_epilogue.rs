@@ -48,7 +48,8 @@ pub fn recognise(mut builder: Builder<'_>, problem: &MatmulProblem) -> Option<Ma
     builder.accumulators = vec![matmul];
     let [store] = &builder.stores_at(&position)[..] else { return None };
     let result = job.fusion.members.iter().map(|member| member.node).find(|&node| job.fused.is_stored(node))?;
-    if store.offset != position || job.fused.core[result].ty.dtype != dtype {
+    if store.offset != position || job.fused.slices.of.contains_key(&result) || job.fused.core[result].ty.dtype != dtype
+    {
         return None;
     }
 

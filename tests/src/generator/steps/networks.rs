@@ -96,6 +96,36 @@ fn convolution<'g>(m: &Maker<'g>, x: Tensor<'g>) -> Tensor<'g> {
     }
 }
 
+/// A convolution to `channels`, after which those are last in memory.
+fn stem<'g>(m: &Maker<'g>, x: Tensor<'g>, channels: usize) -> Tensor<'g> {
+    let x = images(m, x).slice(1, ..8);
+    let shape = [m.g.dim(channels), x.dim(1)].into_iter().chain((2..x.rank()).map(|_| m.g.dim(1)));
+    x.conv(m.weight(x.dtype(), &Vec::from_iter(shape)), optional(m, x, m.g.dim(channels)), Conv::new())
+}
+
+/// A depthwise convolution, or one with narrow groups.
+fn separable<'g>(m: &Maker<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    let (groups, inputs, outputs) = m.pick([(8, 1, 1), (4, 4, 4), (9, 1, 1), (12, 1, 2), (5, 2, 8), (72, 1, 1)]);
+    let x = stem(m, x, groups * inputs);
+    let taps = each(m, x, &[3, 1, 2, 5]);
+    let shape = [groups * outputs, inputs].into_iter().chain(taps.iter().map(|&taps| taps as usize));
+    let weight = m.source(x.dtype(), &Vec::from_iter(shape.map(|size| m.g.dim(size))));
+    let options = Conv::new().groups(groups).padding(Vec::from_iter(taps.iter().map(|taps| taps - 1)));
+    let options = if m.flag() { options.stride(each(m, x, &[1, 2])) } else { options.dilation(each(m, x, &[1, 2])) };
+    x.conv(weight, optional(m, x, m.g.dim(groups * outputs)), options)
+}
+
+/// Layers that each read the concat of all those before.
+fn dense_block<'g>(m: &Maker<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    let mut layers = vec![images(m, x)];
+    for _ in 0..m.between(2, 6) {
+        let all = m.g.concat(layers.clone(), 1);
+        let layer = stem(m, if m.flag() { all.tanh() } else { all.flip(1) }, m.pick([8, 3, 16]));
+        layers.push(if m.one_in(4) { layers[m.below(layers.len())] } else { layer });
+    }
+    m.g.concat(layers, 1)
+}
+
 fn pool<'g>(m: &Maker<'g>, x: Tensor<'g>) -> Pool {
     let window = window(m, x);
     let padding: Vec<_> = window.iter().map(|size| size / 2).collect();
@@ -107,6 +137,9 @@ pub const WINDOWS: Family = &[
     convolution,
     |m, x| convolution(m, convolution(m, x).relu()),
     |m, x| batch_norm(m, convolution(m, x)),
+    separable,
+    dense_block,
+    |m, x| stem(m, x, 8).group_norm(m.pick([2, 4, 8]), None, None, 1e-3).tanh(),
     |m, x| with(images(m, x), |x| x.max_pool(pool(m, x))),
     |m, x| with(images(m, x), |x| x.avg_pool(pool(m, x).count_include_pad(m.flag()))),
     |m, x| with(images(m, x), |x| x.adaptive_avg_pool(each(m, x, &[1, 2, 3, 7]))),

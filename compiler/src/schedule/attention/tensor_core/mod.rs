@@ -5,7 +5,7 @@ mod score_function;
 
 use config::{BARRIER_BYTES, WARPGROUP_ROWS, family, head_dim, tile_bytes};
 pub use config::{FlashConfig, candidates};
-use score_function::{HeldLoad, ScoreFunction};
+use score_function::{HeldFragments, HeldLoad, ScoreFunction};
 
 use super::block_mask::BlockMask;
 use super::output::{Ending, Output, Softmax, SplitPartials};
@@ -54,6 +54,7 @@ parameters! {
         unmasked: Slot,
         by_row: Vec<HeldLoad>,
         by_key: Vec<HeldLoad>,
+        fragments: Vec<HeldFragments>,
         softmax: Option<Softmax>,
         output: Option<Output>,
         partials: Option<SplitPartials>,
@@ -173,7 +174,7 @@ pub fn build(mut builder: Builder<'_>, problem: &AttentionProblem, config: &Flas
     };
 
     let spare_registers = tile.spare_registers(problem).unwrap_or(0);
-    let ScoreFunction { scale, mask, masked, unmasked, by_row, by_key } =
+    let ScoreFunction { scale, mask, masked, unmasked, by_row, by_key, fragments } =
         ScoreFunction::new(&mut builder, problem, tile.n, spare_registers);
     let Ending { output, partials, combine } = problem.ending(&mut builder, splits, VECTOR_WIDTH, scale);
     let tile_m = tile.warpgroups * WARPGROUP_ROWS;
@@ -204,6 +205,7 @@ pub fn build(mut builder: Builder<'_>, problem: &AttentionProblem, config: &Flas
         unmasked,
         by_row,
         by_key,
+        fragments,
         softmax: problem.scaled_softmax(scale),
         output,
         partials,

@@ -2,15 +2,24 @@
 
 use crate::dtype::DType;
 use crate::fuse::AttentionProblem;
+use crate::patterns::FRAGMENT_SIDE;
 use crate::scalar::{Approximation, Body, Expr, Func, ValueId, Variable};
 use crate::schedule::attention::block_mask::{BlockMask, MaskAnalysis};
-use crate::schedule::{Builder, INNER, Known, ROW, Slot, parameters};
-use crate::size::Size;
+use crate::schedule::{Builder, COLUMN, ELEMENT, INNER, Known, ROW, Slot, Tensor, parameters};
+use crate::size::{Atom, Size, Var};
 
 parameters! {
     /// A load that a thread makes before it waits for its scores, into an array.
     pub struct HeldLoad => {
         dtype: DType,
+        work: Slot,
+    }
+
+    /// The same for a tensor in fragment order, of which it loads a vector for every 16 keys.
+    pub struct HeldFragments => {
+        dtype: DType,
+        tensor: Tensor,
+        /// Sets `offset` to the start of block `row` of the rows and `inner` of the keys.
         work: Slot,
     }
 }
@@ -26,6 +35,7 @@ pub struct ScoreFunction {
     /// The loads that depend only on the row, and those that depend only on the key.
     pub by_row: Vec<HeldLoad>,
     pub by_key: Vec<HeldLoad>,
+    pub fragments: Vec<HeldFragments>,
 }
 
 impl ScoreFunction {
@@ -54,6 +64,7 @@ impl ScoreFunction {
         let mut holder = Holder { body, spare_registers, known: &mut masked.known };
         let by_row = holder.hold("by_row", "side", 2, |offset| !offset.uses(INNER));
         let by_key = holder.hold("by_key", "own_key", tile_n / 4, |offset| offset.uses(INNER) && !offset.uses(ROW));
+        let fragments = holder.hold_fragments(problem, tile_n);
         let known = analysis.known_in_full_tiles().chain(masked.known.clone()).collect();
         ScoreFunction {
             scale,
@@ -62,6 +73,7 @@ impl ScoreFunction {
             masked,
             by_row,
             by_key,
+            fragments,
         }
     }
 }
@@ -95,6 +107,43 @@ impl Holder<'_> {
         }
         held
     }
+
+    /// Holds each load from a tensor in fragment order. The template has the current element in `fragmentN`.
+    fn hold_fragments(&mut self, problem: &AttentionProblem, tile_n: u32) -> Vec<HeldFragments> {
+        let mut held = Vec::new();
+        for (id, value) in self.body.iter().filter(|(_, value)| value.expr.operands().is_empty()) {
+            let Expr::Load(load) = &value.expr else { continue };
+            let Some(start) = fragment_start(&load.offset, problem) else { continue };
+            let Some(left) = self.spare_registers.checked_sub(tile_n * value.dtype.bytes() as u32 / 8) else { break };
+            self.spare_registers = left;
+            self.known.push((id, Known::Variable(Variable::new("fragment").numbered(held.len()))));
+            let work = Slot::new(1).locate(Variable::new("offset"), start);
+            held.push(HeldFragments { dtype: value.dtype, tensor: Tensor::Read(load.slot), work });
+        }
+        held
+    }
+}
+
+/// Where block `ROW` of the rows and `INNER` of the keys starts, if `offset` is into a tensor in fragment order.
+fn fragment_start(offset: &Size, problem: &AttentionProblem) -> Option<Size> {
+    let block = |var: Var, extent: &Size| Size::index(var, &extent.ceil_div(&FRAGMENT_SIDE.into())) * FRAGMENT_SIDE;
+    let at = |row: Size, key: Size| {
+        offset.substitute(&|leaf| match leaf {
+            Atom::Index(ROW, _) => Some(block(ROW, &problem.queries) + &row),
+            Atom::Index(INNER, _) => Some(block(INNER, &problem.keys) + &key),
+            _ => None,
+        })
+    };
+    let start = at(Size::ZERO, Size::ZERO);
+    // Any two variables that the offset lacks will do for a lane's row and its pair of keys.
+    let row = Size::index(COLUMN, &8.into());
+    let pair = Size::index(ELEMENT, &4.into());
+    let is_in_order = |element: u32| {
+        let found = at(&row + element / 2 % 2 * 8, &pair * 2 + (element / 4 * 8 + element % 2));
+        found == &start + (&row * 4 + &pair) * 8 + element
+    };
+    let is_whole = start.exact_div(&FRAGMENT_SIDE.pow(2).into()).is_some();
+    (is_whole && (0..8).all(is_in_order)).then_some(start)
 }
 
 /// `probability` before any casts at its end. Packing it rounds it anyway.

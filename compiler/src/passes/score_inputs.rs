@@ -1,0 +1,159 @@
+//! Prepares what a flash attention's score function reads beside its scores: scales, masks and biases.
+//!
+//! An exporter's mask is gathers, comparisons and a selection, broadcast over the heads. Evaluated for every score of every
+//! layer, it costs many times what the attention does. So it is computed once, and stored in *fragment order*: in blocks of
+//! 16 rows by 16 keys, in which the 8 elements that one lane of a warp needs are adjacent.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Graph;
+use super::mixed_precision::unwidened;
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::ir::{Builder, Casts, Core, Element, Kind, NodeId, View};
+use crate::patterns::{FRAGMENT_SIDE, half_of};
+use crate::scalar::Func;
+use crate::size::{Shape, Size, Var};
+
+/// The most nodes of a mask that are looked at.
+const MAX_NODES: usize = 64;
+/// With fewer rows or keys than this, most of a block would be padding.
+const MIN_SIDE: f64 = 32.0;
+
+/// Moves constant scales from the queries and the keys to the scores, where they need no pass over memory.
+///
+/// Only `f16` is safe: the products of any two are far inside the range of their `f32` sums.
+pub fn scale_scores(graph: &Graph<'_>) -> Result<Option<Core>> {
+    let core = &graph.core;
+    let users = core.users();
+    let is_own = |at: &Element| users.count(at.node) == 1;
+    let unscaled = |operand: NodeId| {
+        let scaled = Some(core.peel(core.element(operand), Casts::None)).filter(is_own)?;
+        let [first, second] = core.operands(&scaled, Func::Mul, Casts::None)?;
+        [[&first, &second], [&second, &first]].into_iter().find_map(|[value, scale]| {
+            let Kind::Fill(scale, _) = core[scale.node].kind else { return None };
+            Some((value.clone(), scale.number().to_f64())).filter(|(_, scale)| scale.is_normal())
+        })
+    };
+    let scores = graph.flash_attentions().0.values().flat_map(|flash| &flash.scores).map(|score| score.node);
+    let operands = |score: NodeId| (score, [0, 1].map(|side| unscaled(core[score].args[side])));
+    let mut found: BTreeMap<_, _> = scores.filter(|&score| core[score].ty.dtype == DType::F16).map(operands).collect();
+    found.retain(|_, operands| operands.iter().any(Option::is_some));
+    if found.is_empty() {
+        return Ok(None);
+    }
+    let moved = core.rebuild(|new, id, moved| {
+        let node = &core[id];
+        let Some(operands) = found.get(&id) else { return new.add_like(node, moved) };
+        let mut builder = new.builder(node.origin);
+        let mut wide = Vec::new();
+        for (unscaled, &arg) in operands.iter().zip(&node.args) {
+            let at = unscaled.as_ref().map_or_else(|| core.element(arg), |(at, _)| at.clone());
+            let operand = builder.view(moved[at.node.index()], View::new(core[arg].ty.shape.clone(), |_| at.index))?;
+            wide.push(builder.cast(operand, DType::F32)?);
+        }
+        let scale: f64 = operands.iter().flatten().map(|(_, scale)| scale).product();
+        let factors = [builder.matmul(wide[0], wide[1])?, builder.fill(DType::F32, node.ty.shape.clone(), scale)?];
+        let scaled = builder.map(Func::Mul, &factors)?;
+        builder.cast(scaled, DType::F16)
+    });
+    moved.map(Some)
+}
+
+/// Stores in fragment order the masks and biases that differ with both the row and the key, and are read several times.
+pub fn pack_biases(graph: &Graph<'_>) -> Result<Option<Core>> {
+    let core = &graph.core;
+    let forward = graph.flash_attentions().0.iter().filter(|(end, _)| matches!(core[**end].kind, Kind::Attention(_)));
+    let on_tensor_cores = Vec::from_iter(forward.map(|(_, flash)| flash).filter(|flash| flash.half.is_some()));
+    let mut reads = BTreeMap::<NodeId, f64>::new();
+    for &input in on_tensor_cores.iter().flat_map(|flash| &flash.inputs) {
+        *reads.entry(input).or_default() += graph.costs.count(&core[input].ty.shape.elements());
+    }
+    let pays = |(input, reads): (NodeId, f64)| {
+        let shape = &core[input].ty.shape;
+        let axes = varying_axes(core, input)?;
+        let is_large = shape[shape.len() - 2..].iter().all(|side| graph.costs.count(side) >= MIN_SIDE);
+        let is_shared = reads >= 2.0 * graph.costs.count(&shape.select(&axes).elements());
+        (is_large && is_shared && core[input].ty.dtype.bytes() <= 4).then_some((input, axes))
+    };
+    let packed: BTreeMap<_, _> = reads.into_iter().filter_map(pays).collect();
+    if packed.is_empty() {
+        return Ok(None);
+    }
+    let interior: BTreeSet<_> = on_tensor_cores.iter().flat_map(|flash| &flash.interior).copied().collect();
+    let new = core.transform_by_id(|new, id, args| {
+        let mut args = args.to_vec();
+        for (arg, old) in args.iter_mut().zip(&core[id].args) {
+            if let Some(axes) = packed.get(old).filter(|_| interior.contains(&id) && !core[id].kind.is_matmul()) {
+                *arg = add_packed(&mut new.builder(core[*old].origin), *arg, axes)?;
+            }
+        }
+        new.add(core[id].kind.clone(), &args, core[id].origin)
+    });
+    new.map(Some)
+}
+
+/// The axes along which `input` differs, if it takes several loads or a matrix to tell how.
+///
+/// There are none if it compares positions, since the kernel can then tell which tiles to skip.
+fn varying_axes(core: &Core, input: NodeId) -> Option<Vec<usize>> {
+    let rank = core[input].ty.shape.len();
+    let sides = BTreeSet::from([Var::new(rank - 2), Var::new(rank - 1)]);
+    let mut varying = BTreeSet::new();
+    // For each tensor that is read, how many of the row and the key it differs with.
+    let mut loads = Vec::new();
+    let mut pending = vec![core.element(input)];
+    for _ in 0..MAX_NODES {
+        let Some(at) = pending.pop() else { break };
+        let at = core.peel(at, Casts::None);
+        let node = &core[at.node];
+        let vars = match &node.kind {
+            Kind::Fill(..) => continue,
+            Kind::Map(func) if *func != Func::Copy => {
+                pending.extend(node.args.iter().map(|&arg| at.of(arg)));
+                continue;
+            }
+            Kind::Iota(value, _) => Some(value.at(&at.index).vars()).filter(|vars| vars.is_disjoint(&sides))?,
+            _ => at.index.iter().flat_map(Size::vars).collect(),
+        };
+        loads.push(vars.intersection(&sides).count());
+        varying.extend(vars);
+    }
+    let is_worthwhile = pending.is_empty() && sides.is_subset(&varying) && loads.iter().sum::<usize>() >= 2;
+    is_worthwhile.then(|| varying.into_iter().map(Var::index).collect())
+}
+
+/// `input`, as a view of a copy in fragment order that has only its varying `axes`.
+fn add_packed(builder: &mut Builder<'_>, input: NodeId, axes: &[usize]) -> Result<NodeId> {
+    let dtype = builder[input].ty.dtype;
+    let shape = builder[input].ty.shape.clone();
+    let (batch_axes, matrix_axes) = axes.split_at(axes.len() - 2);
+    let blocks = matrix_axes.iter().map(|&axis| shape[axis].ceil_div(&FRAGMENT_SIDE.into()));
+    // A lane is a row modulo 8 and a pair of keys. It has that pair in both halves of the keys and of the rows.
+    let block = [8, 4, 2, 2, 2].map(Size::from);
+    let packed: Shape = shape.select(batch_axes).iter().cloned().chain(blocks).chain(block).collect();
+
+    let digits = packed.indices();
+    let Some((batch, [row_block, key_block, row, pair, key_half, row_half, key])) = digits.split_last_chunk() else {
+        unreachable!("a block has seven digits");
+    };
+    let mut index = vec![Size::ZERO; shape.len() - 2];
+    batch_axes.iter().zip(batch).for_each(|(&axis, at)| index[axis] = at.clone());
+    index.push(row_block * FRAGMENT_SIDE + row_half * 8 + row);
+    index.push(key_block * FRAGMENT_SIDE + key_half * 8 + pair * 2 + key);
+    let inside = index.iter().zip(shape.iter()).map(|(at, extent)| extent - 1 - at).collect();
+
+    let narrow = if half_of(builder.core, input).is_some() { unwidened(builder, input)? } else { input };
+    let arranged = builder.view(narrow, View::masked(packed, index, inside))?;
+    let copy = builder.copy(arranged)?;
+    let restored = View::new(shape, |index| {
+        let digit = |axis: usize, unit: u32, count: u32| index[axis].floor_div(&unit.into()).modulo(&count.into());
+        let row = matrix_axes[0];
+        let key = matrix_axes[1];
+        let blocks = [row, key].map(|axis| index[axis].floor_div(&FRAGMENT_SIDE.into()));
+        let within = [digit(row, 1, 8), digit(key, 2, 4), digit(key, 8, 2), digit(row, 8, 2), digit(key, 1, 2)];
+        batch_axes.iter().map(|&axis| index[axis].clone()).chain(blocks).chain(within).collect()
+    });
+    let restored = builder.view(copy, restored)?;
+    builder.cast(restored, dtype)
+}

@@ -1,0 +1,50 @@
+//! Attention as exporters write it: with scales on the queries and the keys, and masks that are data.
+
+use symfuse::prelude::*;
+
+use crate::case::Case;
+use crate::suite::Suite;
+
+fn heads<'g>(t: &Case<'g>, dtype: DType, rows: impl Into<Dim<'g>> + Copy) -> [Tensor<'g>; 3] {
+    [(); 3].map(|()| t.random(dtype, [t.dim(2), t.dim(3), rows.into(), t.dim(32)]))
+}
+
+pub fn cases(s: &mut Suite) {
+    s.twins("scales_take_no_kernel", |t| {
+        let [q, k, v] = heads(t, F16, t.dim(70));
+        t.is_right((q * 0.4).matmul(k.t() * 0.4).softmax(-1).matmul(v));
+        t.launches(1);
+    });
+    s.twins("a_mask_is_computed_once_for_all_layers", |t| {
+        let [q, k, v] = heads(t, F16, t.dim(77));
+        // The first rows of the second sample see no key at all, and so attend by their scores as far as `f16` keeps those.
+        let real = t.data(Bool, &[2, 1, 1, 77], (0..154).map(|at| !(77..80).contains(&at)));
+        let causal = t.data(Bool, &[77, 77], (0..77 * 77).map(|at| at % 77 <= at / 77));
+        let bias = (causal & real).select(t.zeros(F16, ()), -1000.0);
+        let attend = |q| (Tensor::matmul(q, k.t()) * 0.125 + bias).softmax(-1).matmul(v);
+        t.is_right(attend(attend(q)));
+        t.launches(3);
+    });
+    s.twins("biases_and_masks_at_named_sizes", |t| {
+        let length = t.size("length").hint(128);
+        let [q, k, v] = heads(t, BF16, length);
+        let bias = t.random(F32, (3, length, length));
+        let shown = t.random(F32, (length, length)).gt(-0.5) | t.eye(Bool, length);
+        t.is_right((q.cast(F32).matmul(k.t().cast(F32)) * 0.125 + bias).softmax(-1).cast(BF16).matmul(v));
+        t.is_right(q.attention_with(k, v, Attention::new().mask(t.random(F32, (2, 1, length, length)).gt(-1.5))));
+        t.is_right(k.attention_with(q, v, Attention::new().mask(shown)));
+        [150, 16, 1].into_iter().for_each(|length| t.at([("length", length)]));
+    });
+    s.twins("gradients_through_a_shared_bias", |t| {
+        let [q, k, v] = heads(t, BF16, t.dim(45));
+        let bias = t.random(BF16, [45, 45]);
+        let loss = q.attention_with(k, v, Attention::new().mask(bias)).cast(F32).sin().sum(..);
+        loss.grads(vec![q, k, v]).into_iter().for_each(|gradient| t.is_right(gradient));
+    });
+    s.case("a_tangent_keeps_the_differences_between_like_keys", |t| {
+        let q = t.list(F32, [1.0]).reshape([1, 1]);
+        let k = t.list(F32, [1.5, 1.5 + 2f64.powi(-20), 1.5 - 2f64.powi(-21)]).reshape([3, 1]);
+        let v = t.list(F32, [1.7, 1.9, 1.3]).reshape([3, 1]);
+        t.is_right(t.jvp([q.matmul(k.t()).softmax(-1).matmul(v)], [q], [q])[0]);
+    });
+}
