@@ -29,6 +29,8 @@ const MAX_HEAD_DIM: i64 = 256;
 const MAX_NODES: usize = 96;
 /// With fewer queries or keys than this, the scores take no more memory than the operands do.
 const MIN_SEQUENCE: f64 = 32.0;
+/// Without a softmax, the scores must be this many times as large as the result.
+const MIN_KEYS_PER_HEAD_DIM: f64 = 8.0;
 /// The queries and the keys that the smallest tensor-core kernel has in shared memory, and what else it needs there.
 const MIN_QUERIES: u32 = 64;
 const MIN_KEYS: u32 = 32;
@@ -65,7 +67,8 @@ pub struct FlashAttentions(pub BTreeMap<NodeId, Arc<FlashAttention>>);
 impl FlashAttentions {
     /// The matches of `core` whose interiors nothing else needs.
     pub fn find(core: &Core, costs: Costs<'_>) -> FlashAttentions {
-        if !core.nodes().iter().any(|node| matches!(node.kind, Kind::Attention(_))) {
+        let may_end_one = |id: NodeId| matches!(core[id].kind, Kind::Attention(_)) || has_large_scores(core, id, costs);
+        if !core.ids().any(may_end_one) {
             return FlashAttentions::default();
         }
         let matcher = Matcher {
@@ -137,14 +140,14 @@ impl Matcher<'_> {
     fn ending_in(&self, end: NodeId) -> Option<FlashAttention> {
         let core = self.core;
         let &[left, values] = core[end].args.first_chunk()?;
-        let is_forward = match core[end].kind {
+        let has_softmax = match core[end].kind {
             Kind::Attention(_) => true,
-            Kind::Matmul(_) if self.is_recomputed[left.index()] => false,
+            Kind::Matmul(_) if self.is_recomputed[left.index()] || has_large_scores(core, end, self.costs) => false,
             _ => return None,
         };
         let half = half_of(core, values).filter(|&half| self.costs.instruction_family(half).is_some());
         let suits_a_kernel = match half {
-            Some(_) => suits_tensor_cores(&core[values].ty.shape) && (is_forward || half_of(core, left) == half),
+            Some(_) => suits_tensor_cores(&core[values].ty.shape) && (has_softmax || half_of(core, left) == half),
             None => self.is_worth_a_simt_kernel(&core[left].ty, &core[values].ty),
         };
         if !suits_a_kernel {
@@ -161,7 +164,7 @@ impl Matcher<'_> {
         tracer.trace(left, index.clone())?;
         let flash = tracer.flash;
 
-        let most_scores = if is_forward { 1 } else { 2 };
+        let most_scores = if has_softmax { 1 } else { 2 };
         let accumulator = |node: NodeId| core[node].ty.dtype.computed_as();
         let is_legal = (1..=most_scores).contains(&flash.scores.len())
             && flash.scores.iter().all(|score| accumulator(score.node) == accumulator(values))
@@ -190,6 +193,23 @@ impl Matcher<'_> {
         let scored: u32 = scores.iter().map(|score| row_bytes(self.core[score.node].args[0])).sum();
         MIN_QUERIES * scored + MIN_KEYS * (scored + row_bytes(values)) + SPARE_BYTES <= self.costs.target.shared_bytes
     }
+}
+
+/// Whether `id` is a matmul whose left operand, if that is a function of scores, is far too large to be worth storing. So is
+/// that of an attention without a softmax, but not the hidden layer of a usual MLP.
+fn has_large_scores(core: &Core, id: NodeId, costs: Costs<'_>) -> bool {
+    let (Kind::Matmul(_), &[left, values]) = (&core[id].kind, &core[id].args[..]) else { return false };
+    let Type { dtype, shape } = &core[left].ty;
+    let Some(head_dim) = head_dim(&core[values].ty.shape).filter(|&head_dim| head_dim <= MAX_HEAD_DIM) else {
+        return false;
+    };
+    let rows = costs.count(&shape[..shape.len() - 1].iter().product());
+    costs.options.fuse
+        && !costs.options.strict
+        && costs.bytes(*dtype, &shape.elements()) > costs.target.cache_bytes as f64
+        && costs.count(&shape[shape.len() - 1]) >= MIN_KEYS_PER_HEAD_DIM * head_dim as f64
+        && costs.count(&shape[shape.len() - 2]) >= f64::from(MIN_QUERIES)
+        && rows >= f64::from(MIN_QUERIES * costs.target.multiprocessors)
 }
 
 fn head_dim(shape: &Shape) -> Option<i64> {

@@ -12,6 +12,11 @@ pub fn cases(s: &mut Suite) {
         t.is_right(t.concat(branches, 1));
         t.launches(2);
         t.at([("rows", 70)]);
+        t.at([("rows", 1)]);
+    });
+    s.case("slices_without_rows", |t| {
+        let x = t.random(BF16, (t.size("rows").hint(70), 32));
+        t.is_right(t.concat([x.matmul(t.random(BF16, [32, 24])).relu(), x.softmax(-1)], 1));
         t.at([("rows", 0)]);
     });
     s.twins("a_dense_block_copies_only_its_input", |t| {

@@ -35,6 +35,15 @@ pub fn cases(s: &mut Suite) {
         t.is_right(k.attention_with(q, v, Attention::new().mask(shown)));
         [150, 16, 1].into_iter().for_each(|length| t.at([("length", length)]));
     });
+    for dtype in [BF16, F32] {
+        s.twins(format!("scores_of_{dtype}_without_a_softmax_are_not_stored"), move |t| {
+            let [q, k, v] = heads(t, dtype, t.size("length").hint(8192));
+            t.is_right(q.matmul(k.t()).sigmoid().matmul(v));
+            t.is_right(k.matmul(v.t()).relu().square().tril(0).matmul(q));
+            t.launches(2);
+            [150, 1].into_iter().for_each(|length| t.at([("length", length)]));
+        });
+    }
     s.twins("gradients_through_a_shared_bias", |t| {
         let [q, k, v] = heads(t, BF16, t.dim(45));
         let bias = t.random(BF16, [45, 45]);

@@ -43,6 +43,8 @@ pub fn candidates(job: Job<'_>, problem: &MatmulProblem) -> Vec<MatmulStrategy> 
         _ if !fits || costs.count(&problem.flops()) < MIN_FLOPS => &[],
         DType::BF16 if costs.instruction_family(DType::BF16).is_none() => &[],
         DType::F16 | DType::BF16 => &[true],
+        // With the channels last, cuDNN can take over a second for a dilated convolution in `f32`.
+        DType::F32 if convolution.axes.iter().any(|axis| axis.dilation > 1) => &[false],
         DType::F32 if convolution.packed(&stored, true).is_some() => &[true, false],
         DType::F32 => &[false, true],
         DType::F64 => &[false],
