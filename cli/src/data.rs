@@ -113,7 +113,8 @@ impl Data {
 
     /// Refuses another value for a constant of `graph`, such as an input that `convert` froze, and drops an equal one.
     pub fn check_frozen(&mut self, graph: &Graph) -> Result<()> {
-        let (constants, given) = (Tensors::from_iter(graph.named_constants()), self.tensors());
+        let constants = Tensors::from_iter(graph.named_constants());
+        let given = self.tensors();
         self.require_readable(|name| constants.contains_key(name))?;
         for (name, frozen) in &constants {
             given.get(name).map_or(Ok(()), |given| require_same(name, frozen, given))?;
@@ -132,7 +133,8 @@ impl Data {
 
 impl Part {
     fn supply(self, feed: &mut Feed) -> Result<()> {
-        let (from, Entries { tensors, unreadable }) = (self.from.display().to_string(), self.entries);
+        let from = self.from.display().to_string();
+        let Entries { tensors, unreadable } = self.entries;
         feed.note_offer(&from, &tensors);
         let declared: BTreeSet<_> = feed.declared().map(|(name, _)| name.to_owned()).collect();
         let unused = tensors.keys().chain(unreadable.keys()).filter(|name| !declared.contains(*name));
@@ -159,7 +161,8 @@ impl Part {
 }
 
 fn supply(feed: &mut Feed, name: &str, array: Array) -> Result<()> {
-    let (given, dtype) = (array.dtype(), feed.dtype(name)?);
+    let given = array.dtype();
+    let dtype = feed.dtype(name)?;
     feed.set_converted(name, array)?;
     if given != dtype {
         remark("note", format_args!("{name:?} was converted from {given} to {dtype}"));

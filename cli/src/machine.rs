@@ -15,7 +15,8 @@ pub fn doctor(json: bool, out: &mut impl Write) -> Result<()> {
 
 pub fn cache(clear: bool, out: &mut impl Write) -> Result<()> {
     let usage = if clear { cache::clear() } else { cache::usage() }?;
-    let (folder, held) = (usage.directory.display(), format!("{} entries, {}", usage.entries, HumanBytes(usage.bytes)));
+    let folder = usage.directory.display();
+    let held = format!("{} entries, {}", usage.entries, HumanBytes(usage.bytes));
     Ok(match clear {
         true => writeln!(out, "{folder}: removed {held}"),
         false => writeln!(out, "{folder}: {held} of at most {}", HumanBytes(usage.capacity)),

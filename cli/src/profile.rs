@@ -49,7 +49,8 @@ pub fn profile(args: &Args, out: &mut impl Write) -> Result<()> {
     let device = with_plans(args.device.as_deref())?;
     drawn.iter().for_each(|drawn| remark("note", format_args!("inputs: {drawn}")));
     let mut program = device.compile_with(&graph, &args.graph.options())?;
-    let (inputs, sizes) = (feed.load(&mut program)?, feed.sizes()?);
+    let inputs = feed.load(&mut program)?;
+    let sizes = feed.sizes()?;
     let inputs = || inputs.iter().map(|(name, array)| (name, array));
     if args.tune {
         program.tune_at(&sizes, inputs(), |_| ())?;

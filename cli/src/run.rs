@@ -43,13 +43,15 @@ pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
     args.out.iter().try_for_each(|path| check_out(path, &feed))?;
     drawn.iter().try_for_each(|drawn| args.train.refuse_saving(drawn))?;
     let mut report = Vec::from_iter(drawn.map(|drawn| format!("inputs: {drawn}")));
-    let (options, device) = (args.graph.options(), args.device.as_deref().map_or_else(Device::best, str::parse)?);
+    let options = args.graph.options();
+    let device = args.device.as_deref().map_or_else(Device::best, str::parse)?;
 
     let start = Instant::now();
     let mut program = device.compile_with(&graph, &options)?;
     let mut compiling = start.elapsed();
     let mut training = args.train.start(checkpoint, &mut feed, &mut program, args.data.seed)?;
-    let (inputs, sizes) = (feed.load(&mut program)?, feed.sizes()?);
+    let inputs = feed.load(&mut program)?;
+    let sizes = feed.sizes()?;
     let start = Instant::now();
     if args.tune {
         program.tune_at(&sizes, inputs.iter().map(|(name, array)| (name, array)), |_| ())?;

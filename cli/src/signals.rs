@@ -23,7 +23,8 @@ pub struct Stop(Arc<AtomicU64>);
 impl Stop {
     /// Catches Ctrl-C, SIGTERM and a closed terminal's SIGHUP. A Ctrl-C after any of them ends the process at once.
     pub fn catch() -> io::Result<Stop> {
-        let (first, start) = (Arc::new(AtomicU64::new(NEVER)), Instant::now());
+        let first = Arc::new(AtomicU64::new(NEVER));
+        let start = Instant::now();
         // Under `nohup` the run is meant to go on.
         let hangup = Some(SIGHUP).filter(|&signal| !is_ignored(signal));
         for signal in [SIGINT, SIGTERM].into_iter().chain(hangup) {

@@ -122,7 +122,9 @@ impl TrainArgs {
             let parsed = notes.get(key).map(|text| text.parse::<u64>()).transpose();
             parsed.with_context(|| format!("the checkpoint's note {key:?} is damaged"))
         };
-        let (step, position, shuffled) = (number(STEPS)?.unwrap_or(0), number(POSITION)?, number(SHUFFLE)?);
+        let step = number(STEPS)?.unwrap_or(0);
+        let position = number(POSITION)?;
+        let shuffled = number(SHUFFLE)?;
 
         let mut batches = self.batch.as_ref().map(|(size, n)| Batches::new(feed, size, *n as usize)).transpose()?;
         if let Some(batches) = &mut batches {
@@ -160,7 +162,9 @@ impl Training<'_> {
         let fixed = fixed.collect::<Result<Vec<_>>>()?;
 
         let is_gpu = program.device().to_string().starts_with("cuda");
-        let (mut taken, mut shown, mut were_finite) = (0, Instant::now(), true);
+        let mut taken = 0;
+        let mut shown = Instant::now();
+        let mut were_finite = true;
         loop {
             taken += 1;
             let sliced = batch.iter().map(|(name, array)| (name, Value::from(array)));

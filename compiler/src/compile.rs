@@ -15,7 +15,7 @@ use crate::lower::Place;
 use crate::options::Options;
 use crate::passes::{self, Prepacked};
 use crate::plan::{Action, KernelId, Plan, Provenance, plan};
-use crate::rewrite::{Rewrites, hoist_products, rewrite};
+use crate::rewrite::{Rewrites, hoist_matmuls, rewrite};
 use crate::schedule::{Choices, Cover, Kernel, Scheduler};
 use crate::size::Sizes;
 use crate::target::Target;
@@ -57,8 +57,8 @@ pub fn compile(core: &Core, options: &Options, target: &Target) -> Result<Compil
     let written =
         core.map_sizes(&|size| if options.pinned.is_empty() { size.clone() } else { size.bind(&options.pinned) })?;
     let mut rewrites = Rewrites::new();
-    // Before gradients, which then get one tall product too.
-    let core = if options.rewrite { hoist_products(&written, costs, &mut rewrites)? } else { written.clone() };
+    // Before gradients, which then get one tall matmul too.
+    let core = if options.rewrite { hoist_matmuls(&written, costs, &mut rewrites)? } else { written.clone() };
     let mut simplify = |core: &Core| {
         let _span = tracing::debug_span!("rewriting", nodes = core.nodes().len()).entered();
         if options.rewrite { rewrite(core, costs, &mut rewrites) } else { core.pruned() }
@@ -103,7 +103,8 @@ impl Compiled {
 
     /// Some of `sizes`, the first included, whose plans have between them every kernel that the plans of all do.
     pub fn cover(&self, sizes: impl IntoIterator<Item = Sizes>) -> Result<Vec<Sizes>> {
-        let (mut cover, mut chosen) = (Cover::new(&self.scheduler), Vec::new());
+        let mut cover = Cover::new(&self.scheduler);
+        let mut chosen = Vec::new();
         for sizes in sizes {
             if cover.extend(self.costs(&sizes))? || chosen.is_empty() {
                 chosen.push(sizes);
@@ -122,7 +123,7 @@ impl Compiled {
         self.plan_with(sizes, &Choices::new())
     }
 
-    /// For the groups with each signature, a description of each candidate at `sizes`.
+    /// For the fusions with each signature, a description of each candidate at `sizes`.
     pub fn candidates(&self, sizes: &Sizes) -> Result<BTreeMap<u64, Vec<String>>> {
         self.scheduler.candidates(self.costs(sizes))
     }

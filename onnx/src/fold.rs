@@ -36,7 +36,8 @@ fn small_shape(node: &Node, limit: usize) -> Option<Vec<usize>> {
 }
 
 fn evaluate(node: &Node, args: &[&Known]) -> Option<Known> {
-    let (dtype, shape) = (node.ty.dtype, small_shape(node, LIMIT)?);
+    let dtype = node.ty.dtype;
+    let shape = small_shape(node, LIMIT)?;
     let elements = indices(&shape).map(|index| element(&node.kind, dtype, args, &index)).collect::<Option<_>>()?;
     Some(Known { dtype, shape, elements })
 }

@@ -80,7 +80,8 @@ impl<'a> Importer<'a> {
             });
             let g = Graph::new();
             let outcome = self.attempt(&g, graph, &sources, &fixed);
-            let (weights, wanted) = (self.weights.take(), self.wanted.take());
+            let weights = self.weights.take();
+            let wanted = self.wanted.take();
             if let Err(error) = outcome {
                 // Only the least drastic kind is removed, which may be enough.
                 let kind = wanted.first().map(discriminant);
@@ -196,7 +197,8 @@ impl<'a> Importer<'a> {
 
     /// A new weight that holds `stored` and is `dtype` in the model. It is called `name` unless something else is.
     pub fn weight<'g>(&self, g: &'g Graph, name: &str, dtype: DType, stored: Array) -> Value<'g> {
-        let (mut weights, mut name) = (self.weights.borrow_mut(), name.to_owned());
+        let mut weights = self.weights.borrow_mut();
+        let mut name = name.to_owned();
         while weights.contains_key(&name) {
             name.push('\'');
         }

@@ -59,7 +59,8 @@ impl Known {
 
     /// The same as a tensor of `g`. One number everywhere stays visible as that, for the rewrites.
     pub fn tensor<'g>(&self, g: &'g Graph) -> Tensor<'g> {
-        let (dtype, shape) = (self.dtype, &self.shape[..]);
+        let dtype = self.dtype;
+        let shape = &self.shape[..];
         let array = self.scalars().and_then(|scalars| match scalars[..] {
             [first, ..] if scalars.iter().all(|other| *other == first) && !first.number().to_f64().is_nan() => {
                 Some(g.full(dtype, shape, first.number()))

@@ -51,7 +51,8 @@ impl<'a, 'g> Node<'a, 'g> {
         if !outputs.as_ref().is_err_and(|error| error.location.is_some()) {
             self.g.check()?;
         }
-        let (outputs, name) = (outputs?, &self.proto.operator);
+        let outputs = outputs?;
+        let name = &self.proto.operator;
         if let Some((attribute, value, _)) = self.attributes.iter().find(|(.., read)| !read.get()) {
             let text =
                 (value.holds == Holds::Text as i32).then(|| format!(" = {:?}", String::from_utf8_lossy(&value.text)));

@@ -33,7 +33,8 @@ fn order<'a>(nodes: &'a [proto::Node], mut defined: HashSet<&'a str>) -> Result<
             makers.insert(name.as_str(), at);
         }
     }
-    let (mut entered, mut done) = (vec![false; nodes.len()], vec![false; nodes.len()]);
+    let mut entered = vec![false; nodes.len()];
+    let mut done = vec![false; nodes.len()];
     let mut order = Vec::new();
     for root in 0..nodes.len() {
         // The nodes being visited, each with the names that it still waits for.

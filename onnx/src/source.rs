@@ -114,7 +114,8 @@ impl<'a> Importer<'a> {
 
     /// The values of dynamic axes that the options give, outright or by an input's shape.
     pub fn sizes_at_hand(&self, sources: &[(&str, Source)]) -> Result<Sizes> {
-        let (mut sizes, mut names) = (self.options.sizes.clone(), BTreeSet::new());
+        let mut sizes = self.options.sizes.clone();
+        let mut names = BTreeSet::new();
         for (_, source) in sources {
             let Source::Input(_, axes, given) = source else { continue };
             for (at, axis) in axes.iter().enumerate() {

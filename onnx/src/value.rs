@@ -107,8 +107,10 @@ impl Lineage {
 
     /// All that keeps `value` from being a constant.
     pub fn causes(&self, value: &Value<'_>) -> BTreeSet<Cause> {
-        let (entries, mut waiting) = (self.0.borrow(), Vec::from_iter(value.entry));
-        let (mut causes, mut seen) = (BTreeSet::new(), HashSet::new());
+        let entries = self.0.borrow();
+        let mut waiting = Vec::from_iter(value.entry);
+        let mut causes = BTreeSet::new();
+        let mut seen = HashSet::new();
         while let Some(entry) = waiting.pop() {
             let (own, parents) = &entries[entry];
             causes.extend(own.iter().cloned());

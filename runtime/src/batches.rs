@@ -59,9 +59,12 @@ impl Batches {
         let refuse =
             |why: String, help: &str| Error::refused(format!("cannot take batches along {size:?}: {why}"), help);
 
-        let (mut inputs, mut shapes, symbol) = (Vec::new(), Vec::new(), Size::symbol(size));
+        let mut inputs = Vec::new();
+        let mut shapes = Vec::new();
+        let symbol = Size::symbol(size);
         for (id, array) in feed.supplied().filter(|(id, _)| interface[*id].role == Role::Input) {
-            let (name, shape) = (&interface[id].name, &interface[id].ty.shape);
+            let name = &interface[id].name;
+            let shape = &interface[id].ty.shape;
             let axes: Vec<_> = (0..shape.len()).filter(|&axis| shape[axis].symbols().contains(size)).collect();
             if axes.iter().any(|&axis| shape[axis] != symbol) {
                 return Err(refuse(format!("{name:?} has the shape {shape}"), "give that size an axis of its own"));
@@ -119,7 +122,8 @@ impl Batches {
     }
 
     fn next_row(&mut self) -> Result<usize> {
-        let (pass, at) = (self.position / self.rows as u64, (self.position % self.rows as u64) as usize);
+        let pass = self.position / self.rows as u64;
+        let at = (self.position % self.rows as u64) as usize;
         self.position = self.position.wrapping_add(1);
         let Some(seed) = self.seed else { return Ok(at) };
         if let Some((_, order)) = self.pass.as_ref().filter(|(current, _)| *current == pass) {
@@ -127,7 +131,8 @@ impl Batches {
         }
         // Checkpoints rely on this order.
         let keys = Init::Uniform { low: 0.0, high: 1.0, seed }.generate(&pass.to_string(), DType::F64, &[self.rows])?;
-        let (keys, mut order) = (keys.as_slice::<f64>()?, Vec::from_iter(0..self.rows));
+        let keys = keys.as_slice::<f64>()?;
+        let mut order = Vec::from_iter(0..self.rows);
         order.sort_by(|&a, &b| keys[a].total_cmp(&keys[b]));
         Ok(self.pass.insert((pass, order)).1[at])
     }

@@ -10,7 +10,8 @@ pub(crate) fn index_bounds(core: &Core, sizes: &Sizes) -> Vec<Option<i64>> {
     let mut of_node = vec![None; core.nodes().len()];
     let mut of_source = vec![None; core.interface.sources.len()];
     for id in core.ids().rev() {
-        let (node, bound) = (&core[id], of_node[id.index()]);
+        let node = &core[id];
+        let bound = of_node[id.index()];
         let mut limit = |arg: NodeId, bound: Option<i64>| {
             let slot: &mut Option<i64> = &mut of_node[arg.index()];
             *slot = slot.iter().copied().chain(bound).min();

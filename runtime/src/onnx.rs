@@ -55,7 +55,8 @@ fn beneath(model: &Path, name: &str) -> io::Result<Bytes> {
     }
     let target = model.with_file_name(name).canonicalize()?;
     // The model may be a link, whose data is then a link into the same folder.
-    let (folder, model) = (model.with_file_name(".").canonicalize()?, model.canonicalize()?);
+    let folder = model.with_file_name(".").canonicalize()?;
+    let model = model.canonicalize()?;
     let is_near = target.starts_with(&folder) || target.starts_with(model.with_file_name(""));
     if !(target.is_file() && (is_near || is_blob_of(&target, &folder, &model))) {
         return Err(outside());
@@ -80,7 +81,8 @@ fn is_blob_of(file: &Path, folder: &Path, model: &Path) -> bool {
 
 /// `CACHE`, if `file` is `CACHE/blobs/<2 hex>/<hash>`.
 fn cache_of_shared_blob(file: &Path) -> Option<&Path> {
-    let (hash, prefix) = (file.file_name()?.to_str()?, file.parent()?.file_name()?.to_str()?);
+    let hash = file.file_name()?.to_str()?;
+    let prefix = file.parent()?.file_name()?.to_str()?;
     let is_hashed = prefix.len() == 2 && prefix.chars().chain(hash.chars()).all(|digit| digit.is_ascii_hexdigit());
     file.ancestors().nth(2).filter(|store| is_hashed && store.ends_with("blobs"))?.parent()
 }

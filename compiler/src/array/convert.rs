@@ -67,7 +67,8 @@ impl<T: Element, D: Dimension> From<ndarray::Array<T, D>> for Array {
         if !array.is_standard_layout() {
             return Array::from(&array);
         }
-        let (shape, length) = (array.shape().to_vec(), array.len() * size_of::<T>());
+        let shape = array.shape().to_vec();
+        let length = array.len() * size_of::<T>();
         // An array that was sliced in place keeps all of its vector.
         let (values, first) = array.into_raw_vec_and_offset();
         let start = first.unwrap_or(0) * size_of::<T>();

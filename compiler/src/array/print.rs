@@ -63,7 +63,8 @@ fn nested(
     let [axis, inner @ ..] = axes else { return f.write_str(&words.next().unwrap_or_default()) };
     f.write_str("[")?;
     // A word's padding waits for the next word, so that no line ends in spaces.
-    let (mut column, mut padding) = (indent, 0);
+    let mut column = indent;
+    let mut padding = 0;
     for (count, item) in axis.iter().enumerate() {
         let word = match item {
             None => Some("...".to_owned()),

@@ -82,7 +82,7 @@ fn is_fixed(value: Value<'_>) -> bool {
 pub enum Share<'b> {
     Whole(Cotangent<'b>),
     /// The cotangent of a slice that starts here along this axis.
-    Slab(usize, Size, Cotangent<'b>),
+    Slice(usize, Size, Cotangent<'b>),
     /// The cotangent of a gather with these picks and indices.
     Gathered(Vec<Pick>, Value<'b>, Vec<Value<'b>>),
 }
@@ -95,16 +95,18 @@ impl<'b> From<Cotangent<'b>> for Share<'b> {
 
 /// The sum of the `shares` of `node`.
 pub fn total<'b>(node: Value<'b>, shares: Vec<Share<'b>>) -> Cotangent<'b> {
-    let (mut wholes, mut slabs, mut gathered) = (Vec::new(), vec![Vec::new(); node.shape().len()], Vec::new());
+    let mut wholes = Vec::new();
+    let mut slices = vec![Vec::new(); node.shape().len()];
+    let mut gathered = Vec::new();
     for share in shares {
         match share {
             Share::Whole(whole) => wholes.push(whole),
-            Share::Slab(axis, start, slab) => slabs[axis].push((start, slab)),
+            Share::Slice(axis, start, slice) => slices[axis].push((start, slice)),
             Share::Gathered(picks, elements, indices) => gathered.push((picks, elements, indices)),
         }
     }
-    for (axis, slabs) in slabs.into_iter().enumerate() {
-        wholes.extend(joined(node, axis, slabs));
+    for (axis, slices) in slices.into_iter().enumerate() {
+        wholes.extend(joined(node, axis, slices));
     }
     // Halves are summed in `F32` where they would otherwise be rounded more than once.
     if gathered.is_empty()
@@ -125,12 +127,13 @@ fn add<'b>(a: Cotangent<'b>, b: Cotangent<'b>) -> Cotangent<'b> {
     Cotangent { value: a.value + b.value, holes: a.holes.min(b.holes) }
 }
 
-/// Whole cotangents of `node` that add up to the `slabs` along `axis`. Those that cannot overlap are concatenated.
-fn joined<'b>(node: Value<'b>, axis: usize, mut slabs: Vec<(Size, Cotangent<'b>)>) -> Vec<Cotangent<'b>> {
-    let (b, shape) = (node.b, node.shape());
-    let length = |slab: &Cotangent<'_>| slab.value.shape()[axis].clone();
-    slabs.sort_by_cached_key(|(start, slab)| (b.hint(start), start.clone(), length(slab)));
-    slabs.dedup_by(|next, kept| {
+/// Whole cotangents of `node` that add up to the `slices` along `axis`. Those that cannot overlap are concatenated.
+fn joined<'b>(node: Value<'b>, axis: usize, mut slices: Vec<(Size, Cotangent<'b>)>) -> Vec<Cotangent<'b>> {
+    let b = node.b;
+    let shape = node.shape();
+    let length = |slice: &Cotangent<'_>| slice.value.shape()[axis].clone();
+    slices.sort_by_cached_key(|(start, slice)| (b.hint(start), start.clone(), length(slice)));
+    slices.dedup_by(|next, kept| {
         let alike = next.0 == kept.0 && length(&next.1) == length(&kept.1);
         if alike {
             kept.1 = add(kept.1, next.1);
@@ -139,8 +142,8 @@ fn joined<'b>(node: Value<'b>, axis: usize, mut slabs: Vec<(Size, Cotangent<'b>)
     });
 
     let mut end = Size::ZERO;
-    let (mut apart, mut others): (Vec<_>, Vec<_>) = slabs.into_iter().partition(|(start, slab)| {
-        let after = start + length(slab);
+    let (mut apart, mut others): (Vec<_>, Vec<_>) = slices.into_iter().partition(|(start, slice)| {
+        let after = start + length(slice);
         let follows = end == *start || (end.at_most(start) && after.at_most(&shape[axis]));
         if follows {
             end = after;
@@ -150,9 +153,9 @@ fn joined<'b>(node: Value<'b>, axis: usize, mut slabs: Vec<(Size, Cotangent<'b>)
     if apart.len() < 2 || !end.at_most(&shape[axis]) {
         others.append(&mut apart);
     }
-    let padded = |(start, slab): (Size, Cotangent<'b>)| {
-        let after = &shape[axis] - &start - length(&slab);
-        Cotangent::holey(slab.value.view(View::pad(&slab.value.shape(), axis, &start, &after)))
+    let padded = |(start, slice): (Size, Cotangent<'b>)| {
+        let after = &shape[axis] - &start - length(&slice);
+        Cotangent::holey(slice.value.view(View::pad(&slice.value.shape(), axis, &start, &after)))
     };
     let mut wholes: Vec<_> = others.into_iter().map(padded).collect();
     if !apart.is_empty() {
@@ -160,10 +163,11 @@ fn joined<'b>(node: Value<'b>, axis: usize, mut slabs: Vec<(Size, Cotangent<'b>)
             let ty = Type { dtype: node.dtype(), shape: shape.with(axis, length.clone()) };
             (length != 0).then(|| Cotangent::holey(b.fill(ty, 0.0)))
         };
-        let (mut pieces, mut end) = (Vec::new(), Size::ZERO);
-        for (start, slab) in apart {
-            pieces.extend(zeros(&start - &end).into_iter().chain([slab]));
-            end = start + length(&slab);
+        let mut pieces = Vec::new();
+        let mut end = Size::ZERO;
+        for (start, slice) in apart {
+            pieces.extend(zeros(&start - &end).into_iter().chain([slice]));
+            end = start + length(&slice);
         }
         pieces.extend(zeros(&shape[axis] - end));
         let values: Vec<_> = pieces.iter().map(|piece| piece.value).collect();

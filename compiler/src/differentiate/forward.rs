@@ -13,10 +13,10 @@ use crate::scalar::Reducer;
 /// The tangent of each of `outputs`, given those of some inputs.
 pub fn push<'b>(b: &'b Builder, seeds: Vec<(Value<'b>, Value<'b>)>, outputs: &[Value<'b>]) -> Result<Vec<Value<'b>>> {
     let active = reverse::active(b, &Vec::from_iter(seeds.iter().map(|(input, _)| *input)), outputs);
-    let mut parts: HashMap<NodeId, BTreeMap<usize, Value<'b>>> = HashMap::new();
+    let mut elements: HashMap<NodeId, BTreeMap<usize, Value<'b>>> = HashMap::new();
     for node in active.iter().map(|&id| b.value(id)) {
         if let Kind::TupleElement(at, _) = node.kind() {
-            parts.entry(node.args()[0].id).or_default().insert(at, node);
+            elements.entry(node.args()[0].id).or_default().insert(at, node);
         }
     }
 
@@ -29,7 +29,8 @@ pub fn push<'b>(b: &'b Builder, seeds: Vec<(Value<'b>, Value<'b>)>, outputs: &[V
         let given: Vec<_> = y.args().iter().map(|arg| tangents.get(&arg.id).copied()).collect();
         if given.iter().any(Option::is_some) {
             b.blame(y.origin());
-            let results = if y.kind().is_tuple() { parts.remove(&y.id).unwrap_or_default() } else { [(0, y)].into() };
+            let results =
+                if y.kind().is_tuple() { elements.remove(&y.id).unwrap_or_default() } else { [(0, y)].into() };
             for (result, tangent) in results.values().zip(rule(y, &results, &given)?) {
                 add(&mut tangents, *result, tangent);
             }
@@ -40,7 +41,8 @@ pub fn push<'b>(b: &'b Builder, seeds: Vec<(Value<'b>, Value<'b>)>, outputs: &[V
 
 /// The tangents of `results`, which are `y` or some of its elements, given those of its arguments. An empty list is 0.
 fn rule<'b>(y: Value<'b>, results: &BTreeMap<usize, Value<'b>>, given: &[Option<Value<'b>>]) -> Result<Vec<Value<'b>>> {
-    let (b, args) = (y.b, y.args());
+    let b = y.b;
+    let args = y.args();
     match y.kind() {
         Kind::Map(func) => {
             let term = |(at, tangent): (usize, &Option<_>)| scalar::scale(func, y, at, Cotangent::dense((*tangent)?));

@@ -22,7 +22,8 @@ pub fn jacobian<'b>(y: Value<'b>, x: Value<'b>) -> Result<Value<'b>> {
             (true, cotangent, reverse::pull(b, vec![(y, Cotangent::holey(cotangent))], &[x])?[0])
         }
     };
-    let (shape, count) = (seed.shape(), seed.shape().elements());
+    let shape = seed.shape();
+    let count = seed.shape().elements();
     let units = b.iota(&shape.stacked(&count), |at| shape.flatten(&at[1..]) - &at[0]).eq(0.0).cast(seed.dtype());
     let all = for_each(seed, units, one)?.cast(x.dtype());
     Ok(all.view(View::new(y.shape().iter().chain(x.shape().iter()).collect(), |at| {
@@ -34,7 +35,8 @@ pub fn jacobian<'b>(y: Value<'b>, x: Value<'b>) -> Result<Value<'b>> {
 
 /// What `result` is with each slice of `values` in the place of `leaf`, stacked.
 fn for_each<'b>(leaf: Value<'b>, values: Value<'b>, result: Value<'b>) -> Result<Value<'b>> {
-    let (b, count) = (leaf.b, &values.shape()[0].clone());
+    let b = leaf.b;
+    let count = &values.shape()[0].clone();
     let repeated = |x: Value<'b>| x.spread(&x.shape().stacked(count), &[0]);
     let mut stacks: HashMap<NodeId, Value<'b>> = [(leaf.id, values)].into();
     for node in reverse::between(b, &[leaf], &[result]).into_iter().map(|id| b.value(id)) {
@@ -47,7 +49,7 @@ fn for_each<'b>(leaf: Value<'b>, values: Value<'b>, result: Value<'b>) -> Result
             // The seeds are just more rows.
             Kind::Matmul(_) if node.shape().len() == 2 && !is_stacked(&args[1]) => {
                 let rows = [count * &node.shape()[0], args[0].shape()[1].clone()].into_iter().collect();
-                stacks[&args[0].id].reshape(rows).dot(args[1]).reshape(node.shape().stacked(count))
+                stacks[&args[0].id].reshape(rows).matmul(args[1]).reshape(node.shape().stacked(count))
             }
             kind => match kind.stacked(count) {
                 Some(kind) => {
@@ -64,7 +66,8 @@ fn for_each<'b>(leaf: Value<'b>, values: Value<'b>, result: Value<'b>) -> Result
 
 /// The stack for `node`, from a loop over the seeds. The elements of one tuple get the same loop.
 fn in_turn<'b>(node: Value<'b>, stacks: &HashMap<NodeId, Value<'b>>, count: &Size) -> Result<Value<'b>> {
-    let (b, inner) = (node.b, node.b.body());
+    let b = node.b;
+    let inner = node.b.body();
     let whole = if let Kind::TupleElement(..) = node.kind() { node.args()[0] } else { node };
     let args = whole.args();
     let mut order = Vec::from_iter(0..args.len());

@@ -11,17 +11,19 @@ use crate::error::Result;
 use crate::ir::{Kind, Loop, Output, SourceId, Type, View};
 use crate::size::{Shape, Size};
 
-/// Adds a loop that is ready for a derivative, and returns its parts.
+/// Adds a loop that is ready for a derivative, and returns its elements.
 pub fn add<'b>(b: &'b Builder, it: Loop, args: &[Value<'b>]) -> Result<Vec<Value<'b>>> {
     if it.recompute && it.carried > 0 { in_stretches(b, it, args) } else { Ok(with_states(b, it, args)?.0) }
 }
 
-/// The parts of a loop, and the states with which its iterations start. A loop that stacks them already is not changed.
+/// The elements of a loop, and the states with which its iterations start. A loop that stacks them already is not changed.
 fn with_states<'b>(b: &'b Builder, mut it: Loop, args: &[Value<'b>]) -> Result<(Vec<Value<'b>>, Vec<Value<'b>>)> {
-    let (count, mut positions) = (it.body.outputs.len(), Vec::new());
+    let count = it.body.outputs.len();
+    let mut positions = Vec::new();
     for at in 0..it.carried {
         let source = &it.body.interface.sources[at];
-        let (kind, origin) = (Kind::Source(SourceId::new(at), source.ty.clone()), source.origin);
+        let kind = Kind::Source(SourceId::new(at), source.ty.clone());
+        let origin = source.origin;
         let state = it.body.add(kind, &[], origin)?;
         let known = (it.carried..it.body.outputs.len()).find(|&at| it.body.outputs[at].1 == state);
         positions.push(known.unwrap_or_else(|| {
@@ -30,8 +32,8 @@ fn with_states<'b>(b: &'b Builder, mut it: Loop, args: &[Value<'b>]) -> Result<(
         }));
     }
     let whole = b.node(Kind::Loop(it.into()), args);
-    let part = |at: usize| whole.element(at);
-    Ok(((0..count).map(part).collect(), positions.into_iter().map(part).collect()))
+    let element = |at: usize| whole.element(at);
+    Ok(((0..count).map(element).collect(), positions.into_iter().map(element).collect()))
 }
 
 /// A loop of `n` iterations as about `sqrt(n)` stretches of as many, and what is left over. Its gradient then keeps the
@@ -57,14 +59,14 @@ fn in_stretches<'b>(b: &'b Builder, it: Loop, args: &[Value<'b>]) -> Result<Vec<
     });
     let most = add(b, outer, &[state, &folded.collect::<Vec<_>>(), captures].concat())?;
     let left: Vec<_> = sliced.iter().map(|x| x.slice(0, &rest, &spare)).collect();
-    let mut parts = add(b, shorter(&spare), &[&most[..it.carried], &left, captures].concat())?;
+    let mut elements = add(b, shorter(&spare), &[&most[..it.carried], &left, captures].concat())?;
 
-    for (part, most) in parts.iter_mut().zip(most).skip(it.carried) {
-        let shape = part.shape().with(0, covered.clone());
+    for (element, most) in elements.iter_mut().zip(most).skip(it.carried) {
+        let shape = element.shape().with(0, covered.clone());
         let most = most.view(View::new(shape, |at| [&<[Size; 2]>::from(at[0].div_mod(&length)), &at[1..]].concat()));
-        *part = b.node(Kind::Concat(0), &if it.reverse { [*part, most] } else { [most, *part] });
+        *element = b.node(Kind::Concat(0), &if it.reverse { [*element, most] } else { [most, *element] });
     }
-    Ok(parts)
+    Ok(elements)
 }
 
 /// Sends the arguments of a loop their shares.
@@ -72,9 +74,11 @@ fn in_stretches<'b>(b: &'b Builder, it: Loop, args: &[Value<'b>]) -> Result<Vec<
 /// The backward loop carries the cotangent of the state and the sums for the captures. It takes slices of the states,
 /// of the sliced arguments and of the stacked results' cotangents, and stacks the cotangents of the sliced arguments.
 pub fn pull<'b>(sweep: &mut Sweep<'b>, it: &Loop, args: &[Value<'b>], given: &Cotangents<'b>) -> Result<()> {
-    let (b, captured) = (args[0].b, it.carried + it.sliced);
+    let b = args[0].b;
+    let captured = it.carried + it.sliced;
     let wanted = |range: std::ops::Range<usize>| range.filter(|&at| sweep.wants(args[at])).collect::<Vec<_>>();
-    let (slices, captures) = (wanted(it.carried..captured), wanted(captured..args.len()));
+    let slices = wanted(it.carried..captured);
+    let captures = wanted(captured..args.len());
     let state: Vec<_> = (0..it.carried).filter(|&at| args[at].dtype().is_float()).collect();
     let (_, states) = with_states(b, it.clone(), args)?;
 
@@ -94,7 +98,8 @@ pub fn pull<'b>(sweep: &mut Sweep<'b>, it: &Loop, args: &[Value<'b>], given: &Co
     let sources: Vec<_> = sources.map(|(at, &value)| whole(value, at < captured)).collect();
 
     let outputs = inline(&inner, &it.body, &sources)?;
-    let (carried, stacked) = (state.len() + captures.len(), seeds.len() - state.len());
+    let carried = state.len() + captures.len();
+    let stacked = seeds.len() - state.len();
     // The body may leave holes in a cotangent for its next turn.
     let mut seeds: Vec<_> = seeds.into_iter().map(|(at, seed)| (outputs[at], Cotangent::holey(seed))).collect();
     // A sum that is seeded takes a scatter in place, but halves must be summed in `F32`.
@@ -107,7 +112,9 @@ pub fn pull<'b>(sweep: &mut Sweep<'b>, it: &Loop, args: &[Value<'b>], given: &Co
         *share = sum + share.widened();
     }
 
-    let (body, trips, sliced) = (inner.region(&shares)?, it.trips.clone(), stacked + captured);
+    let body = inner.region(&shares)?;
+    let trips = it.trips.clone();
+    let sliced = stacked + captured;
     let back = Loop { trips, reverse: !it.reverse, carried, sliced, recompute: false, body };
     for (at, share) in receivers.into_iter().zip(add(b, back, &outside)?) {
         sweep.send(args[at], || Cotangent::holey(share.cast(args[at].dtype())));
@@ -115,7 +122,7 @@ pub fn pull<'b>(sweep: &mut Sweep<'b>, it: &Loop, args: &[Value<'b>], given: &Co
     Ok(())
 }
 
-/// The tangent of each part of a loop that holds floats, from a loop that carries them along with the state.
+/// The tangent of each element of a loop that holds floats, from a loop that carries them along with the state.
 pub fn push<'b>(
     b: &'b Builder,
     it: &Loop,
@@ -123,7 +130,10 @@ pub fn push<'b>(
     given: &[Option<Value<'b>>],
 ) -> Result<Vec<Option<Value<'b>>>> {
     let inner = b.body();
-    let (mut outside, mut sources, mut seeds, mut ends) = (Vec::new(), Vec::new(), Vec::new(), vec![0]);
+    let mut outside = Vec::new();
+    let mut sources = Vec::new();
+    let mut seeds = Vec::new();
+    let mut ends = vec![0];
     for (at, (&arg, source)) in args.iter().zip(&it.body.interface.sources).enumerate() {
         let tangent = given[at].or_else(|| (at < it.carried && arg.dtype().is_float()).then(|| arg.full(0.0)));
         outside.extend([arg].into_iter().chain(tangent));
@@ -138,8 +148,9 @@ pub fn push<'b>(
     let paired = pairs.flat_map(|((&output, tangent), &is_float)| [Some(output), is_float.then_some(tangent)]);
     let body = inner.region(&paired.flatten().collect::<Vec<_>>())?;
 
-    let (carried, sliced) = (ends[it.carried], ends[it.carried + it.sliced] - ends[it.carried]);
+    let carried = ends[it.carried];
+    let sliced = ends[it.carried + it.sliced] - ends[it.carried];
     let both = Loop { trips: it.trips.clone(), reverse: it.reverse, carried, sliced, recompute: false, body };
-    let mut parts = add(b, both, &outside)?.into_iter();
-    Ok(is_float.into_iter().map(|is_float| parts.nth(usize::from(is_float)).filter(|_| is_float)).collect())
+    let mut elements = add(b, both, &outside)?.into_iter();
+    Ok(is_float.into_iter().map(|is_float| elements.nth(usize::from(is_float)).filter(|_| is_float)).collect())
 }

@@ -46,18 +46,18 @@ fn copy<'b>(
     mut add: impl FnMut(NodeId, &Kind, &[Value<'b>]) -> Value<'b>,
 ) -> Result<Vec<Option<Value<'b>>>> {
     let mut moved: Vec<Option<Value<'b>>> = vec![None; core.nodes().len()];
-    let mut parts: HashMap<NodeId, Vec<Value<'b>>> = HashMap::new();
+    let mut elements: HashMap<NodeId, Vec<Value<'b>>> = HashMap::new();
     for id in core.live() {
         let node = &core[id];
         let args: Vec<_> = node.args.iter().filter_map(|arg| moved[arg.index()]).collect();
         b.blame(node.origin);
         match (&node.kind, sources) {
-            (Kind::Derivative(derivative), _) => _ = parts.insert(id, derive(b, *derivative, &args)?),
+            (Kind::Derivative(derivative), _) => _ = elements.insert(id, derive(b, *derivative, &args)?),
             (Kind::Loop(it), _) => {
                 let it = Loop { body: expanded(&it.body)?, ..(**it).clone() };
-                parts.insert(id, loops::add(b, it, &args)?);
+                elements.insert(id, loops::add(b, it, &args)?);
             }
-            (Kind::TupleElement(at, _), _) if args.is_empty() => moved[id.index()] = Some(parts[&node.args[0]][*at]),
+            (Kind::TupleElement(at, _), _) if args.is_empty() => moved[id.index()] = Some(elements[&node.args[0]][*at]),
             (Kind::Source(source, _), Some(sources)) => moved[id.index()] = Some(sources[source.index()]),
             (kind, _) => moved[id.index()] = Some(add(id, kind, &args)),
         }

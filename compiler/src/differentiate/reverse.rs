@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::ir::{Kind, Mark, NodeId, View};
 use crate::size::{Shape, Size};
 
-/// The cotangents of a node's parts, or of the node alone if it has none.
+/// The cotangents of a node's elements, or of the node alone if it has none.
 pub type Cotangents<'b> = BTreeMap<usize, Cotangent<'b>>;
 
 /// The shares that wait for their nodes' turns.
@@ -74,12 +74,12 @@ pub fn pull<'b>(
     seeds.into_iter().for_each(|(output, seed)| sweep.send(output, || seed));
 
     let mut found: HashMap<NodeId, Option<Value<'b>>> = inputs.iter().map(|input| (input.id, None)).collect();
-    let mut parts: HashMap<NodeId, Cotangents<'b>> = HashMap::new();
+    let mut elements: HashMap<NodeId, Cotangents<'b>> = HashMap::new();
     // Each node comes after its arguments, so the last that is pending has all its shares.
     while let Some((id, shares)) = sweep.pending.pop_last() {
         let node = b.value(id);
         b.blame(node.origin().gradient());
-        if let Some(cotangents) = parts.remove(&id) {
+        if let Some(cotangents) = elements.remove(&id) {
             rules::pull(&mut sweep, node, &cotangents)?;
             continue;
         }
@@ -89,7 +89,7 @@ pub fn pull<'b>(
         }
         match (node.kind(), &node.args()[..]) {
             (Kind::TupleElement(at, _), [whole]) => {
-                parts.entry(whole.id).or_default().insert(at, cotangent);
+                elements.entry(whole.id).or_default().insert(at, cotangent);
                 sweep.pending.entry(whole.id).or_default();
             }
             (Kind::Mark(Mark::Recompute), [value, inputs @ ..]) => sweep.recompute(*value, inputs, cotangent),
@@ -101,8 +101,10 @@ pub fn pull<'b>(
 
 /// The nodes that `outputs` depend on and that are no older than the oldest of `inputs`.
 pub fn between(b: &Builder, inputs: &[Value<'_>], outputs: &[Value<'_>]) -> BTreeSet<NodeId> {
-    let (core, oldest) = (b.core(), inputs.iter().map(|input| input.id).min());
-    let (mut seen, mut pending) = (BTreeSet::new(), Vec::from_iter(outputs.iter().map(|output| output.id)));
+    let core = b.core();
+    let oldest = inputs.iter().map(|input| input.id).min();
+    let mut seen = BTreeSet::new();
+    let mut pending = Vec::from_iter(outputs.iter().map(|output| output.id));
     while let Some(id) = pending.pop() {
         if oldest.is_some_and(|oldest| oldest <= id) && seen.insert(id) {
             pending.extend(&core[id].args);

@@ -17,7 +17,8 @@ const MAX_SCORE_NODES: usize = 256;
 
 /// Sends the arguments of `y` their shares of its `cotangents`.
 pub fn pull<'b>(sweep: &mut Sweep<'b>, y: Value<'b>, cotangents: &Cotangents<'b>) -> Result<()> {
-    let (b, args) = (y.b, y.args());
+    let b = y.b;
+    let args = y.args();
     let (Some(&x), Some(&g)) = (args.first(), cotangents.values().next()) else { return Ok(()) };
     if let Some((logits, axes)) = as_softmax(y) {
         let mean = g.times(y).value.sum(&axes).spread(&y.shape(), &axes);
@@ -44,7 +45,7 @@ pub fn pull<'b>(sweep: &mut Sweep<'b>, y: Value<'b>, cotangents: &Cotangents<'b>
             }
         }
         Kind::Scatter(reducer, picks) => scatter(sweep, reducer, picks, y, g),
-        Kind::Scan(reducer, axis) => sweep.send(x, || cumulate(reducer, axis, x, y, g)),
+        Kind::Scan(reducer, axis) => sweep.send(x, || scan(reducer, axis, x, y, g)),
         Kind::Sort(sort) => {
             sweep.send(x, || gather(along(sort.axis, x), x, vec![y.element(1)], g.value));
         }
@@ -94,11 +95,12 @@ fn reduce<'b>(reducer: Reducer, axes: &[usize], x: Value<'b>, y: Value<'b>, g: C
 fn product_of_others<'b>(x: Value<'b>, axes: &[usize]) -> Value<'b> {
     let shape = x.shape();
     let kept: Vec<_> = (0..shape.len()).filter(|axis| !axes.contains(axis)).collect();
-    let (order, last) = ([&kept, axes].concat(), kept.len());
+    let order = [&kept, axes].concat();
+    let last = kept.len();
     let rows: Shape = shape.select(&kept).iter().cloned().chain([shape.select(axes).elements()]).collect();
     let before = |x: Value<'b>| {
         let shifted = x.view(View::pad(&rows, last, &Size::ONE, &Size::ZERO)).slice(last, &Size::ZERO, &rows[last]);
-        shifted.unless(x.b.iota(&rows, |index| index[last].clone()).eq(0.0), 1.0).cumulate(Reducer::Prod, last)
+        shifted.unless(x.b.iota(&rows, |index| index[last].clone()).eq(0.0), 1.0).scan(Reducer::Prod, last)
     };
     let flat = x.widened().permute(&order).reshape(rows.clone());
     let others = (before(flat) * before(flat.flip(last)).flip(last)).reshape(shape.select(&order));
@@ -117,7 +119,7 @@ fn matmul<'b>(sweep: &mut Sweep<'b>, y: Value<'b>, [left, right]: [Value<'b>; 2]
     let product = |of: Value<'b>, a: Value<'b>, b: Value<'b>| {
         let rows = Var::new(of.shape().len() - 2);
         let is_turned = matches!(of.kind(), Kind::View(view) if view.index.last().is_some_and(|at| at.uses(rows)));
-        let value = if is_turned { b.transposed().dot(a.transposed()).transposed() } else { a.dot(b) };
+        let value = if is_turned { b.transposed().matmul(a.transposed()).transposed() } else { a.matmul(b) };
         Cotangent { value, holes }
     };
     sweep.send(left, || product(left, g, right.transposed()));
@@ -148,9 +150,9 @@ fn attention<'b>(sweep: &mut Sweep<'b>, whole: Value<'b>, [logits, values]: [Val
     let spread = |row: Value<'b>| row.spread(&logits.shape(), &last);
     let g = given.get(&0).map_or_else(|| mixed.full(0.0), |g| g.value);
     let probabilities = probabilities(whole);
-    sweep.send(values, || Cotangent::dense(probabilities.cast(values.dtype()).transposed().dot(g)));
+    sweep.send(values, || Cotangent::dense(probabilities.cast(values.dtype()).transposed().matmul(g)));
     sweep.send(logits, || {
-        let of_probabilities = g.widened().dot(values.widened().transposed());
+        let of_probabilities = g.widened().matmul(values.widened().transposed());
         let mean = (g.widened() * mixed.widened()).sum(&last);
         Cotangent::dense(probabilities * (of_probabilities - spread(given.get(&2).map_or(mean, |g| mean - g.value))))
     });
@@ -177,7 +179,9 @@ fn along(axis: usize, x: Value<'_>) -> Vec<Pick> {
 }
 
 fn gather<'b>(picks: Vec<Pick>, table: Value<'b>, indices: Vec<Value<'b>>, g: Value<'b>) -> Share<'b> {
-    let (b, shape, picked) = (table.b, table.shape(), g.shape());
+    let b = table.b;
+    let shape = table.shape();
+    let picked = g.shape();
     let source = |axis: usize| picks.iter().position(|pick| *pick == Pick::Axis(axis));
     let is_alone = |axis: usize| picked[axis] == 1 || source(axis).is_some();
     let is_diagonal = |(at, pick): (usize, &Pick)| *pick != Pick::Index && picks[..at].contains(pick);
@@ -200,8 +204,11 @@ fn gather<'b>(picks: Vec<Pick>, table: Value<'b>, indices: Vec<Value<'b>>, g: Va
 
 /// Elements that tie for one place, which in an assignment all do, share its cotangent.
 fn scatter<'b>(sweep: &mut Sweep<'b>, reducer: Option<Reducer>, picks: Vec<Pick>, y: Value<'b>, g: Cotangent<'b>) {
-    let (b, args) = (y.b, y.args());
-    let (base, elements, indices) = (args[0], args[1], &args[2..]);
+    let b = y.b;
+    let args = y.args();
+    let base = args[0];
+    let elements = args[1];
+    let indices = &args[2..];
     let read = |from: Value<'b>| b.node(Kind::Gather(picks.clone()), &[&[from], indices].concat());
     let count = |onto: Value<'b>, each: Value<'b>| {
         b.node(Kind::Scatter(Some(Reducer::Sum), picks.clone()), &[&[onto, each], indices].concat())
@@ -210,7 +217,8 @@ fn scatter<'b>(sweep: &mut Sweep<'b>, reducer: Option<Reducer>, picks: Vec<Pick>
     match reducer {
         Some(Reducer::Min | Reducer::Max) => {
             let wins = |x: Value<'b>, y: Value<'b>| x.eq(y) | x.is_nan();
-            let (stays, enters) = (wins(base, y), wins(elements, read(y)));
+            let stays = wins(base, y);
+            let enters = wins(elements, read(y));
             let share = g.value / count(stays.cast(wide), enters.cast(wide));
             sweep.send(base, || Cotangent::holey(share.only(stays)));
             sweep.send(elements, || Cotangent::holey(read(share).only(enters)));
@@ -245,15 +253,16 @@ fn scatter<'b>(sweep: &mut Sweep<'b>, reducer: Option<Reducer>, picks: Vec<Pick>
     }
 }
 
-fn cumulate<'b>(reducer: Reducer, axis: usize, x: Value<'b>, y: Value<'b>, g: Cotangent<'b>) -> Share<'b> {
-    let from_here_on = |x: Value<'b>| x.flip(axis).cumulate(Reducer::Sum, axis).flip(axis);
+fn scan<'b>(reducer: Reducer, axis: usize, x: Value<'b>, y: Value<'b>, g: Cotangent<'b>) -> Share<'b> {
+    let from_here_on = |x: Value<'b>| x.flip(axis).scan(Reducer::Sum, axis).flip(axis);
     match reducer {
         Reducer::Sum => g.map(from_here_on).into(),
         Reducer::Prod => {
-            let (g, wide) = (g.map(Value::widened), x.widened());
-            let weighed = |factors: Value<'b>| from_here_on(g.times(factors.cumulate(Reducer::Prod, axis)).value);
+            let g = g.map(Value::widened);
+            let wide = x.widened();
+            let weighed = |factors: Value<'b>| from_here_on(g.times(factors.scan(Reducer::Prod, axis)).value);
             let is_zero = wide.eq(0.0);
-            let zeros = is_zero.cast(DType::I32).cumulate(Reducer::Sum, axis);
+            let zeros = is_zero.cast(DType::I32).scan(Reducer::Sum, axis);
             // A zero cannot be divided out, so the products are taken again without it. Only the first has a gradient,
             // but that of the second has a derivative.
             let share = [1.0, 2.0].into_iter().fold(weighed(wide) / wide.unless(is_zero, 1.0), |share, nth| {
@@ -265,7 +274,7 @@ fn cumulate<'b>(reducer: Reducer, axis: usize, x: Value<'b>, y: Value<'b>, g: Co
         }
         Reducer::Min | Reducer::Max => {
             let positions = x.b.iota(&x.shape(), |index| index[axis].clone());
-            let latest = positions.only(x.eq(y) | x.is_nan()).cumulate(Reducer::Max, axis);
+            let latest = positions.only(x.eq(y) | x.is_nan()).scan(Reducer::Max, axis);
             gather(along(axis, x), x, vec![latest], g.value)
         }
     }
@@ -273,7 +282,9 @@ fn cumulate<'b>(reducer: Reducer, axis: usize, x: Value<'b>, y: Value<'b>, g: Co
 
 /// Inlines a gradient that was given. If `g` has holes, what multiplies it is guarded as in any other rule.
 fn given<'b>(sweep: &mut Sweep<'b>, pullback: &Pullback, y: Value<'b>, g: Cotangent<'b>) -> Result<()> {
-    let (b, args, region) = (y.b, y.args(), &pullback.0);
+    let b = y.b;
+    let args = y.args();
+    let region = &pullback.0;
     let (inputs, captures) = args[1..].split_at(region.outputs.len());
     let from_cotangent = pullback.follows_cotangent();
     let moved = copy(b, region, Some(&[&[g.value, y], captures].concat()), |id, kind, args| {

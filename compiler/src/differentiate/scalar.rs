@@ -11,7 +11,8 @@ use crate::scalar::Func::{self, *};
 /// Multiplication commutes, so this takes a tangent forward as well as a cotangent back. It keeps the dtype of `g`.
 pub fn scale<'b>(func: Func, y: Value<'b>, at: usize, g: Cotangent<'b>) -> Option<Cotangent<'b>> {
     let args = y.args();
-    let (own, other) = (args[at], args[args.len() - 1 - at]);
+    let own = args[at];
+    let other = args[args.len() - 1 - at];
     Some(match (func, at) {
         (Add | Cast(_) | Copy, _) | (Sub | Rem | Fmod, 0) => g,
         (Neg | Sub, _) => g.map(|g| -g),

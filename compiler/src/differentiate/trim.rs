@@ -28,9 +28,9 @@ fn trim(core: &Core, changed: &mut bool) -> Result<Core> {
     core.transform_by_id(|new, id, args| {
         let node = &core[id];
         match (&node.kind, used.get_mut(&id)) {
-            (Kind::Loop(it), Some(parts)) => {
-                let (smaller, kept) = narrowed(it, parts)?;
-                *changed |= parts.len() < it.body.outputs.len() || kept.len() < args.len();
+            (Kind::Loop(it), Some(elements)) => {
+                let (smaller, kept) = narrowed(it, elements)?;
+                *changed |= elements.len() < it.body.outputs.len() || kept.len() < args.len();
                 let smaller = Loop { body: trim(&smaller.body, changed)?, ..smaller };
                 new.add(Kind::Loop(smaller.into()), &Vec::from_iter(kept.into_iter().map(|at| args[at])), node.origin)
             }
@@ -42,20 +42,20 @@ fn trim(core: &Core, changed: &mut bool) -> Result<Core> {
     })
 }
 
-/// The loop that has only `parts`, to which the state that they need is added, and the arguments that it takes.
-fn narrowed(it: &Loop, parts: &mut BTreeSet<usize>) -> Result<(Loop, Vec<usize>)> {
+/// The loop that has only `elements`, to which the state that they need is added, and the arguments that it takes.
+fn narrowed(it: &Loop, elements: &mut BTreeSet<usize>) -> Result<(Loop, Vec<usize>)> {
     let mut body = it.body.clone();
     let read = loop {
-        let live = body.reachable(parts.iter().map(|&at| body.outputs[at].1));
+        let live = body.reachable(elements.iter().map(|&at| body.outputs[at].1));
         let source = |id: NodeId| if let Kind::Source(source, _) = body[id].kind { Some(source.index()) } else { None };
         let read: BTreeSet<_> = body.ids().filter(|id| live[id.index()]).filter_map(source).collect();
-        if read.range(..it.carried).all(|at| parts.contains(at)) {
+        if read.range(..it.carried).all(|at| elements.contains(at)) {
             break read;
         }
-        parts.extend(read.range(..it.carried));
+        elements.extend(read.range(..it.carried));
     };
-    let kept: Vec<_> = parts.range(..it.carried).chain(read.range(it.carried..)).copied().collect();
-    body.outputs = parts.iter().map(|&part| (Output::Positional, body.outputs[part].1)).collect();
+    let kept: Vec<_> = elements.range(..it.carried).chain(read.range(it.carried..)).copied().collect();
+    body.outputs = elements.iter().map(|&element| (Output::Positional, body.outputs[element].1)).collect();
     body.interface.sources = kept.iter().map(|&at| body.interface.sources[at].clone()).collect();
     body.interface.sources.iter_mut().enumerate().for_each(|(at, source)| source.name = at.to_string());
     let below = |end: usize| kept.partition_point(|&at| at < end);
@@ -63,6 +63,7 @@ fn narrowed(it: &Loop, parts: &mut BTreeSet<usize>) -> Result<(Loop, Vec<usize>)
         Kind::Source(id, ty) => new.add(Kind::Source(SourceId::new(below(id.index())), ty.clone()), args, node.origin),
         kind => new.add(kind.clone(), args, node.origin),
     })?;
-    let (carried, sliced) = (below(it.carried), below(it.carried + it.sliced) - below(it.carried));
+    let carried = below(it.carried);
+    let sliced = below(it.carried + it.sliced) - below(it.carried);
     Ok((Loop { trips: it.trips.clone(), reverse: it.reverse, carried, sliced, recompute: it.recompute, body }, kept))
 }

@@ -26,7 +26,8 @@ pub struct Value<'b> {
 
 impl Builder {
     pub fn new(core: Core) -> Builder {
-        let (hints, origin) = (core.interface.hints(), OriginId::new(0).into());
+        let hints = core.interface.hints();
+        let origin = OriginId::new(0).into();
         Builder { core: core.into(), origin, error: OnceCell::new(), hints }
     }
 
@@ -78,7 +79,8 @@ impl Builder {
 
     /// The next source of a body.
     pub fn source(&self, ty: Type) -> Value<'_> {
-        let (at, origin) = (self.core().interface.sources.len(), self.origin.get());
+        let at = self.core().interface.sources.len();
+        let origin = self.origin.get();
         let source =
             Source { name: at.to_string(), role: Role::Input, ty: ty.clone(), init: None, range: None, origin };
         self.core.borrow_mut().interface.sources.push(source);
@@ -233,11 +235,11 @@ impl<'b> Value<'b> {
         if axes.is_empty() { self } else { self.b.node(Kind::Reduce(Reducer::Sum, axes.to_vec()), &[self]) }
     }
 
-    pub fn cumulate(self, reducer: Reducer, axis: usize) -> Value<'b> {
+    pub fn scan(self, reducer: Reducer, axis: usize) -> Value<'b> {
         self.b.node(Kind::Scan(reducer, axis), &[self])
     }
 
-    pub fn dot(self, other: Value<'b>) -> Value<'b> {
+    pub fn matmul(self, other: Value<'b>) -> Value<'b> {
         self.b.node(Kind::Matmul(self.dtype()), &[self, other])
     }
 }

@@ -24,7 +24,8 @@ pub fn transpose<'b>(view: &View, from: &Shape, g: Cotangent<'b>) -> Share<'b> {
         // A masked element is 0 and may go anywhere, so long as there is somewhere to go.
         let room = from.elements().maximum(&Size::ONE);
         let position = from.flatten(&view.index).maximum(&Size::ZERO).minimum(&(&room - 1));
-        let (b, elements) = (g.value.b, placing.elements.widened());
+        let b = g.value.b;
+        let elements = placing.elements.widened();
         let zeros = b.fill(Type { dtype: elements.dtype(), shape: [room].into_iter().collect() }, 0.0);
         let scatter = Kind::Scatter(Some(Reducer::Sum), vec![Pick::Index]);
         let sums = b.node(scatter, &[zeros, elements, b.iota(&view.shape, |_| position)]);
@@ -57,7 +58,8 @@ impl<'b> Placing<'b> {
     /// `axis` as two, of which the second has `period` elements. They start `shift` elements before the first.
     fn split(&self, axis: usize, period: &Size, shift: &Size) -> Placing<'b> {
         let shape = self.elements.shape();
-        let (size, end) = (&shape[axis], &shape[axis] + shift);
+        let size = &shape[axis];
+        let end = &shape[axis] + shift;
         let periods = end.exact_div(period).unwrap_or_else(|| end.ceil_div(period));
         let finer = [&shape[..axis], &[periods, period.clone()], &shape[axis + 1..]].concat();
         let View { shape, index, .. } = View::new(finer.into_iter().collect(), |mut index| {
@@ -104,16 +106,18 @@ impl<'b> Placing<'b> {
     /// The share of an argument of shape `from`. If `in_range`, so is every index.
     fn inverted(&self, from: &Shape, holes: Holes, in_range: bool, cases: usize) -> Option<Share<'b>> {
         let whole = |share: Share<'b>| match share {
-            Share::Slab(axis, start, slab) => {
-                let (shape, end) = (slab.value.shape(), &start + &slab.value.shape()[axis]);
+            Share::Slice(axis, start, slice) => {
+                let shape = slice.value.shape();
+                let end = &start + &slice.value.shape()[axis];
                 let length = if shape.len() == from.len() { from[axis].clone() } else { from.elements() };
-                Some(Cotangent::holey(slab.value.view(View::pad(&shape, axis, &start, &(length - end)))))
+                Some(Cotangent::holey(slice.value.view(View::pad(&shape, axis, &start, &(length - end)))))
             }
             Share::Whole(whole) => Some(whole),
             Share::Gathered(..) => None,
         };
         if let Some(atom) = find(&self.index, &|atom| matches!(atom, Atom::Min(..) | Atom::Max(..))) {
-            let ((a, b), cases) = (atom.operands()?, cases.checked_sub(1)?);
+            let (a, b) = atom.operands()?;
+            let cases = cases.checked_sub(1)?;
             let lead = if matches!(atom, Atom::Min(..)) { b - a } else { a - b };
             let [first, second] = [(a, lead.clone()), (b, -lead - 1)].map(|(chosen, condition)| {
                 let index = self.index.iter().map(|at| replaced(at, &atom, chosen)).collect();
@@ -207,13 +211,16 @@ impl<'b> Placing<'b> {
 
     /// The share of an argument of shape `from`, where the indices are refined.
     fn solved(&self, from: &Shape, holes: Holes, in_range: bool) -> Option<Share<'b>> {
-        let (b, shape) = (self.elements.b, self.elements.shape());
+        let b = self.elements.b;
+        let shape = self.elements.shape();
         let is_used = |axis: &usize| self.index.iter().any(|at| at.uses(Var::new(*axis)));
         let (used, unused): (Vec<_>, Vec<_>) = (0..shape.len()).partition(is_used);
         let span = |digits: &[Digit]| digits.iter().map(|(axis, stride)| (&shape[*axis] - 1) * stride).sum::<Size>();
 
         // For each index: its start, and its digits from the most significant on.
-        let (mut spellings, mut free, mut taken) = (Vec::new(), Vec::new(), Vec::new());
+        let mut spellings = Vec::new();
+        let mut free = Vec::new();
+        let mut taken = Vec::new();
         for index in &self.index {
             let (start, mut left) = self.digits(index)?;
             left.retain(|(axis, _)| !taken.contains(axis));
@@ -242,8 +249,8 @@ impl<'b> Placing<'b> {
         let partial: Vec<_> = (0..from.len())
             .filter(|&axis| !is_dense(axis) || spellings[axis].0 != 0 || length(axis) != from[axis])
             .collect();
-        let slab = partial.first().copied().filter(|&axis| partial.len() == 1 && in_range && is_dense(axis));
-        let covered = slab.map_or(from.clone(), |axis| from.with(axis, length(axis)));
+        let slice = partial.first().copied().filter(|&axis| partial.len() == 1 && in_range && is_dense(axis));
+        let covered = slice.map_or(from.clone(), |axis| from.with(axis, length(axis)));
 
         let visited: Shape = covered.iter().chain(shape.select(&free).iter()).collect();
         let needed = b.hint(&shape.elements()).saturating_add(b.hint(&from.elements()));
@@ -251,12 +258,13 @@ impl<'b> Placing<'b> {
             return None;
         }
         let position = visited.indices();
-        let (mut source, mut mask) = (vec![Size::ZERO; shape.len()], Vec::new());
+        let mut source = vec![Size::ZERO; shape.len()];
+        let mut mask = Vec::new();
         free.iter().zip(&position[from.len()..]).for_each(|(&axis, at)| source[axis] = at.clone());
         for (axis, (start, digits)) in spellings.iter().enumerate() {
             // The digits are still 0 in `source`, so this is what they must add up to.
             let mut rest =
-                &position[axis] - self.index[axis].at(&source) + if slab == Some(axis) { start } else { &Size::ZERO };
+                &position[axis] - self.index[axis].at(&source) + if slice == Some(axis) { start } else { &Size::ZERO };
             mask.push(rest.clone());
             for (at, (digit, stride)) in digits.iter().enumerate() {
                 mask.push(span(&digits[at..]) - &rest);
@@ -271,7 +279,7 @@ impl<'b> Placing<'b> {
         let sums = self.elements.sum(&repeats).reshape(shape.select(&used));
         let value = sums.view(inverse).sum(&Vec::from_iter(from.len()..from.len() + free.len()));
         let cotangent = Cotangent { value, holes };
-        Some(slab.map_or(cotangent.into(), |axis| Share::Slab(axis, spellings[axis].0.clone(), cotangent)))
+        Some(slice.map_or(cotangent.into(), |axis| Share::Slice(axis, spellings[axis].0.clone(), cotangent)))
     }
 }
 

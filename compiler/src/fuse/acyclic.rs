@@ -52,7 +52,8 @@ impl Acyclic {
         window: &std::ops::Range<usize>,
     ) -> Option<Vec<usize>> {
         // The node nearest to the goal is followed first, so a long edge, as from a layer to its gradient, ends the search.
-        let (mut found, mut pending) = (BTreeSet::new(), BTreeSet::from([(0, start)]));
+        let mut found = BTreeSet::new();
+        let mut pending = BTreeSet::from([(0, start)]);
         while let Some((_, node)) = pending.pop_first() {
             if node != start && edges[node].contains(&goal) {
                 return None;

@@ -111,7 +111,8 @@ impl<'g> Graph {
         tensors: impl IntoIterator<Item = (&'a str, Tensor<'g>)>,
     ) -> Called<'g> {
         let Callee { graph, trainable } = callee.into();
-        let (tensors, location) = (Vec::from_iter(tensors), Location::caller());
+        let tensors = Vec::from_iter(tensors);
+        let location = Location::caller();
         // A copy, as a graph may call itself.
         let called = self.check().and_then(|()| self.try_call(&graph.clone(), trainable, &tensors, &location));
         match called {
@@ -222,7 +223,8 @@ impl<'g> Graph {
     fn declared(&'g self, op: &Op, name: &str, location: &Location) -> Option<Tensor<'g>> {
         let state = self.state.borrow();
         state.source_names.get(name)?;
-        let (interface, core) = (&state.core.interface, &state.core);
+        let interface = &state.core.interface;
+        let core = &state.core;
         let origin = interface.sources.iter().find(|source| source.name == name)?.origin.index();
         let entry = state.log.get(origin).filter(|entry| entry.op.name == op.name)?;
         let id = *entry.results.first()?;
@@ -265,7 +267,8 @@ pub(super) fn bind_sizes<'a>(sizes: &mut HashMap<String, Size>, shapes: impl Ite
         let open: Vec<_> = wanted.symbols().into_iter().filter(|name| !sizes.contains_key(&**name)).collect();
         let [name] = &open[..] else { return None };
         let at = |value: i64| wanted.substitute(&|leaf| (*leaf == Atom::Symbol(name.clone())).then(|| value.into()));
-        let (rest, step) = (at(0), at(1) - at(0));
+        let rest = at(0);
+        let step = at(1) - at(0);
         let is_linear = &step * Size::symbol(name) + &rest == *wanted && step.is_nonnegative() && step != 0;
         is_linear.then(|| (name.to_string(), (actual - substitute(&rest, sizes)).floor_div(&substitute(&step, sizes))))
     };

@@ -138,7 +138,8 @@ impl Graph {
     /// The view of `from` broadcast to `to`, which has been demanded to be possible.
     pub(super) fn broadcast_view(&self, from: &Shape, to: &Shape) -> View {
         let ranges = &self.state.borrow().facts.ranges;
-        let (mut view, added) = (View::broadcast(from, to.clone()), to.len().saturating_sub(from.len()));
+        let mut view = View::broadcast(from, to.clone());
+        let added = to.len().saturating_sub(from.len());
         let targets = to.iter().zip(to.indices()).skip(added);
         for ((size, index), (target, at)) in from.iter().zip(&mut view.index).zip(targets) {
             if size == target || *size == 1 {

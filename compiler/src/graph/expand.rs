@@ -187,7 +187,8 @@ pub(super) fn natural_dtype(numbers: impl IntoIterator<Item = Number>) -> DType 
 /// `number` in `dtype`. A float may round, though not to 0 or to infinity; anything else must be exact.
 pub(super) fn fit(number: Number, dtype: DType) -> Result<Scalar> {
     let scalar = Scalar::new(dtype, number);
-    let (given, got) = (number.to_f64(), scalar.number().to_f64());
+    let given = number.to_f64();
+    let got = scalar.number().to_f64();
     let fits = match (number, scalar.number()) {
         _ if dtype.is_float() => given.is_finite() == got.is_finite() && (given == 0.0) == (got == 0.0),
         (Number::Int(given), Number::Int(got)) => given == got,

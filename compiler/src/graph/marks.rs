@@ -119,7 +119,8 @@ impl<'g> Tensor<'g> {
 
     /// A new parameter of the same type.
     pub(super) fn leaf(self) -> Result<Tensor<'g>> {
-        let (ty, mut state) = (self.ty(), self.graph.state.borrow_mut());
+        let ty = self.ty();
+        let mut state = self.graph.state.borrow_mut();
         let origin = state.origin();
         let leaf = state.core.parameter(ty, origin)?;
         drop(state);

@@ -78,8 +78,10 @@ impl Graph {
             self.fail(error);
         }
         let state = &mut *self.state.borrow_mut();
-        let (id, start) = (RegionId::new(state.regions.len()), state.log.len());
-        let (parent, outputs_before) = (state.open.last().copied(), state.core.outputs.len());
+        let id = RegionId::new(state.regions.len());
+        let start = state.log.len();
+        let parent = state.open.last().copied();
+        let outputs_before = state.core.outputs.len();
         state.regions.push(Region {
             owner,
             parent,

@@ -41,7 +41,8 @@ impl<'g> Graph {
                 replay.enter(entry.region);
             }
             let args = entry.args.iter().map(|arg| arg.map_leaves(&mut |leaf| Ok(replay.translate(leaf))));
-            let (args, known) = (args.collect::<Result<_>>()?, self.state.borrow().tensors.len());
+            let args = args.collect::<Result<_>>()?;
+            let known = self.state.borrow().tensors.len();
             let results = apply(entry.op, args, origin)?;
             self.check()?;
             for (old, new) in entry.results.iter().zip(results) {

@@ -53,7 +53,8 @@ impl Interface {
 
     /// The hints that it takes, beside those sizes that are `given` and the `shapes`, to decide every size.
     pub fn needed_hints(&self, given: &Sizes, shapes: &[(SourceId, &[usize])]) -> Result<Sizes> {
-        let (mut found, mut needed) = (self.solution(given, shapes)?, Sizes::new());
+        let mut found = self.solution(given, shapes)?;
+        let mut needed = Sizes::new();
         for (name, hint) in self.hints() {
             // Each is assumed alone, since with the shapes it may decide others.
             if !found.sizes.contains_key(&name) {
@@ -94,7 +95,8 @@ impl Interface {
                     (None, _) => return Err(self.misshapen(source, shape, found.blame(size))),
                     (Some(name), false) if is_monotonic(size, &found.sizes) => {
                         let value = invert(size, &name, extent, &found.sizes).ok_or_else(|| {
-                            let (name, others) = (printable(&name), found.blame(size));
+                            let name = printable(&name);
+                            let others = found.blame(size);
                             let why = format!(": no value of {name} makes {size} equal {extent}{others}");
                             self.misshapen(source, shape, why)
                         })?;
@@ -138,7 +140,8 @@ impl Solution<'_> {
     fn blame(&self, size: &Size) -> String {
         let reasons = size.symbols().into_iter().filter_map(|name| {
             let value = self.sizes.get(&*name)?;
-            let (from, name) = (self.from.get(&*name), printable(&name));
+            let from = self.from.get(&*name);
+            let name = printable(&name);
             Some(match from {
                 Some((source, shape)) => format!(", and {:?} has {shape:?}, which makes {name} = {value}", source.name),
                 None => format!(", and {name} = {value} was given"),
@@ -168,7 +171,8 @@ fn invert(size: &Size, name: &str, extent: usize, known: &Sizes) -> Option<u64> 
     let size = size.bind(known);
     let rising = (&size - target) * size.terms().first()?.coefficient.signum();
     let at = |value: u64| rising.eval(&[(name.to_string(), value)].into()).unwrap_or(i64::MAX);
-    let (mut low, mut high) = (0, rising.constant_term().unsigned_abs());
+    let mut low = 0;
+    let mut high = rising.constant_term().unsigned_abs();
     while low < high {
         let middle = low.midpoint(high);
         (low, high) = if at(middle) < 0 { (middle + 1, high) } else { (low, middle) };

@@ -87,7 +87,8 @@ impl Pullback {
 
     /// Whether it visibly is not linear in the cotangent, and so is the transpose of no derivative.
     pub fn is_curved(&self) -> bool {
-        let (follows, live) = (self.follows_cotangent(), self.0.reachable(self.0.results()));
+        let follows = self.follows_cotangent();
+        let live = self.0.reachable(self.0.results());
         self.0.ids().filter(|id| live[id.index()] && follows[id.index()]).any(|id| {
             let varies = |at: usize| follows[self.0[id].args[at].index()];
             match self.0[id].kind {
@@ -155,7 +156,8 @@ impl Core {
     /// The region that computes `results` from the two parameters, and its captures. Unlike [`Core::outline`], it looks
     /// at no node that is older than the parameters, so a graph can afford one for every activation.
     pub fn outline_pullback(&self, parameters: [NodeId; 2], results: &[NodeId]) -> Result<(Pullback, Vec<NodeId>)> {
-        let (mut region, mut captures) = (Core::default(), Vec::new());
+        let mut region = Core::default();
+        let mut captures = Vec::new();
         let source = |region: &mut Core, at: usize, id: NodeId| {
             region.add(Kind::Source(SourceId::new(at), self[id].ty.clone()), &[], self[id].origin)
         };

@@ -131,7 +131,8 @@ impl Core {
         let mut region = Core { interface: Interface { symbols, origins, ..Interface::default() }, ..Core::default() };
         let mut moved = HashMap::new();
         for (at, &id) in parameters.iter().chain(&captures).enumerate() {
-            let (ty, origin) = (self[id].ty.clone(), self[id].origin);
+            let ty = self[id].ty.clone();
+            let origin = self[id].origin;
             moved.insert(id, region.add(Kind::Source(SourceId::new(at), ty.clone()), &[], origin)?);
             let source = Source { name: at.to_string(), role: Role::Input, ty, init: None, range: None, origin };
             region.interface.sources.push(source);

@@ -71,7 +71,8 @@ impl Builder {
 
     pub(super) fn finish(self) -> Result<String> {
         let State { functions, parameters, shared, body, mistake, .. } = self.state.into_inner();
-        let (name, parameters) = (self.name, parameters.join(", "));
+        let name = self.name;
+        let parameters = parameters.join(", ");
         let kernel = format!("__global__ void {name}({parameters}) {{\n  using namespace symfuse;\n{shared}{body}}}");
         mistake.map_or(Ok(functions + &numbered(&format!("{name}.cu"), &kernel)), Err)
     }
@@ -204,7 +205,9 @@ impl Builder {
         step: impl Operand<i64>,
         body: impl FnOnce(Val<'k, i64>),
     ) {
-        let (start, end, step) = (start.spelled(self), end.spelled(self), step.spelled(self));
+        let start = start.spelled(self);
+        let end = end.spelled(self);
+        let step = step.spelled(self);
         let at = format!("at{}", self.state.borrow().names.len());
         let head = format!("for (i64 {at} = {start}; {at} < {end}; {at} += {step})");
         self.block(&head, true, || body(Val::new(self.scoped(at))));

@@ -39,7 +39,8 @@ impl<'k, T: Element, const MUTABLE: bool> Elements<'k, T, MUTABLE> {
     #[track_caller]
     fn element<I: Element>(self, at: impl Operand<I>) -> String {
         let builder = self.data.builder;
-        let (data, label) = (builder.spell(self.data), builder.spell(self.label));
+        let data = builder.spell(self.data);
+        let label = builder.spell(self.label);
         format!("{data}[within({}, {}, {label})]", index(builder, at), self.len.spelled(builder))
     }
 }
@@ -48,7 +49,8 @@ impl<'k, T: Element> Elements<'k, T, true> {
     /// Overwrites the element at `at`.
     #[track_caller]
     pub fn set<I: Element>(self, at: impl Operand<I>, value: impl Operand<T>) {
-        let (builder, dtype) = (self.data.builder, T::DTYPE);
+        let builder = self.data.builder;
+        let dtype = T::DTYPE;
         let value = value.spelled(builder);
         let value = if dtype.is_half() { format!("narrow<{dtype}>({value})") } else { value };
         builder.line(&format!("{} = {value};", self.element(at)));

@@ -135,7 +135,9 @@ impl<'k, T: Element> Val<'k, T> {
     pub fn powi(self, power: i32) -> Self {
         let builder = self.name.builder;
         let one: Self = builder.value(&syntax::literal(Scalar::new(T::DTYPE, 1)));
-        let (mut result, mut square, mut rest) = (one, self, power.unsigned_abs());
+        let mut result = one;
+        let mut square = self;
+        let mut rest = power.unsigned_abs();
         if power < 0 && !T::DTYPE.is_float() {
             square = one / self;
         }
@@ -185,7 +187,8 @@ impl<'k, T: Element> Val<'k, T> {
 
     #[track_caller]
     fn shuffled<I: Element>(self, how: &str, lane: impl Operand<I>) -> Self {
-        let (builder, held) = (self.name.builder, T::DTYPE.computed_as());
+        let builder = self.name.builder;
+        let held = T::DTYPE.computed_as();
         let moved = if held.bytes() < 4 { DType::I32 } else { held };
         builder.value(&format!("__shfl{how}_sync(~0u, ({moved}){}, {})", self.spelled(builder), index(builder, lane)))
     }

@@ -35,7 +35,8 @@ impl<'a> Picked<'a> {
         let Picked { picks, table, indices } = self;
         let mut offsets = vec![table.start; positions.len()];
         let mut advance = |axis: usize, along: &[i64]| {
-            let (size, stride) = (table.shape[axis] as i64, table.strides[axis]);
+            let size = table.shape[axis] as i64;
+            let stride = table.strides[axis];
             offsets
                 .iter_mut()
                 .zip(along)

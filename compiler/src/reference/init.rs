@@ -23,7 +23,8 @@ impl Init {
         let refused = |help: &str| Err(Error::new(format!("{name:?} cannot be drawn from {self:?}")).help(help));
         let kernel = shape.iter().skip(2).map(|&extent| extent as f64).product::<f64>();
         let [fan_out, fan_in] = [0, 1].map(|axis| (shape.get(axis).map_or(1.0, |&n| n as f64) * kernel).max(1.0));
-        let (xavier, kaiming) = ((2.0 / (fan_in + fan_out)).sqrt(), fan_in.recip().sqrt());
+        let xavier = (2.0 / (fan_in + fan_out)).sqrt();
+        let kaiming = fan_in.recip().sqrt();
         let normal = |std: f64, seed| Init::Normal { mean: 0.0, std, seed }.generate(name, dtype, shape);
         let uniform = |std: f64, seed| {
             let high = std * 3f64.sqrt();

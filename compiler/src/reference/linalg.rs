@@ -22,8 +22,10 @@ pub fn factor(kind: Factor, matrices: &Strided) -> Result<Vec<Array>, Error<Faul
 }
 
 fn factor_as<T: NdFloat + Pod>(kind: Factor, matrices: &Array) -> Result<Vec<Array>, Error<FaultKind>> {
-    let (dtype, shape) = (matrices.dtype(), matrices.shape());
-    let (batch, n) = (&shape[..shape.len() - 2], shape[shape.len() - 1]);
+    let dtype = matrices.dtype();
+    let shape = matrices.shape();
+    let batch = &shape[..shape.len() - 2];
+    let n = shape[shape.len() - 1];
     let mut swaps = vec![0; Array::count(DType::I64, &shape[..shape.len() - 1])?];
     let factors = Array::build(dtype, shape, |out| {
         out.copy_from_slice(matrices.as_bytes());
@@ -70,7 +72,8 @@ fn solve_as<T: NdFloat + Pod>(
     if let Some(matrix) = first_pivot(matrices, |pivot: T| pivot == T::zero()).filter(|_| !triangle.unit) {
         return Err(Error::Fault(FaultKind::Singular { matrix }));
     }
-    let (n, k) = (right.shape[right.shape.len() - 2], right.shape[right.shape.len() - 1]);
+    let n = right.shape[right.shape.len() - 2];
+    let k = right.shape[right.shape.len() - 1];
     Ok(Array::build(right.dtype(), &right.shape, |out| {
         right.copy(0..right.shape.iter().product(), out);
         let each = cast_slice_mut::<u8, T>(out).par_chunks_mut(n * k).zip(matrices.words::<T>().par_chunks(n * n));
@@ -97,14 +100,16 @@ fn first_pivot<T: Pod>(matrices: &Array, is_bad: impl Fn(T) -> bool) -> Option<i
 
 /// Overwrites `x` with the solution for the lower triangle of `a`.
 fn substitute<T: NdFloat>(a: ArrayView2<'_, T>, mut x: ArrayViewMut2<'_, T>, unit: bool) {
-    let (half, columns) = (a.nrows() / 2, x.ncols());
+    let half = a.nrows() / 2;
+    let columns = x.ncols();
     if columns > BAND {
         let (left, right) = x.split_at(Axis(1), columns / 2);
         rayon::join(|| substitute(a, left, unit), || substitute(a, right, unit));
     } else if half > 0 {
         let (mut top, mut bottom) = x.split_at(Axis(0), half);
         let (left, right) = a.split_at(Axis(1), half);
-        let ((corner, below), (_, rest)) = (left.split_at(Axis(0), half), right.split_at(Axis(0), half));
+        let (corner, below) = left.split_at(Axis(0), half);
+        let (_, rest) = right.split_at(Axis(0), half);
         substitute(corner, top.view_mut(), unit);
         general_mat_mul(-T::one(), &below, &top, T::one(), &mut bottom);
         substitute(rest, bottom, unit);
@@ -120,7 +125,8 @@ fn cholesky<T: NdFloat>(mut a: ArrayViewMut2<'_, T>) {
         return a.mapv_inplace(T::sqrt);
     }
     let (left, right) = a.split_at(Axis(1), half);
-    let ((mut corner, mut below), (_, mut rest)) = (left.split_at(Axis(0), half), right.split_at(Axis(0), half));
+    let (mut corner, mut below) = left.split_at(Axis(0), half);
+    let (_, mut rest) = right.split_at(Axis(0), half);
     cholesky(corner.view_mut());
     substitute(corner.view(), below.view_mut().reversed_axes(), false);
     general_mat_mul(-T::one(), &below, &below.t(), T::one(), &mut rest);
@@ -137,10 +143,12 @@ fn lu<T: NdFloat>(mut a: ArrayViewMut2<'_, T>, swaps: &mut [usize]) {
         let pivot = a[[0, 0]];
         return a.iter_mut().skip(1).filter(|_| pivot != T::zero()).for_each(|x| *x /= pivot);
     }
-    let ((mut left, mut right), (first, second)) = (a.split_at(Axis(1), half), swaps.split_at_mut(half));
+    let (mut left, mut right) = a.split_at(Axis(1), half);
+    let (first, second) = swaps.split_at_mut(half);
     lu(left.view_mut(), first);
     swap_rows(right.view_mut(), first);
-    let ((corner, below), (mut beside, mut rest)) = (left.split_at(Axis(0), half), right.split_at(Axis(0), half));
+    let (corner, below) = left.split_at(Axis(0), half);
+    let (mut beside, mut rest) = right.split_at(Axis(0), half);
     substitute(corner.view(), beside.view_mut(), true);
     general_mat_mul(-T::one(), &below, &beside, T::one(), &mut rest);
     lu(rest, second);

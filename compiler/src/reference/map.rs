@@ -42,7 +42,8 @@ fn copying(func: Func, args: &[Strided], dtype: DType) -> Result<Array> {
 }
 
 fn arithmetic<T: Widened>(func: Func, first: &Array, second: Option<Array>, out: &mut [u8]) {
-    let (mut a, b) = (T::load(first), second.as_ref().map(T::load).unwrap_or_default());
+    let mut a = T::load(first);
+    let b = second.as_ref().map(T::load).unwrap_or_default();
     if func.is_comparison() {
         (0..out.len()).for_each(|i| out[i] = func.holds(a[i].partial_cmp(&b[i])).into());
     } else {
@@ -53,7 +54,9 @@ fn arithmetic<T: Widened>(func: Func, first: &Array, second: Option<Array>, out:
 
 fn select(condition: &[u8], then: &Array, otherwise: &Array, out: &mut [u8]) {
     with_word!(then.dtype(), W => {
-        let (then, otherwise, out) = (then.words::<W>(), otherwise.words::<W>(), cast_slice_mut(out));
+        let then = then.words::<W>();
+        let otherwise = otherwise.words::<W>();
+        let out = cast_slice_mut(out);
         (0..out.len()).for_each(|i| out[i] = if condition[i] != 0 { then[i] } else { otherwise[i] });
     });
 }

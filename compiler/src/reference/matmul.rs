@@ -20,7 +20,8 @@ pub fn matmul(a: &Strided, b: &Strided, dtype: DType, shape: &[usize]) -> Result
         return Array::build(dtype, shape, |_| {});
     }
     let wide = if a.dtype().is_float() { a.dtype().computed_as() } else { DType::U64 };
-    let (left, right) = (operand(a, wide)?, operand(b, wide)?);
+    let left = operand(a, wide)?;
+    let right = operand(b, wide)?;
     let product = Array::build(wide, shape, |out| match wide {
         DType::F32 => multiply::<f32>(&left, &right, out),
         DType::F64 => multiply::<f64>(&left, &right, out),
@@ -37,12 +38,15 @@ fn operand(x: &Strided, dtype: DType) -> Result<Strided> {
 
 fn multiply<T: LinalgScalar + Pod + Send>(a: &Strided, b: &Strided, out: &mut [u8]) {
     let rank = a.shape.len();
-    let (m, k, n) = (a.shape[rank - 2], a.shape[rank - 1], b.shape[rank - 1]);
+    let m = a.shape[rank - 2];
+    let k = a.shape[rank - 1];
+    let n = b.shape[rank - 1];
     let bands = bytemuck::cast_slice_mut::<u8, T>(out).par_chunks_mut(m * n).enumerate();
     bands.for_each(|(batch, out)| {
         out.par_chunks_mut(BAND * n).enumerate().for_each(|(band, out)| {
             let rows = out.len() / n;
-            let (left, right) = (matrix(a, (batch * m + band * BAND) * k, rows), matrix(b, batch * k * n, k));
+            let left = matrix(a, (batch * m + band * BAND) * k, rows);
+            let right = matrix(b, batch * k * n, k);
             let mut out = ArrayViewMut2::from_shape((rows, n), out).expect("a band is whole rows");
             general_mat_mul(T::one(), &left, &right, T::zero(), &mut out);
         });

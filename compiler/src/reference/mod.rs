@@ -133,7 +133,8 @@ fn compute(
     sizes: &Sizes,
     sources: &[Array],
 ) -> Result<Strided, Error<FaultKind>> {
-    let (dtype, shape) = (ty.dtype, &extents(&ty.shape, sizes)?[..]);
+    let dtype = ty.dtype;
+    let shape = &extents(&ty.shape, sizes)?[..];
     let array = match kind {
         Kind::Scatter(reducer, picks) => scatter::scatter(*reducer, picks, &args[0], &args[1], &args[2..])?,
         _ if Array::count(dtype, shape)? == 0 => Array::build(dtype, shape, |_| {})?,

@@ -12,7 +12,8 @@ use crate::scalar::Reducer;
 
 pub fn reduce(reducer: Reducer, axes: &[usize], x: &Strided, shape: &[usize]) -> Result<Array> {
     // Seen as [outer, rows, width], the rows are reduced. Only the axes after the last reduced one stay innermost.
-    let (rank, last) = (x.shape.len(), axes[axes.len() - 1]);
+    let rank = x.shape.len();
+    let last = axes[axes.len() - 1];
     let outer = (0..last).filter(|axis| !axes.contains(axis));
     let order: Vec<_> = outer.chain(axes.iter().copied()).chain(last + 1..rank).collect();
     let reduction = Reduction {
@@ -21,7 +22,8 @@ pub fn reduce(reducer: Reducer, axes: &[usize], x: &Strided, shape: &[usize]) ->
         rows: axes.iter().map(|&axis| x.shape[axis]).product(),
         width: x.shape[last + 1..].iter().product(),
     };
-    let (dtype, Reduction { rows, width, .. }) = (x.dtype(), &reduction);
+    let dtype = x.dtype();
+    let Reduction { rows, width, .. } = &reduction;
     let identity = fill(reducer.identity(dtype), &[*width])?.to_array()?;
     Array::build(dtype, shape, |out| {
         out.par_chunks_mut(width * dtype.bytes()).enumerate().for_each(|(outer, out)| {

@@ -8,12 +8,14 @@ use crate::error::Result;
 /// A [`Sample`](crate::ir::Kind::Sample) of `table` at `positions`.
 pub fn sample(table: &Strided, positions: &[Strided], shape: &[usize]) -> Result<Array> {
     let floats = |arg: &Strided| arg.to_array()?.cast(DType::F64)?.to_vec::<f64>();
-    let (values, positions) = (floats(table)?, positions.iter().map(floats).collect::<Result<Vec<_>>>()?);
+    let values = floats(table)?;
+    let positions = positions.iter().map(floats).collect::<Result<Vec<_>>>()?;
     let blend = |at: usize| {
         let corner = |corner: usize| {
             let axes = table.shape.iter().zip(&positions).enumerate();
             let (offset, weight) = axes.fold((0, 1.0), |(offset, weight), (axis, (&points, positions))| {
-                let (whole, mut fraction) = (positions[at].floor(), positions[at].fract());
+                let whole = positions[at].floor();
+                let mut fraction = positions[at].fract();
                 if table.dtype() == DType::F32 {
                     fraction = (fraction * 256.0).round() / 256.0;
                 }

@@ -14,8 +14,10 @@ pub fn running_dtype(dtype: DType) -> DType {
 }
 
 pub fn scan(reducer: Reducer, axis: usize, x: &Strided) -> Result<Array> {
-    let (running, width) = (running_dtype(x.dtype()), x.shape[axis + 1..].iter().product::<usize>());
-    let (elements, slab) = (x.to_array()?.cast(running)?, x.shape[axis] * width);
+    let running = running_dtype(x.dtype());
+    let width = x.shape[axis + 1..].iter().product::<usize>();
+    let elements = x.to_array()?.cast(running)?;
+    let slab = x.shape[axis] * width;
     let totals = Array::build(running, &x.shape, |out| {
         out.par_chunks_mut(slab * running.bytes()).enumerate().for_each(|(outer, out)| {
             with_compute_type!(running, T => {

@@ -18,7 +18,8 @@ pub fn scatter(
     elements: &Strided,
     indices: &[Strided],
 ) -> Result<Array, Error<FaultKind>> {
-    let (dtype, count) = (base.dtype(), elements.shape.iter().product::<usize>());
+    let dtype = base.dtype();
+    let count = elements.shape.iter().product::<usize>();
     let base = Strided::from(base.to_array()?);
     let picked = Picked::new(picks, &base, indices)?;
     let positions = (0..count).step_by(BLOCK).map(|start| start..count.min(start + BLOCK));

@@ -11,8 +11,10 @@ use crate::ir::Sort;
 
 /// The first `keep` elements in order, and the positions that they came from.
 pub fn sort(sort: &Sort, keep: usize, x: &Strided) -> Result<[Array; 2]> {
-    let (axis, last) = (sort.axis, x.shape.len() - 1);
-    let (mut order, length) = ((0..=last).collect::<Vec<_>>(), x.shape[axis]);
+    let axis = sort.axis;
+    let last = x.shape.len() - 1;
+    let mut order = (0..=last).collect::<Vec<_>>();
+    let length = x.shape[axis];
     order.swap(axis, last);
     let rows = x.permuted(&order).to_array()?;
     let shape = [&rows.shape()[..last], &[keep]].concat();

@@ -59,10 +59,12 @@ impl Strided {
     pub fn copy(&self, positions: Range<usize>, out: &mut [u8]) {
         let (length, step) = self.runs();
         with_word!(self.dtype(), W => {
-            let (data, out) = (self.data.words::<W>(), cast_slice_mut::<u8, W>(out));
+            let data = self.data.words::<W>();
+            let out = cast_slice_mut::<u8, W>(out);
             let mut at = positions.start;
             while at < positions.end {
-                let (first, count) = (self.offset(at), (length - at % length).min(positions.end - at));
+                let first = self.offset(at);
+                let count = (length - at % length).min(positions.end - at);
                 let run = &mut out[at - positions.start..][..count];
                 match step {
                     0 => run.fill(data[first as usize]),
@@ -79,7 +81,8 @@ impl Strided {
         if positions.is_empty() {
             return Some(self.data.block(0..0));
         }
-        let ((length, step), first) = (self.runs(), self.offset(positions.start) as usize);
+        let (length, step) = self.runs();
+        let first = self.offset(positions.start) as usize;
         let whole = step == 1 && positions.start % length + positions.len() <= length;
         whole.then(|| self.data.block(first..first + positions.len()))
     }
@@ -107,7 +110,8 @@ pub fn row_major(shape: &[usize]) -> Vec<i64> {
 /// The coordinate along `axis` of each element of `shape` at `positions`.
 pub fn coordinates(shape: &[usize], axis: usize, positions: Range<usize>) -> Vec<i64> {
     let repeats: usize = shape[axis + 1..].iter().product();
-    let (mut at, mut left) = (positions.start / repeats % shape[axis], repeats - positions.start % repeats);
+    let mut at = positions.start / repeats % shape[axis];
+    let mut left = repeats - positions.start % repeats;
     let next = |_| {
         if left == 0 {
             (at, left) = (if at + 1 == shape[axis] { 0 } else { at + 1 }, repeats);
@@ -121,7 +125,8 @@ pub fn coordinates(shape: &[usize], axis: usize, positions: Range<usize>) -> Vec
 /// Writes the elements of `data` at `offsets` into `out`. A negative offset leaves a zero.
 pub fn pick(data: &Array, offsets: &[i64], out: &mut [u8]) {
     with_word!(data.dtype(), W => {
-        let (data, out) = (data.words::<W>(), cast_slice_mut::<u8, W>(out));
+        let data = data.words::<W>();
+        let out = cast_slice_mut::<u8, W>(out);
         (0..out.len()).filter(|&i| offsets[i] >= 0).for_each(|i| out[i] = data[offsets[i] as usize]);
     });
 }

@@ -72,7 +72,8 @@ fn reductions_take_any_axes() {
 #[test]
 fn products_are_batched_in_every_dtype() {
     for dtype in [I8, U64, F16, F32, F64] {
-        let (a, b) = (counting(&[2, 1, 2]).cast(dtype).unwrap(), counting(&[2, 2, 2]).cast(dtype).unwrap());
+        let a = counting(&[2, 1, 2]).cast(dtype).unwrap();
+        let b = counting(&[2, 2, 2]).cast(dtype).unwrap();
         assert_eq!(integers(&node(Kind::Matmul(dtype), &[&a, &b])), [2, 3, 26, 31]);
     }
     let empty = counting(&[2, 0]);

@@ -42,7 +42,8 @@ pub fn view(view: &View, x: &Strided, shape: &[usize], sizes: &Sizes) -> Result<
             return Ok(Strided { data: x.to_array()?, shape: shape.to_vec(), start, strides });
         }
     }
-    let (offset, mask) = (Table::new(&offset, shape), Vec::from_iter(mask.iter().map(|it| Table::new(it, shape))));
+    let offset = Table::new(&offset, shape);
+    let mask = Vec::from_iter(mask.iter().map(|it| Table::new(it, shape)));
     let copied = Array::from_blocks(x.dtype(), shape, &|positions, out| {
         let mut offsets = offset.at(&positions);
         for condition in &mask {
@@ -80,14 +81,16 @@ impl Table<'_> {
         let [_, .., width @ 2..=MAX_COLUMNS] = *shape else {
             return Table { shape, by_row: Size::ZERO, columns: Vec::new(), rest: size.clone() };
         };
-        let (last, terms) = (Var::new(shape.len() - 1), size.terms().iter().cloned().map(Size::from));
+        let last = Var::new(shape.len() - 1);
+        let terms = size.terms().iter().cloned().map(Size::from);
         let by_row: Size = terms.clone().filter(|term| !term.uses(last)).sum();
         let by_column: Size = terms.filter(|term| term.vars().into_iter().eq([last])).sum();
         Table { shape, columns: tabulate(&by_column, shape, &(0..width)), rest: size - &by_row - by_column, by_row }
     }
 
     fn at(&self, positions: &Range<usize>) -> Vec<i64> {
-        let (mut values, width) = (tabulate(&self.rest, self.shape, positions), self.columns.len());
+        let mut values = tabulate(&self.rest, self.shape, positions);
+        let width = self.columns.len();
         if let Some(first) = positions.start.checked_div(width) {
             let rows = first..positions.end.div_ceil(width);
             let starts = tabulate(&self.by_row, &self.shape[..self.shape.len() - 1], &rows);

@@ -22,7 +22,7 @@ enum Variance {
 }
 
 /// `core` with the matmuls moved out of its loops, wherever that saves time.
-pub fn hoist_products(core: &Core, costs: Costs<'_>, rewrites: &mut Rewrites) -> Result<Core> {
+pub fn hoist_matmuls(core: &Core, costs: Costs<'_>, rewrites: &mut Rewrites) -> Result<Core> {
     let hoisted = core.transform(|new, node, args| {
         // A loop that is to be recomputed must not keep anything for each of its iterations, and a derivative in
         // the body would take a hoisted matmul for a constant.
@@ -43,7 +43,7 @@ pub fn hoist_products(core: &Core, costs: Costs<'_>, rewrites: &mut Rewrites) ->
         new.add(node.kind.clone(), args, node.origin)
     })?;
     // Inner loops come second, so that a matmul leaves one loop only.
-    hoisted.map_bodies(|body| hoist_products(body, costs, rewrites))
+    hoisted.map_bodies(|body| hoist_matmuls(body, costs, rewrites))
 }
 
 fn classify(it: &Loop, costs: Costs<'_>) -> Vec<Variance> {

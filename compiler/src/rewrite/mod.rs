@@ -23,7 +23,7 @@ mod rules;
 use std::collections::BTreeMap;
 
 use egg::{Id, Language};
-pub use hoist::hoist_products;
+pub use hoist::hoist_matmuls;
 
 use self::language::{EGraph, Term, Typing};
 use self::rewriter::Rewriter;

@@ -141,7 +141,8 @@ fn power(mut base: i128, exponent: i128) -> i128 {
     if exponent < 0 && base.abs() != 1 {
         return 0;
     }
-    let (mut result, mut exponent) = (1i128, exponent.unsigned_abs());
+    let mut result = 1i128;
+    let mut exponent = exponent.unsigned_abs();
     while exponent != 0 {
         if exponent & 1 == 1 {
             result = result.wrapping_mul(base);
@@ -163,7 +164,8 @@ impl Func {
 
     /// The function's value. [`Func::result`] must accept the operands' dtypes.
     pub fn apply(self, operands: &[Scalar]) -> Scalar {
-        let (first, last) = (operands[0], operands[operands.len() - 1]);
+        let first = operands[0];
+        let last = operands[operands.len() - 1];
         let dtype = first.dtype();
         match (self, first.number(), last.number()) {
             (Func::Cast(to), ..) => first.cast(to),

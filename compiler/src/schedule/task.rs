@@ -87,7 +87,7 @@ pub enum Call {
     Library(Box<Routine<Size>>),
     /// A copy of the one read tensor to the one written, which is free if they share memory.
     Copy,
-    /// A loop, which reads its arguments and writes its parts.
+    /// A loop, which reads its arguments and writes the elements of its tuple.
     Loop {
         /// Its node, under which the scheduler keeps its body.
         node: NodeId,

@@ -23,7 +23,8 @@ impl Size {
             }
             alike
         });
-        let (mut terms, mut constant) = (Vec::new(), 0);
+        let mut terms = Vec::new();
+        let mut constant = 0;
         for (factors, coefficient) in products {
             match i64::try_from(coefficient) {
                 Err(_) | Ok(i64::MIN) => return Size::OVERFLOWED,

@@ -70,7 +70,8 @@ impl Size {
         if !term.factors.iter().enumerate().all(|(other, atom)| other == at || atom.is_nonnegative(lemmas)) {
             return false;
         }
-        let (rest, scale) = (self - term.clone(), term.without(at));
+        let rest = self - term.clone();
+        let scale = term.without(at);
         let mut with = |bound: &Size| (&rest + &scale * bound).proves_nonnegative(fuel - 1, lemmas);
         match (&term.factors[at], End::Low.times(term.coefficient)) {
             (Atom::Min(a, b), End::High) | (Atom::Max(a, b), End::Low) => with(a) || with(b),

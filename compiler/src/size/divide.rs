@@ -89,7 +89,8 @@ impl Size {
             (None, Some(coefficient @ 2..)) => Term { factors: Vec::new(), coefficient },
             (None, _) => return (Size::ZERO, self.clone()),
         };
-        let (mut quotient, mut rest) = (Size::ZERO, self.clone());
+        let mut quotient = Size::ZERO;
+        let mut rest = self.clone();
         while let Some(next) = rest.terms().iter().rev().find_map(|term| term.over(&leading)) {
             rest = rest - divisor * &next;
             quotient = quotient + next;
@@ -121,7 +122,8 @@ impl Size {
             })
         };
         for (term, at, a, divisor) in remainders() {
-            let (scale, quotient) = (term.without(at), a.floor_div(divisor));
+            let scale = term.without(at);
+            let quotient = a.floor_div(divisor);
             let wrapped = remainders().filter(|(.., inner, _)| **inner == quotient);
             let wrapped = wrapped.map(|(.., period)| (quotient.modulo(period), a.modulo(&(period * divisor))));
             for (high, whole) in [(quotient.clone(), a.clone())].into_iter().chain(wrapped) {
@@ -152,7 +154,8 @@ impl Term {
     }
 
     pub(super) fn greatest_common_factor(&self, other: &Term) -> Term {
-        let (mut a, mut b) = (self.coefficient.abs(), other.coefficient.abs());
+        let mut a = self.coefficient.abs();
+        let mut b = other.coefficient.abs();
         while b != 0 {
             (a, b) = (b, a % b);
         }

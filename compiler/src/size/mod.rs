@@ -210,7 +210,8 @@ impl Size {
 
     /// Writes the value as `rest + stride * var`, where neither part depends on `var`, and returns both.
     pub fn split_off(&self, var: Var) -> Option<(Size, Size)> {
-        let (mut rest, mut stride) = (Size::from(self.constant), Size::ZERO);
+        let mut rest = Size::from(self.constant);
+        let mut stride = Size::ZERO;
         for term in self.terms() {
             let is_var = |leaf: &Atom| matches!(leaf, Atom::Index(v, _) if *v == var);
             let mut using = term.factors.iter().enumerate().filter(|(_, atom)| atom.any_leaf(&mut |leaf| is_var(leaf)));

@@ -118,7 +118,8 @@ impl<'a> Parser<'a> {
             Some(_) => self.quoted().map(|name| Size::symbol(&name)),
             None if self.rest.starts_with(starts_name) => match self.take_while(continues_name) {
                 function @ ("min" | "max") if self.eat(&['(']).is_some() => {
-                    let (a, b) = (self.sum_before(',')?, self.sum_before(')')?);
+                    let a = self.sum_before(',')?;
+                    let b = self.sum_before(')')?;
                     Ok(if function == "min" { a.minimum(&b) } else { a.maximum(&b) })
                 }
                 name => Ok(Size::symbol(name)),

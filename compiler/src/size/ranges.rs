@@ -44,7 +44,8 @@ impl Ranges<'_> {
     pub fn simplified(&self, size: &Size) -> Size {
         let atom = |atom: &Atom| {
             let Some(old) = atom.operands() else { return atom.clone().into() };
-            let (a, b) = (self.simplified(old.0), self.simplified(old.1));
+            let a = self.simplified(old.0);
+            let b = self.simplified(old.1);
             match (atom, self.interval(&(&a - &b))) {
                 (Atom::Div(..), _) => a.floor_div(&b),
                 (Atom::Mod(..), _) => a.modulo(&b),
@@ -112,7 +113,8 @@ impl Ranges<'_> {
 
     fn atom(&self, atom: &Atom) -> Interval {
         let Some((x, y)) = atom.operands() else { return [0, ANY[1]] };
-        let ([a, b], [c, d]) = (self.interval(x), self.interval(y));
+        let [a, b] = self.interval(x);
+        let [c, d] = self.interval(y);
         match atom {
             Atom::Min(..) => [a.min(c), b.min(d)],
             Atom::Max(..) => [a.max(c), b.max(d)],

@@ -27,7 +27,8 @@ impl Survey<'_> {
     fn polynomial(&mut self, size: &Size) -> Option<Interval> {
         let mut sum = [size.constant; 2];
         // The terms may be added in any order, and the worst has those of one sign first.
-        let (mut below, mut above) = (size.constant.min(0).checked_neg()?, size.constant.max(0));
+        let mut below = size.constant.min(0).checked_neg()?;
+        let mut above = size.constant.max(0);
         for term in size.terms() {
             let mut factors = term.factors.iter();
             let [low, high] = factors.try_fold([term.coefficient; 2], |product, atom| {

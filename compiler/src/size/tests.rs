@@ -6,7 +6,8 @@ fn var(id: usize, extent: impl Into<Size>) -> Size {
 
 #[test]
 fn reshaping_there_and_back_leaves_no_division() {
-    let (batch, length) = (Size::symbol("batch"), Size::symbol("length"));
+    let batch = Size::symbol("batch");
+    let length = Size::symbol("length");
     for length in [length.clone(), &length + 1, Size::from(7)] {
         let heads = Shape::from_iter([batch.clone(), length, 12.into(), 32.into()]);
         let position = var(0, heads.elements());
@@ -17,7 +18,8 @@ fn reshaping_there_and_back_leaves_no_division() {
 
 #[test]
 fn a_lane_separates_from_its_vector() {
-    let (vector, lane) = (var(0, Size::symbol("n") * 48), var(1, 8));
+    let vector = var(0, Size::symbol("n") * 48);
+    let lane = var(1, 8);
     let (row, column) = (&vector * 8 + &lane).div_mod(&384.into());
     assert_eq!(row.to_string(), "i0 / 48");
     assert_eq!(column.to_string(), "(i0 % 48) * 8 + i1");
@@ -56,10 +58,12 @@ fn simplification_and_proofs_agree_with_arithmetic() {
         (state >> 33) as i64 % limit
     };
     for _ in 0..1500 {
-        let (n, m) = (1 + below(6), below(5));
+        let n = 1 + below(6);
+        let m = below(5);
         let sizes = Sizes::from([("n".into(), n as u64), ("m".into(), m as u64)]);
         let index = [below(n), below(4), below(4 * n), below(m + 1)];
-        let (sn, sm) = (Size::symbol("n"), Size::symbol("m"));
+        let sn = Size::symbol("n");
+        let sm = Size::symbol("m");
         let divisors =
             [(sn.clone(), n), (&sn * 4, 4 * n), (&sm + 1, m + 1), (2.into(), 2), (4.into(), 4), (8.into(), 8)];
         let mut pool = vec![(sm.clone(), m), ((-3).into(), -3)];
@@ -105,7 +109,9 @@ fn ranges_agree_with_arithmetic() {
     for _ in 0..600 {
         let mut pool = vec![Size::symbol("n"), Size::symbol("m"), Size::symbol("n") - 2];
         for _ in 0..6 {
-            let (a, b, number) = (&pool[below(pool.len())], &pool[below(pool.len())], Size::from(below(4)));
+            let a = &pool[below(pool.len())];
+            let b = &pool[below(pool.len())];
+            let number = Size::from(below(4));
             let all =
                 [a - b, a * b, a * 2 - &number, a.floor_div(&(&number + 1)), a.modulo(&(&number + 1)), a.minimum(b)];
             let all = [&all[..], &[a.maximum(b), a.minimum(&number), (a - 1).maximum(&number)]].concat();
@@ -114,7 +120,8 @@ fn ranges_agree_with_arithmetic() {
         let [fact, a, b] = [(); 3].map(|()| &pool[below(pool.len())]);
         let mut ranges = Ranges::default();
         ranges.assume_nonnegative(&(fact - 1));
-        let (simplified, implies) = (ranges.simplified(a), ranges.is_one_only_with(a, b));
+        let simplified = ranges.simplified(a);
+        let implies = ranges.is_one_only_with(a, b);
         for (n, m) in (0..9).flat_map(|n| (0..5).map(move |m| (n, m))) {
             let sizes = Sizes::from([("n".into(), n), ("m".into(), m)]);
             let value = |size: &Size| size.eval(&sizes).unwrap();

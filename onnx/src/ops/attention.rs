@@ -44,8 +44,11 @@ fn attention<'g>(n: &Node<'_, 'g>) -> Result<Vec<Tensor<'g>>> {
         let x = if packed { split_heads(x, n.g.dim(n.required(heads, Node::try_int)?)).transpose(1, 2) } else { x };
         Ok::<_, Error>(n.optional(past)?.map_or(x, |past| n.g.concat([past, x], 2)))
     };
-    let (q, k, v) = (input(0, "q_num_heads", usize::MAX)?, input(1, "kv_num_heads", 4)?, input(2, "kv_num_heads", 5)?);
-    let (softcap, shown) = (n.float("softcap", 0.0), n.int("qk_matmul_output_mode", 0));
+    let q = input(0, "q_num_heads", usize::MAX)?;
+    let k = input(1, "kv_num_heads", 4)?;
+    let v = input(2, "kv_num_heads", 5)?;
+    let softcap = n.float("softcap", 0.0);
+    let shown = n.int("qk_matmul_output_mode", 0);
     let whole = softcap <= 0.0 && n.outputs() < 4;
     // Where the last query goes with the last key, being causal means what it does in the DSL.
     let causal = n.flag("is_causal", false);
@@ -83,7 +86,8 @@ struct Masks<'g> {
 
 impl<'g> Masks<'g> {
     fn new(n: &Node<'_, 'g>, queries: Dim<'g>, keys: Dim<'g>, causal: bool) -> Result<Self> {
-        let (mut keep, mut bias) = (Vec::new(), None);
+        let mut keep = Vec::new();
+        let mut bias = None;
         if n.has(3) {
             // It is never narrowed, since the least `F32` would become -inf. Keys beyond its end are masked.
             let mask = n.value(3)?.tensor(n.g)?;
@@ -94,7 +98,8 @@ impl<'g> Masks<'g> {
             };
             if mask.dtype() == Bool { keep.push(fitted(0.0)) } else { bias = Some(fitted(f64::NEG_INFINITY)) }
         }
-        let (key, lengths) = (n.g.arange(keys), n.optional(6)?.map(|lengths| along(lengths, 0, 4)));
+        let key = n.g.arange(keys);
+        let lengths = n.optional(6)?.map(|lengths| along(lengths, 0, 4));
         keep.extend(lengths.map(|lengths| key.lt(lengths)));
         // How far each key lies behind the query, which follows the cached keys.
         let cached = match lengths {
@@ -126,13 +131,16 @@ fn flex_attention<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
 fn linear_attention<'g>(n: &Node<'_, 'g>) -> Result<Vec<Tensor<'g>>> {
     n.accept(&["chunk_size"]);
     let heads = |name| n.required(name, Node::try_int).map(|heads| n.g.dim(heads));
-    let (q_heads, k_heads) = (heads("q_num_heads")?, heads("kv_num_heads")?);
+    let q_heads = heads("q_num_heads")?;
+    let k_heads = heads("kv_num_heads")?;
     let v_heads = n.try_int("v_num_heads").filter(|&heads| heads > 0).map_or(k_heads, |heads| n.g.dim(heads));
     let rule = n.choice("update_rule", &["gated_delta", "linear", "gated", "delta"]);
     let [q, k, v] = n.xs()?;
-    let (dtype, past) = (q.dtype(), n.optional(3)?);
+    let dtype = q.dtype();
+    let past = n.optional(3)?;
     let q = share_heads(split_heads(q.cast(F32), q_heads), 2, q_heads.max(v_heads));
-    let (k, v) = (share_heads(split_heads(k.cast(F32), k_heads), 2, v_heads), split_heads(v.cast(F32), v_heads));
+    let k = share_heads(split_heads(k.cast(F32), k_heads), 2, v_heads);
+    let v = split_heads(v.cast(F32), v_heads);
     let decay =
         rule.starts_with("gated").then(|| n.x(4)).transpose()?.map(|it| split_heads(it.cast(F32), v_heads).exp());
     let beta = rule.ends_with("delta").then(|| n.x(5)).transpose()?.map(|it| it.cast(F32).unsqueeze(-1));
@@ -161,7 +169,8 @@ fn linear_attention<'g>(n: &Node<'_, 'g>) -> Result<Vec<Tensor<'g>>> {
 }
 
 fn rotary_embedding<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
-    let ([given, cos, sin], heads) = (n.xs()?, n.int("num_heads", 0));
+    let [given, cos, sin] = n.xs()?;
+    let heads = n.int("num_heads", 0);
     ensure(given.rank() == 4 || heads > 0, "RotaryEmbedding needs num_heads for an input of three axes")?;
     let (x, head_axis) = if given.rank() == 4 { (given, 1) } else { (split_heads(given, n.g.dim(heads)), 2) };
     let positions = n.optional(3)?;
@@ -173,7 +182,8 @@ fn rotary_embedding<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
     let (pair, pairs) =
         if n.flag("interleaved", false) { (4, [width / 2, n.g.dim(2)]) } else { (3, [n.g.dim(2), width / 2]) };
     let paired = wide(x).narrow(3, 0, width).reshape([x.dim(0), x.dim(1), x.dim(2), pairs[0], pairs[1]]);
-    let (real, imaginary) = (paired.at(pair, 0), paired.at(pair, 1));
+    let real = paired.at(pair, 0);
+    let imaginary = paired.at(pair, 1);
     let turned =
         n.g.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], pair)
             .flatten_axes(3, 4)

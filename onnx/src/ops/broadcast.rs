@@ -11,7 +11,8 @@ use crate::node::Node;
 
 /// `x`, ready to broadcast with `shape`.
 pub fn lined_up<'g>(n: &Node<'_, 'g>, x: Tensor<'g>, shape: &[Dim<'g>]) -> Tensor<'g> {
-    let (mut respelled, mut stretched) = (x.shape(), x.shape());
+    let mut respelled = x.shape();
+    let mut stretched = x.shape();
     for (axis, &other) in (0..x.rank()).rev().zip(shape.iter().rev()) {
         match meeting(n, x.dim(axis), other) {
             Meeting::Left => {}
@@ -43,7 +44,8 @@ enum Meeting {
 
 fn meeting<'g>(n: &Node<'_, 'g>, own: Dim<'g>, other: Dim<'g>) -> Meeting {
     let at_hand = n.at_hand(own).zip(n.at_hand(other));
-    let (own, other) = (Size::from(own), Size::from(other));
+    let own = Size::from(own);
+    let other = Size::from(other);
     let is_name = |size: &Size| matches!(size.as_atom(), Some(Atom::Symbol(_)));
     let rank = |size: &Size| (!is_name(size), size.weight(), size.clone());
     // As `min(n, 1)` does to anything, and `new` to `past + new`.

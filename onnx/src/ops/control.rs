@@ -22,7 +22,8 @@ operators! {
 
 fn branch<'g>(n: &Node<'_, 'g>) -> Result<Vec<Value<'g>>> {
     let [yes, no] = [n.required("then_branch", Node::graph)?, n.required("else_branch", Node::graph)?];
-    let (condition, importer) = (n.value(0)?, n.scope.importer);
+    let condition = n.value(0)?;
+    let importer = n.scope.importer;
     let outputs = |graph| n.scope.inner()?.subgraph(graph, Vec::new());
     if let Some(truth) = condition.truth() {
         return outputs(if truth { yes } else { no });
@@ -145,7 +146,8 @@ fn scan<'g>(n: &Node<'_, 'g>) -> Result<Vec<Tensor<'g>>> {
 }
 
 fn scan_once<'g>(n: &Node<'_, 'g>, inputs: &[Tensor<'g>], directions: &str) -> Result<Vec<Tensor<'g>>> {
-    let (body, scanned) = (n.required("body", Node::graph)?, n.required("num_scan_inputs", Node::try_int)?);
+    let body = n.required("body", Node::graph)?;
+    let scanned = n.required("num_scan_inputs", Node::try_int)?;
     let carried = usize::try_from(scanned).ok().and_then(|scanned| inputs.len().checked_sub(scanned));
     let carried = carried.filter(|&carried| carried <= body.outputs.len());
     let (firsts, scanned) =

@@ -48,7 +48,8 @@ fn constant_of_shape<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
 }
 
 fn eye_like<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
-    let (dtype, [rows, columns]) = (n.ty(0)?.0, n.x(0)?.dims());
+    let dtype = n.ty(0)?.0;
+    let [rows, columns] = n.x(0)?.dims();
     Ok(n.g.eye_with(n.dtype("dtype")?.unwrap_or(dtype), rows, columns, n.int("k", 0)))
 }
 

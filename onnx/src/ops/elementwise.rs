@@ -133,7 +133,8 @@ fn shift<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
 fn clip<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
     let mut x = n.x(0)?;
     // An old file spells a missing bound as the greatest `F32`, which is infinity to a half.
-    let (g, dtype) = (n.g, x.dtype());
+    let g = n.g;
+    let dtype = x.dtype();
     let bound =
         |name, at| Ok::<_, Error>(n.optional(at)?.or(n.try_float(name).map(|it| g.full(F32, (), it).cast(dtype))));
     if let Some(min) = bound("min", 1)? {
@@ -149,7 +150,8 @@ fn cast<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
 }
 
 fn bitcast<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
-    let (x, to) = (n.x(0)?, data::dtype(n.required("to", Node::try_int)?)?);
+    let x = n.x(0)?;
+    let to = data::dtype(n.required("to", Node::try_int)?)?;
     let byte = |dtype| if dtype == Bool { U8 } else { dtype };
     Ok(x.cast(byte(x.dtype())).bitcast(byte(to)).cast(to))
 }
@@ -178,7 +180,8 @@ fn swish<'g>(n: &Node<'_, 'g>, x: Tensor<'g>) -> Tensor<'g> {
 
 fn dropout<'g>(n: &Node<'_, 'g>) -> Result<Vec<Tensor<'g>>> {
     n.accept(&["ratio", "seed"]);
-    let (x, ratio) = (n.x(0)?, n.optional(1)?);
+    let x = n.x(0)?;
+    let ratio = n.optional(1)?;
     if !n.has(2) || n.number(2)?.to_f64() == 0.0 {
         return Ok(vec![x, n.g.ones(if n.opset() < 10 { x.dtype() } else { Bool }, x.shape())]);
     }

@@ -41,7 +41,8 @@ impl Filter {
     fn weight(self, distance: Tensor<'_>) -> Tensor<'_> {
         let d = distance.abs();
         let Filter::Cubic(a) = self else { return (1.0 - d).maximum(0) };
-        let (near, far) = ((d * (a + 2.0) - (a + 3.0)) * d * d + 1.0, (d - 1.0) * (d - 2.0).square() * a);
+        let near = (d * (a + 2.0) - (a + 3.0)) * d * d + 1.0;
+        let far = (d - 1.0) * (d - 2.0).square() * a;
         d.le(1).select(near, d.lt(2).select(far, 0))
     }
 }
@@ -114,7 +115,9 @@ impl<'g> Stretch<'g> {
     /// Pixel `i` of the result lies at `(step * i + start) / parts` in the input. Returns those three.
     fn coordinates(self, mode: &str) -> [Dim<'g>; 3] {
         let Stretch { from, to, scale: [top, bottom], region: [first, last], .. } = self;
-        let (gaps, several, zero) = ((to - 1).max(1), (to - 1).max(0).min(1), from.min(0));
+        let gaps = (to - 1).max(1);
+        let several = (to - 1).max(0).min(1);
+        let zero = from.min(0);
         match mode {
             "asymmetric" => [bottom, zero, top],
             "align_corners" => [from - 1, zero, gaps],
@@ -131,7 +134,8 @@ impl<'g> Stretch<'g> {
 }
 
 fn resize<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
-    let (given, old) = (n.x(0)?, n.opset() < 11 || n.proto.operator == "Upsample");
+    let given = n.x(0)?;
+    let old = n.opset() < 11 || n.proto.operator == "Upsample";
     let coefficient = n.float("cubic_coeff_a", -0.75);
     let filter = match n.choice("mode", &["nearest", "linear", "bilinear", "cubic"]) {
         "nearest" => Filter::Nearest,
@@ -142,8 +146,10 @@ fn resize<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
     let modes = [&modes[..], &["tf_half_pixel_for_nn", "tf_crop_and_resize"]].concat();
     let mode = if old { "asymmetric" } else { n.choice("coordinate_transformation_mode", &modes) };
     let rounding = n.choice("nearest_mode", &["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]);
-    let (antialias, exclude) = (n.flag("antialias", false), n.flag("exclude_outside", false));
-    let (crops, beyond) = (mode == "tf_crop_and_resize", n.float("extrapolation_value", 0.0));
+    let antialias = n.flag("antialias", false);
+    let exclude = n.flag("exclude_outside", false);
+    let crops = mode == "tf_crop_and_resize";
+    let beyond = n.float("extrapolation_value", 0.0);
 
     let mut x = if filter == Filter::Nearest {
         given
@@ -157,7 +163,8 @@ fn resize<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
             continue;
         }
         let [step, start, parts] = stretch.coordinates(mode).map(|size| n.g.size_value(I64, size));
-        let (at, last) = (n.g.arange(to) * step + start, n.g.size_value(I64, from - 1));
+        let at = n.g.arange(to) * step + start;
+        let last = n.g.size_value(I64, from - 1);
         outside.extend(crops.then(|| along(at.lt(0) | at.gt(last * parts), axis, x.rank())));
         if filter == Filter::Nearest {
             let shrinks = top.as_constant() < bottom.as_constant();
@@ -175,9 +182,11 @@ fn resize<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
         let scale = if antialias { (n.fixed(top, what)? as f64 / n.fixed(bottom, what)? as f64).min(1.0) } else { 1.0 };
         let reach = (filter.reach() as f64 / scale).ceil() as i64;
         ensure(reach <= MAX_TAPS / 2, format!("cannot shrink by {scale} with antialias"))?;
-        let (left, past) = (at.floor_div(parts), (at % parts).cast(x.dtype()) / parts.cast(x.dtype()));
+        let left = at.floor_div(parts);
+        let past = (at % parts).cast(x.dtype()) / parts.cast(x.dtype());
         let taps = (1 - reach..=reach).map(|tap| {
-            let (held, weight) = ((left + tap).clip(0, last), filter.weight((past - tap) * scale));
+            let held = (left + tap).clip(0, last);
+            let weight = filter.weight((past - tap) * scale);
             let weight = along(if exclude { held.eq(left + tap).select(weight, 0) } else { weight }, axis, x.rank());
             (x.take(held, axis) * weight, weight)
         });
@@ -190,7 +199,8 @@ fn resize<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
 
 fn grid_sample<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
     let [given, grid] = n.xs()?;
-    let (rank, corners) = (given.rank(), n.flag("align_corners", false));
+    let rank = given.rank();
+    let corners = n.flag("align_corners", false);
     ensure(
         (3..=6).contains(&rank) && grid.rank() == rank && grid.dim(-1) == rank - 2,
         format!("{grid:?} is no grid for {given:?}"),
@@ -207,12 +217,14 @@ fn grid_sample<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
     let mut taps = vec![(n.g.zeros(I64, ()), n.g.ones(Bool, ()), n.g.ones(grid.dtype(), ()))];
     for axis in 2..rank {
         let length = n.g.size_value(I64, given.dim(axis));
-        let (unit, extent) = (grid.at(-1, rank - 1 - axis) + 1, length.cast(grid.dtype()));
+        let unit = grid.at(-1, rank - 1 - axis) + 1;
+        let extent = length.cast(grid.dtype());
         let at = if corners { unit / 2 * (extent - 1) } else { (unit * extent - 1) / 2 };
         let left = if filter == Filter::Nearest { at.round() } else { at.floor() };
         let reach = if filter == Filter::Nearest { 0..=0 } else { 1 - filter.reach()..=filter.reach() };
         let own = reach.map(|tap| {
-            let (index, overlap) = (left.cast(I64) + tap, i64::from(!corners));
+            let index = left.cast(I64) + tap;
+            let overlap = i64::from(!corners);
             let period = ((length - 1 + overlap) * 2).maximum(1);
             let held = match padding {
                 "reflection" => (index % period).minimum(period - overlap - index % period).maximum(0),
@@ -237,13 +249,17 @@ fn grid_sample<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
 }
 
 fn affine_grid<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
-    let (theta, size, corners) = (n.x(0)?, n.sizes(1)?, n.flag("align_corners", false));
-    let (rank, matrix) = (size.len(), wide(theta));
+    let theta = n.x(0)?;
+    let size = n.sizes(1)?;
+    let corners = n.flag("align_corners", false);
+    let rank = size.len();
+    let matrix = wide(theta);
     ensure(rank > 2 && theta.dim(-1) == rank - 1, format!("{theta:?} cannot make a grid for {size:?}"))?;
     // The result is `[batch, spatial.., coordinates]`, and the coordinates are those of the last axis first.
     let column = |at: usize| (2..rank).fold(matrix.at(2, at), |column, _| column.unsqueeze(1));
     let terms = (2..rank).map(|axis| {
-        let (index, length) = (n.g.arange(size[axis]), n.g.size_value(I64, size[axis]));
+        let index = n.g.arange(size[axis]);
+        let length = n.g.size_value(I64, size[axis]);
         let extent = if corners { (length - 1).maximum(1) } else { length };
         let unit = (index * 2 + 1 - length).cast(matrix.dtype()) / extent.cast(matrix.dtype());
         along(unit, axis - 1, rank) * column(rank - 1 - axis)

@@ -28,7 +28,8 @@ operators! {
 }
 
 fn gather<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
-    let (x, axis) = (n.x(0)?, n.int("axis", 0));
+    let x = n.x(0)?;
+    let axis = n.int("axis", 0);
     Ok(match (n.try_sizes(1).as_deref(), n.ty(1)?.1.len()) {
         (Some(&[index]), 0) => x.at(axis, index),
         (Some(&[index]), 1) => x.narrow(axis, index, 1),
@@ -60,7 +61,8 @@ fn gather_nd<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
 
 /// The input with the updates put into it by `put`, as `reduction` says.
 fn scatter<'g>(n: &Node<'_, 'g>, put: impl Fn(Tensor<'g>, Tensor<'g>, Combine) -> Tensor<'g>) -> Result<Tensor<'g>> {
-    let (x, values) = (n.x(0)?, n.x(2)?);
+    let x = n.x(0)?;
+    let values = n.x(2)?;
     Ok(match n.choice("reduction", &["none", "add", "mul", "min", "max", "mean"]) {
         "none" => put(x, values, Combine::Assign),
         "add" => put(x, values, Combine::Add),
@@ -83,7 +85,8 @@ fn scatter_nd<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
 
 fn scatter_elements<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
     let [x, indices] = n.xs()?;
-    let (rank, axis) = (x.rank(), axis_of(n.int("axis", 0), x.rank())?);
+    let rank = x.rank();
+    let axis = axis_of(n.int("axis", 0), x.rank())?;
     if (0..rank).all(|other| other == axis || x.dim(other) == indices.dim(other)) {
         return scatter(n, |x, values, combine| x.scatter_along_axis(indices, values, axis, combine));
     }
@@ -103,7 +106,8 @@ fn tensor_scatter<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
 }
 
 fn one_hot<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
-    let (labels, values) = (n.x(0)?.cast(I64), n.x(2)?);
+    let labels = n.x(0)?.cast(I64);
+    let values = n.x(2)?;
     let depth = if n.try_sizes(1).is_some() { n.size(1)? } else { n.g.dim(n.number(1)?.to_f64() as i64) };
     let labels = labels.lt(0).select(labels + n.g.size_value(I64, depth), labels);
     let hot = labels.unsqueeze(-1).eq(n.g.arange(depth)).select(values.at(0, 1), values.at(0, 0));
@@ -113,21 +117,24 @@ fn one_hot<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
 fn reverse_sequence<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
     let [x, lengths] = n.xs()?;
     let [batch, time] = [axis_of(n.int("batch_axis", 1), x.rank())?, axis_of(n.int("time_axis", 0), x.rank())?];
-    let (lengths, step) = (along(lengths, batch, x.rank()), along(n.g.arange(x.dim(time)), time, x.rank()));
+    let lengths = along(lengths, batch, x.rank());
+    let step = along(n.g.arange(x.dim(time)), time, x.rank());
     let positions = step.lt(lengths).select(lengths - 1 - step, step);
     Ok(x.take_along_axis(positions.broadcast_to(x.shape()), time))
 }
 
 fn top_k<'g>(n: &Node<'_, 'g>) -> Result<Vec<Tensor<'g>>> {
     n.accept(&["sorted"]);
-    let (x, axis) = (n.x(0)?, n.int("axis", -1));
+    let x = n.x(0)?;
+    let axis = n.int("axis", -1);
     let k = if n.has(1) { n.size(1)? } else { n.g.dim(n.required("k", Node::try_int)?) };
     Ok(if n.flag("largest", true) { x.top_k(k, axis) } else { x.bottom_k(k, axis) }.into())
 }
 
 fn compress<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
     let kept = (0i64..).zip(n.numbers(1)?).filter(|(_, keep)| keep.to_f64() != 0.0);
-    let (x, positions) = (n.x(0)?, n.g.constant(kept.map(|(position, _)| position).collect::<Vec<_>>()));
+    let x = n.x(0)?;
+    let positions = n.g.constant(kept.map(|(position, _)| position).collect::<Vec<_>>());
     Ok(n.try_int("axis").map_or_else(|| x.flatten().take(positions, 0), |axis| x.take(positions, axis)))
 }
 

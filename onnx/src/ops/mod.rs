@@ -7,8 +7,8 @@ mod create;
 mod elementwise;
 mod image;
 mod index;
+mod matmul;
 mod norm;
-mod product;
 mod quantise;
 mod recurrent;
 mod reduce;
@@ -36,7 +36,7 @@ pub const FAMILIES: &[(&str, &[Operator])] = &[
     ("Shapes", shape::FAMILY),
     ("Indexing", index::FAMILY),
     ("Reductions", reduce::FAMILY),
-    ("Products", product::FAMILY),
+    ("Products", matmul::FAMILY),
     ("Convolution and pooling", window::FAMILY),
     ("Norms and losses", norm::FAMILY),
     ("Attention", attention::FAMILY),

@@ -26,7 +26,8 @@ operators! {
 
 /// `function` along one axis. Before opset 13 that stood for itself and all the later ones.
 fn rows<'g>(n: &Node<'_, 'g>, function: impl FnOnce(Tensor<'g>, usize) -> Tensor<'g>) -> Result<Tensor<'g>> {
-    let (x, old) = (n.x(0)?, n.opset() < 13);
+    let x = n.x(0)?;
+    let old = n.opset() < 13;
     let axis = axis_of(n.int("axis", if old { 1 } else { -1 }), x.rank())?;
     if old && axis + 1 < x.rank() {
         return Ok(function(shape::flatten(x, axis as i64)?, 1).reshape(x.shape()));
@@ -40,7 +41,8 @@ fn hardmax(x: Tensor<'_>, axis: usize) -> Tensor<'_> {
 
 /// The input in the dtype of its statistics, and the axes from `axis` on.
 fn trailing<'g>(n: &Node<'_, 'g>) -> Result<(Tensor<'g>, Vec<usize>)> {
-    let (x, stash) = (wide(n.x(0)?), n.dtype("stash_type")?);
+    let x = wide(n.x(0)?);
+    let stash = n.dtype("stash_type")?;
     let x = stash.filter(|stash| stash.bytes() > x.dtype().bytes()).map_or(x, |stash| x.cast(stash));
     Ok((x, (axis_of(n.int("axis", -1), x.rank())?..x.rank()).collect()))
 }
@@ -57,14 +59,17 @@ fn layer_norm<'g>(n: &Node<'_, 'g>) -> Result<Vec<Tensor<'g>>> {
 }
 
 fn rms_norm<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
-    let ((x, axes), weight) = (trailing(n)?, n.x(1)?);
+    let (x, axes) = trailing(n)?;
+    let weight = n.x(1)?;
     let unit = x * (x.square().mean_keepdims(axes) + n.float("epsilon", 1e-5)).rsqrt();
     Ok((unit * weight.cast(x.dtype())).cast(weight.dtype()))
 }
 
 fn batch_norm<'g>(n: &Node<'_, 'g>) -> Result<Vec<Tensor<'g>>> {
     let [given, weight, bias, old_mean, old_var] = n.xs()?;
-    let (x, eps, momentum) = (wide(given), n.float("epsilon", 1e-5), n.float("momentum", 0.9));
+    let x = wide(given);
+    let eps = n.float("epsilon", 1e-5);
+    let momentum = n.float("momentum", 0.9);
     ensure(n.flag("spatial", true), "BatchNormalization must have one mean for each channel")?;
     let [weight, bias, mean, var] = [weight, bias, old_mean, old_var].map(|it| it.cast(x.dtype()));
     let normalised = |mean: Tensor<'g>, var: Tensor<'g>| x.batch_norm(mean, var, weight, bias, eps).cast(given.dtype());
@@ -72,14 +77,16 @@ fn batch_norm<'g>(n: &Node<'_, 'g>) -> Result<Vec<Tensor<'g>>> {
         return Ok(vec![normalised(mean, var)]);
     }
     let axes: Vec<_> = (0..x.rank()).filter(|&axis| axis != 1).collect();
-    let (new_mean, new_var) = (x.mean(&axes[..]), x.var(axes));
+    let new_mean = x.mean(&axes[..]);
+    let new_var = x.var(axes);
     let running = |old: Tensor<'g>, new: Tensor<'g>| (old * momentum + new * (1.0 - momentum)).cast(old_mean.dtype());
     Ok(vec![normalised(new_mean, new_var), running(mean, new_mean), running(var, new_var)])
 }
 
 fn group_norm<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
     n.accept(&["stash_type"]);
-    let ([x, weight, bias], groups) = (n.xs()?, n.required("num_groups", Node::try_int)?);
+    let [x, weight, bias] = n.xs()?;
+    let groups = n.required("num_groups", Node::try_int)?;
     // In opset 18 there is one of each for a group.
     let [weight, bias] = [weight, bias].map(|it| if n.opset() < 21 { it.repeat(0, x.dim(1) / it.dim(0)) } else { it });
     Ok(x.group_norm(groups, weight, bias, n.float("epsilon", 1e-5)))

@@ -4,7 +4,7 @@ use symfuse_compiler::dtype::DType::{self, F32, I32, U8};
 use symfuse_compiler::error::Result;
 use symfuse_compiler::graph::Tensor;
 
-use super::{along, axis_of, ensure, operators, product, wide, window};
+use super::{along, axis_of, ensure, matmul as matmuls, operators, wide, window};
 use crate::node::Node;
 
 operators! {
@@ -22,7 +22,8 @@ operators! {
 
 /// A scale or a zero point, ready to broadcast with `x`. It is one for all, for each slice, or for each block.
 fn spread<'g>(n: &Node<'_, 'g>, parameter: Tensor<'g>, x: Tensor<'g>) -> Result<Tensor<'g>> {
-    let (axis, block) = (n.int("axis", 1), n.int("block_size", 0));
+    let axis = n.int("axis", 1);
+    let block = n.int("block_size", 0);
     if parameter.shape().iter().all(|size| *size == 1) {
         return Ok(parameter.reshape(()));
     }
@@ -57,7 +58,8 @@ fn dequantise<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
 }
 
 fn quantise_dynamically(x: Tensor<'_>) -> Vec<Tensor<'_>> {
-    let (low, high) = (x.min_with(.., false, 0.0), x.max_with(.., false, 0.0));
+    let low = x.min_with(.., false, 0.0);
+    let high = x.max_with(.., false, 0.0);
     let scale = high.eq(low).select(1, (high - low) / 255.0);
     let zero = rounded(-low / scale, None, U8);
     vec![rounded(x / scale, Some(zero), U8), scale, zero]
@@ -78,7 +80,7 @@ fn per_row(parameter: Tensor<'_>) -> Tensor<'_> {
 }
 
 fn matmul<'g>(n: &Node<'_, 'g>, a: [usize; 2], b: [usize; 2]) -> Result<Tensor<'g>> {
-    Ok(product::matmul(n, centred(n, a, |zero| Ok(per_row(zero)))?, centred(n, b, Ok)?))
+    Ok(matmuls::matmul(n, centred(n, a, |zero| Ok(per_row(zero)))?, centred(n, b, Ok)?))
 }
 
 fn conv<'g>(n: &Node<'_, 'g>, x: [usize; 2], weight: [usize; 2], bias: Option<Tensor<'g>>) -> Result<Tensor<'g>> {
@@ -93,6 +95,7 @@ fn linear_conv<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
 
 /// The `I32` `sums` of products of two scales, in the scale and zero point that are inputs 6 and 7.
 fn requantise<'g>(n: &Node<'_, 'g>, sums: Tensor<'g>, a: Tensor<'g>, b: Tensor<'g>) -> Result<Tensor<'g>> {
-    let (factor, zero) = (wide(a) * wide(b) / wide(n.x(6)?), n.x(7)?);
+    let factor = wide(a) * wide(b) / wide(n.x(6)?);
+    let zero = n.x(7)?;
     Ok(rounded(sums.cast(F32) * factor.cast(F32), Some(zero), zero.dtype()))
 }

@@ -40,9 +40,11 @@ fn rnn<'g>(_: &Node<'_, 'g>, cell: &Cell<'_, 'g>, x: Tensor<'g>, state: &[Tensor
 }
 
 fn gru<'g>(n: &Node<'_, 'g>, cell: &Cell<'_, 'g>, x: Tensor<'g>, state: &[Tensor<'g>]) -> Vec<Tensor<'g>> {
-    let (h, [update, reset, new]) = (state[0], x.chunk(-1));
+    let h = state[0];
+    let [update, reset, new] = x.chunk(-1);
     let [from_update, from_reset, from_new] = h.linear(cell.weight, cell.bias).chunk(-1);
-    let (update, reset) = (cell.activate(0, update + from_update), cell.activate(0, reset + from_reset));
+    let update = cell.activate(0, update + from_update);
+    let reset = cell.activate(0, reset + from_reset);
     let from_new = match n.flag("linear_before_reset", false) {
         true => reset * from_new,
         false => (reset * h).linear(cell.weight.chunk::<3>(0)[2], cell.bias.map(|bias| bias.chunk::<3>(0)[2])),
@@ -99,20 +101,24 @@ fn layer<'g>(n: &Node<'_, 'g>, defaults: &[&str], states: usize, advance: Advanc
     // Time or the direction comes first, and then the batch.
     let batch_first = n.flag("layout", false);
     let standard = |x: Tensor<'g>| if batch_first { x.transpose(0, 1) } else { x };
-    let (dtype, [x, input_weights, weights]) = (n.ty(0)?.0, n.xs()?.map(wide));
-    let (x, hidden) = (standard(x), weights.dim(2));
+    let dtype = n.ty(0)?.0;
+    let [x, input_weights, weights] = n.xs()?.map(wide);
+    let x = standard(x);
+    let hidden = weights.dim(2);
     ensure(
         n.try_int("hidden_size").is_none_or(|stated| hidden.as_constant().is_none_or(|it| it == stated)),
         "hidden_size does not fit R",
     )?;
-    let (biases, lengths) = (n.optional(3)?.map(wide), n.optional(4)?.map(|lengths| lengths.cast(I64).unsqueeze(1)));
+    let biases = n.optional(3)?.map(wide);
+    let lengths = n.optional(4)?.map(|lengths| lengths.cast(I64).unsqueeze(1));
     let peepholes = if states == 2 { n.optional(7)?.map(wide) } else { None };
     let firsts = (5..5 + states).map(|at| n.optional(at)).collect::<Result<Vec<_>>>()?;
 
     let mut outputs = vec![Vec::new(); 1 + states];
     for ((at, &reverse), activations) in directions.iter().enumerate().zip(activations.chunks(defaults.len())) {
         let [input_bias, bias] = biases.map_or([None; 2], |biases| biases.at(0, at).chunk(0).map(Some));
-        let (weight, peepholes) = (weights.at(0, at), peepholes.map(|peepholes| peepholes.at(0, at)));
+        let weight = weights.at(0, at);
+        let peepholes = peepholes.map(|peepholes| peepholes.at(0, at));
         let cell = Cell { weight, bias, peepholes, activations, clip: n.try_float("clip") };
         let projected = x.linear(input_weights.at(0, at), input_bias);
         let zeros = n.g.zeros(x.dtype(), [x.dim(1), hidden]);

@@ -33,7 +33,8 @@ operators! {
 
 /// `reduction` keeps the axes.
 fn reduce<'g>(n: &Node<'_, 'g>, reduction: impl FnOnce(Tensor<'g>, &[usize]) -> Tensor<'g>) -> Result<Tensor<'g>> {
-    let (x, given) = (n.x(0)?, n.moved("axes", 1)?.unwrap_or_default());
+    let x = n.x(0)?;
+    let given = n.moved("axes", 1)?.unwrap_or_default();
     let none_means_none = n.flag("noop_with_empty_axes", false);
     let axes = axes_of(Some(given).filter(|given| none_means_none || !given.is_empty()), x.rank())?;
     let reduced = reduction(x, &axes);
@@ -64,7 +65,8 @@ fn extreme<'g>(x: Tensor<'g>, axes: &[usize], reducer: Reducer) -> Tensor<'g> {
 
 /// `first` keeps the axis.
 fn position<'g>(n: &Node<'_, 'g>, first: impl FnOnce(Tensor<'g>, i64) -> Tensor<'g>) -> Result<Tensor<'g>> {
-    let (x, axis) = (n.x(0)?, n.int("axis", 0));
+    let x = n.x(0)?;
+    let axis = n.int("axis", 0);
     let found = match n.flag("select_last_index", false) {
         true => n.g.size_value(I64, x.dim(axis) - 1) - first(x.flip(axis), axis),
         false => first(x, axis),

@@ -61,11 +61,14 @@ fn erase<'g>(n: &Node<'_, 'g>, mut items: Vec<Value<'g>>) -> Result<Value<'g>> {
 }
 
 fn split<'g>(n: &Node<'_, 'g>) -> Result<Value<'g>> {
-    let (x, axis, keep) = (n.x(0)?, n.int("axis", 0), n.flag("keepdims", true) || n.has(1));
+    let x = n.x(0)?;
+    let axis = n.int("axis", 0);
+    let keep = n.flag("keepdims", true) || n.has(1);
     let sizes = if n.has(1) && n.ty(1)?.1.len() == 1 {
         n.sizes(1)?
     } else {
-        let (length, size) = (x.dim(axis), if n.has(1) { n.size(1)? } else { n.g.dim(1) });
+        let length = x.dim(axis);
+        let size = if n.has(1) { n.size(1)? } else { n.g.dim(1) };
         let count = n.fixed(length.div_ceil(size), "the number of parts of a SplitToSequence")?;
         ensure(count <= fold::LIMIT as i64, format!("a sequence of {count} tensors is too long"))?;
         (0..count).map(|part| size.min(length - size * part)).collect()

@@ -38,8 +38,10 @@ operators! {
 }
 
 fn reshape<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
-    let (x, allow_zero) = (n.x(0)?, n.flag("allowzero", false));
-    let (from, target) = (x.shape(), n.sizes(1)?);
+    let x = n.x(0)?;
+    let allow_zero = n.flag("allowzero", false);
+    let from = x.shape();
+    let target = n.sizes(1)?;
     let own = Size::from(elements(x, &from)).symbols();
     // A 0 copies the size of the axis and a -1 is worked out, also if they are computed. A size that is computed from
     // those of `x` is taken to be no such code, as it would otherwise burden every later one.
@@ -75,7 +77,8 @@ fn squeeze<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
 }
 
 fn unsqueeze<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
-    let (x, axes) = (n.x(0)?, n.moved("axes", 1)?.ok_or_else(|| Error::new("Unsqueeze needs axes"))?);
+    let x = n.x(0)?;
+    let axes = n.moved("axes", 1)?.ok_or_else(|| Error::new("Unsqueeze needs axes"))?;
     let rank = x.rank() + axes.len();
     let mut axes = axes_of(Some(axes), rank)?;
     axes.sort_unstable();
@@ -103,11 +106,13 @@ pub fn concat(mut parts: Vec<Tensor<'_>>, axis: i64) -> Result<Tensor<'_>> {
 }
 
 fn split<'g>(n: &Node<'_, 'g>) -> Result<Vec<Tensor<'g>>> {
-    let (x, axis) = (n.x(0)?, n.int("axis", 0));
+    let x = n.x(0)?;
+    let axis = n.int("axis", 0);
     if let Some(sizes) = n.moved_sizes("split", 1)? {
         return Ok(x.split(axis, sizes));
     }
-    let (count, length) = (n.proto.outputs.len(), x.dim(axis));
+    let count = n.proto.outputs.len();
+    let length = x.dim(axis);
     ensure(
         n.int("num_outputs", count as i64) == count as i64 && count > 0,
         "num_outputs is not the number of outputs",
@@ -146,7 +151,8 @@ fn slice<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
 }
 
 fn pad<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
-    let (mut x, mode) = (n.x(0)?, n.choice("mode", &["constant", "reflect", "edge", "wrap"]));
+    let mut x = n.x(0)?;
+    let mode = n.choice("mode", &["constant", "reflect", "edge", "wrap"]);
     let widths = n.moved_sizes("pads", 1)?.unwrap_or_default();
     let axes = axes_of(n.moved("axes", 3)?, x.rank())?;
     ensure(widths.len() == 2 * axes.len(), format!("{} axes cannot be padded by {widths:?}", axes.len()))?;
@@ -177,7 +183,8 @@ fn pad<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
 }
 
 fn center_crop_pad<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
-    let (x, sizes) = (n.x(0)?, n.sizes(1)?);
+    let x = n.x(0)?;
+    let sizes = n.sizes(1)?;
     let axes = axes_of(n.ints("axes"), x.rank())?;
     ensure(axes.len() == sizes.len(), "there must be one size for each axis")?;
     Ok(axes.into_iter().zip(sizes).fold(x, |x, (axis, size)| {
@@ -187,7 +194,8 @@ fn center_crop_pad<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
 }
 
 fn depth_to_space<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
-    let (x, block) = (n.x(0)?, n.g.dim(n.required("blocksize", Node::try_int)?));
+    let x = n.x(0)?;
+    let block = n.g.dim(n.required("blocksize", Node::try_int)?);
     let [batch, channels, height, width] = x.dims();
     let depth = channels / (block * block);
     let blocks = match n.choice("mode", &["DCR", "CRD"]) {
@@ -198,7 +206,8 @@ fn depth_to_space<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
 }
 
 fn space_to_depth<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
-    let (x, block) = (n.x(0)?, n.g.dim(n.required("blocksize", Node::try_int)?));
+    let x = n.x(0)?;
+    let block = n.g.dim(n.required("blocksize", Node::try_int)?);
     let [batch, channels, height, width] = x.dims();
     let order = if n.choice("mode", &["DCR", "CRD"]) == "DCR" { [0, 3, 5, 1, 2, 4] } else { [0, 1, 3, 5, 2, 4] };
     let blocks = x.reshape([batch, channels, height / block, block, width / block, block]).permute(order);

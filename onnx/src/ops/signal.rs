@@ -40,7 +40,8 @@ fn transform<'g>(n: &Node<'_, 'g>, x: Tensor<'g>, length: Dim<'g>, inverse: bool
     let half = length / 2 + 1;
     let inputs = x.dim(-2).min(if inverse && onesided { half } else { length });
     let [cos, sin] = waves(n, x, inputs, if onesided && !inverse { half } else { length }, length);
-    let (mut x, sin) = (x.narrow(-2, 0, inputs), if inverse { sin } else { -sin });
+    let mut x = x.narrow(-2, 0, inputs);
+    let sin = if inverse { sin } else { -sin };
     if inverse && onesided {
         // Each frequency stands for its mirror image too, unless it is its own.
         let mirrored = (n.g.arange(inputs) * 2 % n.g.size_value(I64, length)).ne(0);
@@ -63,9 +64,12 @@ fn signal<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
 }
 
 fn dft<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
-    let (x, inverse, onesided) = (signal(n)?, n.flag("inverse", false), n.flag("onesided", false));
+    let x = signal(n)?;
+    let inverse = n.flag("inverse", false);
+    let onesided = n.flag("onesided", false);
     let axis = if n.has(2) { n.integer(2)? } else { n.int("axis", if n.opset() < 20 { 1 } else { -2 }) };
-    let (axis, last) = (axis_of(axis, x.rank())?, x.rank() - 2);
+    let axis = axis_of(axis, x.rank())?;
+    let last = x.rank() - 2;
     ensure(axis <= last, "the last axis of a signal holds its real and imaginary parts")?;
     let natural = if inverse && onesided { (x.dim(axis) - 1) * 2 } else { x.dim(axis) };
     let length = if n.has(1) { n.size(1)? } else { natural };
@@ -73,7 +77,9 @@ fn dft<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
 }
 
 fn stft<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
-    let (x, step, window) = (signal(n)?, n.size(1)?, n.optional(2)?);
+    let x = signal(n)?;
+    let step = n.size(1)?;
+    let window = n.optional(2)?;
     let length = if n.has(3) { n.size(3)? } else { window.map_or(x.dim(-2), |window| window.dim(0)) };
     let starts = n.g.arange((x.dim(-2) - length) / step + 1) * n.g.size_value(I64, step);
     Ok(widely(x.take(starts.unsqueeze(1) + n.g.arange(length), -2), |frames| {

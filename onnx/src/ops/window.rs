@@ -38,7 +38,8 @@ impl<'g> Windows<'g> {
     /// The windows of `kernel`, padded as `pads` says.
     fn new(n: &Node<'_, 'g>, kernel: Vec<Dim<'g>>) -> Result<Self> {
         let rank = kernel.len();
-        let (strides, dilations) = (list(n, "strides", rank, 1)?, list(n, "dilations", rank, 1)?);
+        let strides = list(n, "strides", rank, 1)?;
+        let dilations = list(n, "dilations", rank, 1)?;
         let mut before = list(n, "pads", 2 * rank, 0)?;
         Ok(Windows { after: before.split_off(rank), before, kernel, strides, dilations })
     }
@@ -49,7 +50,8 @@ impl<'g> Windows<'g> {
         let mut windows = Windows::new(n, kernel)?;
         let mode = auto_pad(n);
         for axis in (0..x.rank() - 2).filter(|_| mode.starts_with("SAME")) {
-            let (length, stride) = (x.dim(axis + 2), windows.strides[axis]);
+            let length = x.dim(axis + 2);
+            let stride = windows.strides[axis];
             windows.share(axis, ((length.div_ceil(stride) - 1) * stride + windows.span(axis) - length).max(0), mode);
         }
         Ok(windows)
@@ -129,7 +131,9 @@ pub fn conv<'g>(n: &Node<'_, 'g>, x: Tensor<'g>, weight: Tensor<'g>, bias: Optio
 fn conv_transpose<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
     let [x, weight] = n.xs()?;
     let mut windows = Windows::new(n, kernel(n, weight)?)?;
-    let (rank, mode, stated) = (windows.kernel.len(), auto_pad(n), n.dims("output_shape"));
+    let rank = windows.kernel.len();
+    let mode = auto_pad(n);
+    let stated = n.dims("output_shape");
     let mut extra = list(n, "output_padding", rank, 0)?;
     for axis in 0..rank {
         let length = match &stated {
@@ -146,25 +150,34 @@ fn conv_transpose<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
 }
 
 fn causal_conv<'g>(n: &Node<'_, 'g>) -> Result<Vec<Tensor<'g>>> {
-    let ([x, weight], dilation) = (n.xs()?, n.int("dilation", 1));
-    let ([_, channels, length], history) = (x.dims(), (weight.dim(2) - 1) * dilation);
+    let [x, weight] = n.xs()?;
+    let dilation = n.int("dilation", 1);
+    let [_, channels, length] = x.dims();
+    let history = (weight.dim(2) - 1) * dilation;
     let padded = n.optional(3)?.map_or_else(|| x.pad(2, history, 0), |past| n.g.concat([past, x], 2));
-    let (bias, silu) = (n.optional(2)?, n.choice("activation", &["none", "silu", "swish"]) != "none");
+    let bias = n.optional(2)?;
+    let silu = n.choice("activation", &["none", "silu", "swish"]) != "none";
     let options = Conv::new().groups(channels).dilation(dilation);
     let y = if length == 0 { x } else { wide(padded).conv(wide(weight), bias.map(wide), options) };
     Ok(vec![if silu { y.silu() } else { y }.cast(x.dtype()), padded.narrow(2, length, history)])
 }
 
 fn max_pool<'g>(n: &Node<'_, 'g>) -> Result<Vec<Tensor<'g>>> {
-    let (x, windows, column_major) = (n.x(0)?, Windows::pooling(n)?, n.flag("storage_order", false));
+    let x = n.x(0)?;
+    let windows = Windows::pooling(n)?;
+    let column_major = n.flag("storage_order", false);
     let y = x.max_pool(windows.pool(n));
     if n.outputs() < 2 {
         return Ok(vec![y]);
     }
     // Each spatial axis becomes two, of windows and of taps. The padding repeats the edge, and is marked as outside.
-    let (rank, count) = (x.rank(), elements(x, &x.shape()));
+    let rank = x.rank();
+    let count = elements(x, &x.shape());
     let numbered = |shape: Vec<Dim<'g>>| n.g.arange(count).reshape(shape);
-    let (mut taps, mut numbers, mut inside, mut top) = (x, numbered(x.shape()), n.g.ones(Bool, ()), y);
+    let mut taps = x;
+    let mut numbers = numbered(x.shape());
+    let mut inside = n.g.ones(Bool, ());
+    let mut top = y;
     for axis in (2..rank).rev() {
         let at = windows.positions(n, axis - 2, y.dim(axis)) - n.g.size_value(I64, windows.before[axis - 2]);
         let held = at.clip(0, n.g.size_value(I64, x.dim(axis) - 1));
@@ -181,15 +194,20 @@ fn max_pool<'g>(n: &Node<'_, 'g>) -> Result<Vec<Tensor<'g>>> {
 }
 
 fn average_pool<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
-    let (x, windows, with_padding) = (n.x(0)?, Windows::pooling(n)?, n.flag("count_include_pad", false));
+    let x = n.x(0)?;
+    let windows = Windows::pooling(n)?;
+    let with_padding = n.flag("count_include_pad", false);
     let dilated = windows.dilations.iter().any(|dilation| *dilation != 1);
     let pool = if with_padding && dilated { windows.whole(n, x) } else { windows.pool(n) };
     Ok(x.avg_pool(pool.count_include_pad(with_padding)))
 }
 
 fn lp_pool<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
-    let (x, windows, p) = (n.x(0)?, Windows::pooling(n)?, n.int("p", 2) as f64);
-    let (taps, pool) = (elements(x, &windows.kernel), windows.whole(n, x));
+    let x = n.x(0)?;
+    let windows = Windows::pooling(n)?;
+    let p = n.int("p", 2) as f64;
+    let taps = elements(x, &windows.kernel);
+    let pool = windows.whole(n, x);
     Ok(widely(x, |x| (x.abs().pow(p).avg_pool(pool) * n.g.size_value(x.dtype(), taps)).pow(1.0 / p)))
 }
 
@@ -198,7 +216,8 @@ fn global<'g>(x: Tensor<'g>, reduce: impl FnOnce(Tensor<'g>, Vec<usize>) -> Tens
 }
 
 fn max_unpool<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
-    let ([x, indices], windows) = (n.xs()?, Windows::pooling(n)?);
+    let [x, indices] = n.xs()?;
+    let windows = Windows::pooling(n)?;
     let length = |axis| windows.covered(axis, x.dim(axis + 2)) - windows.before[axis] - windows.after[axis];
     let natural = [x.dim(0), x.dim(1)].into_iter().chain((0..windows.kernel.len()).map(length));
     let shape = if n.has(2) { n.sizes(2)? } else { natural.collect() };
@@ -206,8 +225,11 @@ fn max_unpool<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
 }
 
 fn col2im<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
-    let (x, image, windows) = (n.x(0)?, n.sizes(1)?, Windows::new(n, n.sizes(2)?)?);
-    let (rank, [batch, rows, _]) = (image.len(), x.dims());
+    let x = n.x(0)?;
+    let image = n.sizes(1)?;
+    let windows = Windows::new(n, n.sizes(2)?)?;
+    let rank = image.len();
+    let [batch, rows, _] = x.dims();
     ensure(windows.kernel.len() == rank, "the image and the block must have equally many axes")?;
     let padded: Vec<_> = (0..rank).map(|axis| image[axis] + windows.before[axis] + windows.after[axis]).collect();
     let counts: Vec<_> =

@@ -22,7 +22,8 @@ fn node(text: &str, attributes: impl Into<Vec<Attribute>>) -> proto::Node {
     let mut inputs = words(call);
     let full = inputs.remove(0);
     let (domain, operator) = full.rsplit_once('.').unwrap_or(("", &full));
-    let (domain, operator) = (domain.into(), operator.into());
+    let domain = domain.into();
+    let operator = operator.into();
     proto::Node {
         inputs,
         outputs: words(outputs),
@@ -73,7 +74,8 @@ fn model(inputs: &[(&str, DType, &str)], stored: &[(&str, Array)], nodes: Vec<pr
         raw_data: array.as_bytes().to_vec().into(),
         ..Default::default()
     };
-    let (inputs, initializers) = (inputs.iter().map(input).collect(), stored.iter().map(initializer).collect());
+    let inputs = inputs.iter().map(input).collect();
+    let initializers = stored.iter().map(initializer).collect();
     let graph = proto::Graph { nodes, initializers, inputs, outputs: names("y"), ..Default::default() };
     proto::Model {
         graph: Some(graph),
@@ -222,7 +224,8 @@ fn sequences_are_split_edited_and_joined() {
 }
 
 fn function(name: &str, nodes: Vec<proto::Node>, defaults: Vec<Attribute>) -> proto::Function {
-    let (inputs, outputs) = (vec!["a".into(), "low".into()], vec!["b".into()]);
+    let inputs = vec!["a".into(), "low".into()];
+    let outputs = vec!["b".into()];
     let opsets = vec![proto::Opset { domain: String::new(), version: 18 }];
     proto::Function {
         name: name.into(),

@@ -28,7 +28,8 @@ fn a_computed_size_of_one_broadcasts() {
 
 #[test]
 fn axes_of_one_name_may_differ() {
-    let (x, negated) = ([("x", counting(&[1, 2]))], floats(&[1, 2], &[-0., -1.]));
+    let x = [("x", counting(&[1, 2]))];
+    let negated = floats(&[1, 2], &[-0., -1.]);
     let of = |shape| model(&[("x", F32, shape)], &[], nodes("y = Neg x"));
     assert_eq!(run(&import(&of("None None"), &[]).unwrap(), &x), Ok(negated.clone()));
     assert_eq!(supplied(&of("n n"), &x), negated);

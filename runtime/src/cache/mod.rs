@@ -115,7 +115,8 @@ fn images_in<'a>(store: Option<&Store>, toolchain: &dyn Toolchain, sources: &[So
     let identity = toolchain.identity();
     let key = |source: &Source<'_>| stable_digest(&(identity, source.digest()));
     let mut found: HashMap<Hash, Option<Image<'a>>> = HashMap::new();
-    let (mut seen, mut missing) = (HashSet::new(), Vec::new());
+    let mut seen = HashSet::new();
+    let mut missing = Vec::new();
     for source in sources.iter().filter(|source| seen.insert(source.digest())) {
         let image = store.and_then(|store| {
             let name = Hash::from_slice(&store.get(&key(source))?).ok()?;

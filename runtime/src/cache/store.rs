@@ -47,7 +47,8 @@ impl Store {
 
     pub fn get(&self, key: &Hash) -> Option<Vec<u8>> {
         let mut file = File::open(self.path(key)).ok()?;
-        let (mut sum, mut contents) = ([0; OUT_LEN], Vec::new());
+        let mut sum = [0; OUT_LEN];
+        let mut contents = Vec::new();
         file.read_exact(&mut sum).and_then(|()| file.read_to_end(&mut contents)).ok()?;
         // Marks it as recently used. On a read-only disk nothing is trimmed either.
         let _ = file.set_modified(SystemTime::now());

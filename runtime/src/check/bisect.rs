@@ -11,8 +11,8 @@ pub(super) fn first_wrong(core: &Core, mut wrong: NodeId, differs: impl Fn(NodeI
     let computes = |id: NodeId| !core[id].args.is_empty() && has_value(&core[id].kind);
     let mut right = Vec::new();
     loop {
-        let (feeds, cleared) =
-            (core.reachable(core[wrong].args.iter().copied()), core.reachable(right.iter().copied()));
+        let feeds = core.reachable(core[wrong].args.iter().copied());
+        let cleared = core.reachable(right.iter().copied());
         let suspects: Vec<_> =
             core.ids().filter(|&id| feeds[id.index()] && !cleared[id.index()] && computes(id)).collect();
         match suspects.get(suspects.len() / 2) {

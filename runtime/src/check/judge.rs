@@ -33,11 +33,14 @@ impl Verdict {
     pub(super) fn of(got: &Array, own: &Array, wide: &Array, before: Option<&Array>) -> Verdict {
         let exact = |mismatch| Verdict { error: 0.0, allowed: 0.0, mismatch };
         if (got.dtype(), got.shape()) != (own.dtype(), own.shape()) {
-            let (got, own) = (crate::Value::from(got), crate::Value::from(own));
+            let got = crate::Value::from(got);
+            let own = crate::Value::from(own);
             return exact(Some(format!("it is {got}, but should be {own}")));
         }
         let mut before = before.into_iter().flat_map(Array::scalars).map(|scalar| scalar.number().to_f64());
-        let (mut length, mut error, mut own_error) = (0f64, 0f64, 0f64);
+        let mut length = 0f64;
+        let mut error = 0f64;
+        let mut own_error = 0f64;
         for (at, (found, (expected, wide))) in got.scalars().zip(own.scalars().zip(wide.scalars())).enumerate() {
             let [got, own, right] = [found, expected, wide].map(|scalar| scalar.number().to_f64());
             let before = before.next().filter(|before| before.is_finite()).unwrap_or(0.0);
@@ -96,7 +99,8 @@ mod tests {
 
     #[test]
     fn what_is_not_finite_must_coincide() {
-        let (nan, inf) = (f32::NAN, f32::INFINITY);
+        let nan = f32::NAN;
+        let inf = f32::INFINITY;
         assert!(right([nan, inf], [nan, inf], [f64::NAN, 1e300]));
         assert!(!right([nan, 1.0], [1.0, 1.0], [1.0, 1.0]));
         assert!(!right([1.0, 1.0], [nan, 1.0], [f64::NAN, 1.0]));
@@ -108,7 +112,8 @@ mod tests {
     fn integers_are_exact_and_updates_are_judged_by_their_change() {
         let large = Array::from(i64::MAX);
         assert!(!Verdict::of(&(i64::MAX - 1).into(), &large, &large, None).is_right());
-        let (before, after) = (Array::from(1e6f64), Array::from(1e6 + 1.0));
+        let before = Array::from(1e6f64);
+        let after = Array::from(1e6 + 1.0);
         assert!(!Verdict::of(&before, &after, &after, Some(&before)).is_right());
     }
 }

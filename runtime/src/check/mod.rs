@@ -115,7 +115,8 @@ mod tests {
     #[test]
     fn a_wrong_function_is_caught_and_named() {
         let g = Graph::new();
-        let (x, v) = (g.input("x", DType::F32, [50]), g.variable("v", DType::F32, [50]));
+        let x = g.input("x", DType::F32, [50]);
+        let v = g.variable("v", DType::F32, [50]);
         let wave = (x.tanh() * 3.0).sin().named("wave");
         g.output("fine", x.exp());
         g.update(v, v + (0..9).fold(wave, |y, _| y * 0.5 + x.abs()));

@@ -27,7 +27,8 @@ impl Device {
 }
 
 fn first_usable() -> Result<Device> {
-    let (mut reasons, mut count) = (Vec::new(), 0);
+    let mut reasons = Vec::new();
+    let mut count = 0;
     match cuda::count() {
         Ok(found) => count = found,
         Err(crate::Error::Device(Error { kind: ErrorKind::NoDevice, .. })) => return Ok(Device::cpu()),

@@ -18,7 +18,8 @@ const MOST_PITCH: usize = i32::MAX as usize;
 /// The shapes must be the same, unless one side's elements are adjacent and as many as the other's.
 #[track_caller]
 pub fn copy<'a, 'b, T: Pod>(from: impl Into<View<'a, T>>, to: impl Into<ViewMut<'b, T>>) -> Result<()> {
-    let (from, to) = (from.into().region, to.into().region);
+    let from = from.into().region;
+    let to = to.into().region;
     located(|| between(None, from, to))
 }
 
@@ -26,7 +27,8 @@ impl Stream {
     /// Queues a [`copy`]. It waits only if one side is a slice, or is out of this device's reach.
     #[track_caller]
     pub fn copy<'a, 'b, T: Pod>(&self, from: impl Into<View<'a, T>>, to: impl Into<ViewMut<'b, T>>) -> Result<()> {
-        let (from, to) = (from.into().region, to.into().region);
+        let from = from.into().region;
+        let to = to.into().region;
         located(|| between(Some(&self.queue), from, to))
     }
 }
@@ -79,13 +81,15 @@ type Axis = (usize, [usize; 2]);
 
 /// The few transfers that copy between two regions of one shape.
 fn rectangles(from: &Region<'_>, to: &Region<'_>, spaces: [Space; 2]) -> impl Iterator<Item = Transfer> + use<> {
-    let (item, starts) = (from.item.bytes, [from.start, to.start]);
+    let item = from.item.bytes;
+    let starts = [from.start, to.start];
     let is_empty = from.len() == 0 || item == 0;
     // From the bytes of an element outwards, with axes merged where one goes on from the other on both sides.
     let mut axes: Vec<Axis> = vec![(item, [1, 1])];
     let given = from.shape.iter().zip(from.strides()).zip(to.strides()).rev();
     for ((&extent, source), target) in given.filter(|((extent, _), _)| **extent > 1 && !is_empty) {
-        let (strides, last) = ([source * item, target * item], axes.len() - 1);
+        let strides = [source * item, target * item];
+        let last = axes.len() - 1;
         let (inner, steps) = &mut axes[last];
         if steps.map(|step| step * *inner) == strides { *inner *= extent } else { axes.push((extent, strides)) }
     }
@@ -131,13 +135,16 @@ impl<T: Pod> ViewMut<'_, T> {
 pub(super) fn fill(region: Region<'_>, value: &[u8]) -> Result<()> {
     let memory = region.memory.filter(|memory| memory.space() == Space::Device);
     let memory = memory.ok_or_else(|| invalid("fill", "the elements are on the host: fill them as a slice"))?;
-    let (context, to) = (memory.context(), region.start);
-    let (queue, bytes) = (context.stream()?, region.len().saturating_mul(value.len()));
+    let context = memory.context();
+    let to = region.start;
+    let queue = context.stream()?;
+    let bytes = region.len().saturating_mul(value.len());
     if bytes == 0 {
         return Ok(());
     }
     if !region.is_dense() {
-        let (dense, shape) = (Memory::new(context, bytes)?, region.shape.to_vec());
+        let dense = Memory::new(context, bytes)?;
+        let shape = region.shape.to_vec();
         let dense = Region::whole(&dense, region.item, &shape);
         return fill(dense.clone(), value).and_then(|()| between(Some(&queue), dense, region));
     }
@@ -151,7 +158,7 @@ pub(super) fn fill(region: Region<'_>, value: &[u8]) -> Result<()> {
         let issue = |operation| context.driver.issue(queue.raw(), &operation);
         if repeats(1) {
             issue(Operation::Fill { to, byte: value[0], bytes })?;
-        } else if repeats(4) && to % 4 == 0 {
+        } else if repeats(4) && to.is_multiple_of(4) {
             issue(Operation::FillWords { to, word: bytemuck::pod_read_unaligned(&value[..4]), words: bytes / 4 })?;
         } else {
             // One element is written, and what is there is then doubled until it is enough.

@@ -74,7 +74,8 @@ impl Device {
     #[track_caller]
     pub unsafe fn on_foreign_stream<R>(&self, stream: *mut c_void, work: impl FnOnce() -> R) -> Result<R> {
         located(|| {
-            let (context, ours) = (self.gpu()?, self.gpu()?.stream()?);
+            let context = self.gpu()?;
+            let ours = self.gpu()?.stream()?;
             // SAFETY: the caller vouches for its stream, and ours is alive.
             unsafe { nested(context, RawStream(stream.expose_provenance()), ours.raw(), work) }
         })
@@ -115,7 +116,8 @@ impl<T: Pod, const MUTABLE: bool> View<'_, T, MUTABLE> {
         located(|| {
             let memory = self.region.memory.filter(|memory| memory.space() == Space::Device);
             let memory = memory.ok_or_else(|| invalid("lend", "the elements are not on a device"))?;
-            let (ours, theirs) = (memory.context().stream()?, RawStream(stream.expose_provenance()));
+            let ours = memory.context().stream()?;
+            let theirs = RawStream(stream.expose_provenance());
             let mut access = Access::on(&ours);
             if MUTABLE {
                 access.write(memory)?
@@ -136,11 +138,13 @@ impl<T: Pod + Send + Sync> DeviceVec<T> {
         located(|| {
             device.check_cudarc(slice.context())?;
             let _current = make_current(slice.context())?;
-            let (context, theirs, len) = (device.gpu()?, slice.stream().clone(), slice.len());
+            let context = device.gpu()?;
+            let theirs = slice.stream().clone();
+            let len = slice.len();
             // This puts the slice's own stream behind all its users.
             let (start, _) = slice.device_ptr_mut(&theirs);
-            let (memory, ours) =
-                (adopt(context, start, len * size_of::<T>(), Adopted(Some(slice)))?, context.stream()?);
+            let memory = adopt(context, start, len * size_of::<T>(), Adopted(Some(slice)))?;
+            let ours = context.stream()?;
             // SAFETY: both streams are alive, and of this context.
             unsafe { context.driver.follow(ours.raw(), RawStream(theirs.cu_stream().expose_provenance()))? };
             Access::on(&ours).write(&memory)?;

@@ -74,7 +74,8 @@ impl<T: Pod> Pinned<T> {
     #[track_caller]
     pub fn zeros(device: &Device, len: usize, flags: Pinning) -> Result<Pinned<T>> {
         located(|| {
-            let (context, bytes) = (device.gpu()?, bytes_of::<T>(len).max(1));
+            let context = device.gpu()?;
+            let bytes = bytes_of::<T>(len).max(1);
             let (start, owner) = context.driver.allocate_pinned(bytes, flags)?;
             let made = Pinned { memory: pinned(context, start, bytes, flags, owner)?, registered: None, len };
             // SAFETY: the allocation is new, and has room for the elements.
@@ -86,7 +87,8 @@ impl<T: Pod> Pinned<T> {
     /// Pins the memory of `elements` where it lies. [`Pinned::into_vec`] gives it back, and an error drops it.
     #[track_caller]
     pub fn register(device: &Device, mut elements: Vec<T>, flags: Pinning) -> Result<Pinned<T>> {
-        let (len, bytes) = (elements.len(), bytes_of::<T>(elements.len()));
+        let len = elements.len();
+        let bytes = bytes_of::<T>(elements.len());
         if bytes == 0 {
             return Pinned::zeros(device, len, flags);
         }
@@ -94,7 +96,8 @@ impl<T: Pod> Pinned<T> {
             if flags.write_combined {
                 return Err(invalid("register", "only new memory can be write-combined: use `Pinned::zeros`"));
             }
-            let (context, start) = (device.gpu()?, elements.as_mut_ptr().expose_provenance() as Address);
+            let context = device.gpu()?;
+            let start = elements.as_mut_ptr().expose_provenance() as Address;
             // SAFETY: the range is the vector's, which is not touched again until the owner has been dropped.
             let owner = unsafe { context.driver.register(start, bytes, flags)? };
             Ok(Pinned { memory: pinned(context, start, bytes, flags, owner)?, registered: Some(elements), len })

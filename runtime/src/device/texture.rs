@@ -217,7 +217,8 @@ impl<T: Texel> CudaArray<T> {
 
     /// Checks the other side of a copy, and gives the memory that it must pass through if it has gaps.
     fn staging(&self, other: &Region<'_>) -> Result<Option<DeviceVec<T>>> {
-        let (shape, len) = (self.shape(), self.shape().iter().product());
+        let shape = self.shape();
+        let len = self.shape().iter().product();
         if *other.shape != *shape && !(other.is_dense() && other.len() == len) {
             return Err(invalid("copy", format!("cannot copy between {other} and an array of {shape:?}")));
         }
@@ -261,7 +262,8 @@ impl Context {
         shape: &[usize],
         turns: Turns,
     ) -> Result<Operation> {
-        let (texels, key) = (Texels { shape: shape.to_vec(), dtype: DType::F32, channels: 1 }, (turns, shape.to_vec()));
+        let texels = Texels { shape: shape.to_vec(), dtype: DType::F32, channels: 1 };
+        let key = (turns, shape.to_vec());
         let mut scratch = lock(&self.scratch);
         scratch.retain(|_, texture| texture.strong_count() > 0);
         let made = || Texture::new(allocate(self, &texels)?, &texels, Sampler::default().filter(Filter::Linear));

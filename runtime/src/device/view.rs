@@ -157,7 +157,8 @@ impl<'a, T: Pod, const MUTABLE: bool> View<'a, T, MUTABLE> {
     /// The positions `range` of `axis`.
     #[track_caller]
     pub fn slice(self, axis: usize, range: impl RangeBounds<usize>) -> Result<Self> {
-        let (mut region, strides) = (self.region.clone(), self.strides());
+        let mut region = self.region.clone();
+        let strides = self.strides();
         located(|| {
             let extent =
                 *region.shape.get(axis).ok_or_else(|| invalid("slice", format!("{region} has no axis {axis}")))?;

@@ -77,7 +77,8 @@ fn text(bytes: &[u8]) -> io::Result<&str> {
 /// The caller did not name that file, so one that is there is replaced only if it holds what this function wrote, or
 /// these same weights. Without weights, the graph goes on naming the weights file that it named before, if any.
 pub fn save_graph(path: impl AsRef<Path>, graph: &Graph, weights: &Tensors) -> Result<()> {
-    let (path, graph) = (path.as_ref(), graph.clone());
+    let path = path.as_ref();
+    let graph = graph.clone();
     if weights.is_empty() {
         return super::write_text(path, &graph.to_ron()?);
     }

@@ -78,7 +78,8 @@ pub(super) fn read(bytes: &Bytes) -> io::Result<(Tensors, Extras)> {
         return Err(damaged(&format!("its tensors take {} bytes, and it has {}", header.data_len(), data.len())));
     }
 
-    let (mut tensors, mut extras) = (Tensors::new(), Extras::default());
+    let mut tensors = Tensors::new();
+    let mut extras = Extras::default();
     extras.metadata.extend(header.metadata().clone().unwrap_or_default());
     for (name, info) in header.tensors() {
         let bytes = bytes.slice_ref(&data[info.data_offsets.0..info.data_offsets.1]);

@@ -87,7 +87,8 @@ fn a_truncated_file_is_named() {
 #[test]
 fn a_failed_write_leaves_the_old_file_and_nothing_else() {
     let folder = tempfile::tempdir().unwrap();
-    let (path, x) = (folder.path().join("x.npy"), counting(DType::F32));
+    let path = folder.path().join("x.npy");
+    let x = counting(DType::F32);
     write(&path, [("x", &x)]).unwrap();
     assert!(write(&path, [("a", &x), ("b", &x)]).is_err());
     assert_eq!(read_array(&path).unwrap(), x);

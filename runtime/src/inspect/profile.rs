@@ -79,14 +79,16 @@ impl Profile {
             bound: step.bound,
             operations: step.operations.clone(),
         });
-        let (timings, is_emulated) = (worst_first(timings.collect()), device.to_string() == "emulated");
+        let timings = worst_first(timings.collect());
+        let is_emulated = device.to_string() == "emulated";
         Profile { device: device.name().into(), microseconds: run * 1e6, timings, plan, durations, is_emulated }
     }
 
     /// Sums the steps that launch one kernel at one extent, as the layers of a model do.
     pub fn by_kernel(mut self) -> Profile {
         self.timings.sort_by_key(|timing| timing.steps.first().copied());
-        let (mut sums, mut positions) = (Vec::<Timing>::new(), HashMap::new());
+        let mut sums = Vec::<Timing>::new();
+        let mut positions = HashMap::new();
         for timing in self.timings {
             let at = *positions.entry((timing.name.clone(), timing.extent.clone())).or_insert(sums.len());
             let Some(sum) = sums.get_mut(at) else {
@@ -119,7 +121,8 @@ fn rounded(count: u64) -> String {
 
 impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (count, total) = (self.durations.len(), self.durations.iter().fold(0.0, |sum, time| sum + time));
+        let count = self.durations.len();
+        let total = self.durations.iter().fold(0.0, |sum, time| sum + time);
         let sizes: String =
             self.plan.sizes.iter().map(|(name, value)| format!(", {} = {value}", printable(name))).collect();
         write!(f, "{}{sizes}: a run takes {:.1} µs", self.device, self.microseconds)?;
@@ -133,8 +136,9 @@ impl fmt::Display for Profile {
         for timing in &self.timings {
             let Timing { steps, name, extent, microseconds, .. } = timing;
             let share = 100.0 * microseconds / total.max(f64::MIN_POSITIVE);
-            let (bytes, flops, reached) =
-                (rounded(timing.bytes), rounded(timing.flops), 100.0 * timing.roofline_share());
+            let bytes = rounded(timing.bytes);
+            let flops = rounded(timing.flops);
+            let reached = 100.0 * timing.roofline_share();
             let roofline = format!("{reached:3.0}% {}", timing.bound);
             let which = if let [step] = steps[..] { format!("{step}:") } else { format!("{} x", steps.len()) };
             write!(

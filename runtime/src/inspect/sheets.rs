@@ -115,7 +115,8 @@ fn sheet(vertices: &[Vertex], items: &[Item]) -> Sheet {
     groups.iter().for_each(|&group| _ = graph.set_node(frame(group), Some(NodeLabel::default())));
     for (at, Placed { group, lines, .. }) in boxes.iter().enumerate() {
         let longest = lines.iter().map(|line| line.chars().count()).max().unwrap_or(0);
-        let (width, height) = (longest as f64 * CHARACTER_WIDTH + 16.0, lines.len() as f64 * LINE_HEIGHT + 8.0);
+        let width = longest as f64 * CHARACTER_WIDTH + 16.0;
+        let height = lines.len() as f64 * LINE_HEIGHT + 8.0;
         graph.set_node(at.to_string(), Some(NodeLabel { width, height, ..NodeLabel::default() }));
         group.iter().for_each(|&group| _ = graph.set_parent(&at.to_string(), Some(&frame(group))));
     }

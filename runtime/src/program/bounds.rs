@@ -51,9 +51,11 @@ impl Program {
 fn listed(
     bounds: impl IntoIterator<Item = (impl AsRef<str>, impl IntoIterator<Item = u64>)>,
 ) -> Result<BTreeMap<String, Vec<u64>>> {
-    let (mut listed, mut count) = (BTreeMap::new(), 1);
+    let mut listed = BTreeMap::new();
+    let mut count = 1;
     for (name, values) in bounds {
-        let (name, mut values) = (name.as_ref(), Vec::from_iter(values.into_iter().take(MAX_COMBINATIONS + 1)));
+        let name = name.as_ref();
+        let mut values = Vec::from_iter(values.into_iter().take(MAX_COMBINATIONS + 1));
         values.sort_unstable();
         count *= values.len();
         if count == 0 {

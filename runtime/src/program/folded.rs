@@ -53,7 +53,8 @@ impl Folded {
 
     /// Runs `folding` and waits, so that any stream can read its outputs as it reads weights.
     fn compute(&self, program: &Program, folding: &dyn Planner) -> Result<Vec<Arc<Memory>>> {
-        let (context, prepared) = (self.context, self.prepared(folding)?);
+        let context = self.context;
+        let prepared = self.prepared(folding)?;
         let allocate = |(dtype, shape): (_, &Arc<[usize]>)| Memory::new(context, bytes_of(dtype, shape)?);
         let values = folding
             .output_dtypes()
@@ -64,9 +65,10 @@ impl Folded {
         if prepared.is_empty() {
             return Ok(values);
         }
-        let (arena, stream) = (Memory::new(context, prepared.arena_bytes as usize)?, context.stream()?);
-        let (status, constants) =
-            (StatusWord::new(context, program.interface.clone())?, upload_constants(context, folding)?);
+        let arena = Memory::new(context, prepared.arena_bytes as usize)?;
+        let stream = context.stream()?;
+        let status = StatusWord::new(context, program.interface.clone())?;
+        let constants = upload_constants(context, folding)?;
         let addresses = Addresses {
             arena: arena.address(),
             status: status.address(),

@@ -112,7 +112,8 @@ impl Prepared {
         };
         let launch = |it: &plan::Launch, stream: usize| {
             let plan::LaunchDims { grid, block } = it.dims();
-            let (kernel, shared_bytes) = (self.kernels[it.kernel.index()].raw, it.shared_bytes);
+            let kernel = self.kernels[it.kernel.index()].raw;
+            let shared_bytes = it.shared_bytes;
             let launch = Launch { kernel, grid, block, shared_bytes, args: arguments(it)?, awaits: true };
             match &it.texture {
                 Some(shape) => context.sampling(launch, word(&it.args[0]), shape, (addresses.arena, stream)),

@@ -41,7 +41,8 @@ impl Program {
     #[track_caller]
     pub fn set<'a>(&mut self, name: &str, value: impl Into<Value<'a>>) -> Result<()> {
         located(|| {
-            let (id, value) = (self.stored(name)?, value.into());
+            let id = self.stored(name)?;
+            let value = value.into();
             let _alone = hold(self.device.variables(), true);
             self.check_new_value(id, value)?;
             // `cpu` shares an array's elements, and what is to be saved must outlive any file that those lie in.
@@ -107,7 +108,8 @@ impl Program {
             if (ours.role, ours.ty.dtype, ours.ty.shape.len()) != (theirs.role, theirs.ty.dtype, theirs.ty.shape.len())
                 || ours.ty.shape.iter().zip(theirs.ty.shape.iter()).any(clash)
             {
-                let (here, there) = (noun(ours.role), noun(theirs.role));
+                let here = noun(ours.role);
+                let there = noun(theirs.role);
                 let message = format!("it is {here} of {} here and {there} of {} there", ours.ty, theirs.ty);
                 let refusal = Refusal::new(format!("cannot share {:?}: {message}", ours.name));
                 return Err(self.blame(id, refusal.help("declare it alike in both graphs, or rename it in one")));
@@ -180,7 +182,8 @@ impl Program {
     /// Checks that a variable or a weight may be set to `value`.
     pub(super) fn check_new_value(&self, id: SourceId, value: Value<'_>) -> Result<()> {
         self.check_type(id, value)?;
-        let (name, slot) = (&self.interface[id].name, &self.state[id.index()]);
+        let name = &self.interface[id].name;
+        let slot = &self.state[id.index()];
         let Some(old) = slot.get() else { return Ok(()) };
         let shared = Arc::strong_count(slot) > 1;
         if self.interface[id].role == Role::Weight && (shared || self.frozen.load(Relaxed)) {
@@ -207,7 +210,8 @@ impl Program {
     }
 
     pub(super) fn check_dtype(&self, id: SourceId, value: Value<'_>) -> Result<()> {
-        let (name, dtype) = (&self.interface[id].name, self.interface[id].ty.dtype);
+        let name = &self.interface[id].name;
+        let dtype = self.interface[id].ty.dtype;
         if value.dtype() == dtype {
             return Ok(());
         }

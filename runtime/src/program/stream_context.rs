@@ -145,7 +145,8 @@ impl StreamContext {
     }
 
     fn queue(&mut self, runner: &Runner, call: Call<'_>, arguments: &Arguments<'_>) -> Result<Arc<Prepared>> {
-        let (context, program) = (runner.context, call.program);
+        let context = runner.context;
+        let program = call.program;
         program.check_untainted()?;
         let prepared = self.place_sources(runner, call, arguments.inputs())?;
         let arena_bytes = prepared.arena_bytes.max(runner.reserved()) as usize;
@@ -154,7 +155,8 @@ impl StreamContext {
             return Ok(prepared);
         }
         if prepared.can_fault && self.status.is_none() {
-            let (interface, taints) = (program.interface.clone(), program.taints());
+            let interface = program.interface.clone();
+            let taints = program.taints();
             self.status = Some(StatusWord::tainting(&self.stream, interface, taints, program.is_guarded)?);
         }
         self.addresses.status = self.status.as_ref().map_or(0, |status| status.address());

@@ -55,7 +55,8 @@ impl Program {
         let Engine::Planned { runner, compiled } = &self.engine else {
             return Err(Error::refused("the cpu device has no steps to time", "use cuda or emulated"));
         };
-        let (call, arguments) = (self.with_sizes(given), Arguments::new(self, inputs.iter().copied())?);
+        let call = self.with_sizes(given);
+        let arguments = Arguments::new(self, inputs.iter().copied())?;
         runner.on_stream(|context| {
             context.run_for_timing(runner, call, &arguments, |prepared, commands, stream| {
                 let _span = tracing::info_span!("timing the steps").entered();
@@ -153,7 +154,8 @@ fn median(mut samples: Vec<f64>) -> f64 {
 /// `intervals`, made to add up to `whole`. Each loses the same time, which leaves at least a tenth of the shortest, and
 /// what that does not explain is shared in proportion.
 fn without_overhead(intervals: Vec<f64>, whole: f64) -> Vec<f64> {
-    let (count, sum) = (intervals.len() as f64, intervals.iter().sum::<f64>());
+    let count = intervals.len() as f64;
+    let sum = intervals.iter().sum::<f64>();
     let shortest = intervals.iter().copied().fold(f64::INFINITY, f64::min);
     let overhead = ((sum - whole) / count).clamp(0.0, 0.9 * shortest);
     let scale = whole / (sum - count * overhead).max(f64::MIN_POSITIVE);

@@ -68,7 +68,8 @@ impl Program {
         inputs: &[(&str, &Buffer)],
         progress: &mut dyn FnMut(&Trial<'_>),
     ) -> Result<()> {
-        let (call, arguments) = (self.with_sizes(given), Arguments::new(self, inputs.iter().copied())?);
+        let call = self.with_sizes(given);
+        let arguments = Arguments::new(self, inputs.iter().copied())?;
         let sizes = self.start(given, arguments.inputs())?;
         let candidates = runner.planner.candidates(&sizes)?;
         // A kernel's name ends in the hash of its source, so the usual kernels stand for the graph and its options.

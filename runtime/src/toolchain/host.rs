@@ -103,7 +103,8 @@ impl Toolchain for HostCompiler {
             unit.extend(kernels.iter().map(|kernel| kernel.numbered() + &entered(kernel.name)));
         }
         let folder = tempfile::tempdir().map_err(Error::io(env::temp_dir()))?;
-        let (source, library) = (folder.path().join("prelude.cpp"), folder.path().join("kernels.so"));
+        let source = folder.path().join("prelude.cpp");
+        let library = folder.path().join("kernels.so");
         fs::write(&source, unit).map_err(Error::io(&source))?;
         self.compile(&source, &library)?;
         fs::read(&library).map_err(Error::io(&library))

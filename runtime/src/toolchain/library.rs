@@ -117,7 +117,8 @@ impl Library {
 
     /// A folder of its own is found whichever Python is active, and is allowed where the system's may not be changed.
     fn install_for(&self, major: u32) -> String {
-        let (folder, wheel) = (self.name.to_lowercase(), self.wheels[usize::from(major < 13)]);
+        let folder = self.name.to_lowercase();
+        let wheel = self.wheels[usize::from(major < 13)];
         format!("python3 -m pip install --upgrade --target ~/{}/{folder} \"{wheel}\"", search::OUR_WHEELS)
     }
 

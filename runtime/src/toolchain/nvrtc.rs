@@ -89,8 +89,8 @@ impl Nvrtc {
     }
 
     fn targeting(arch: u32, name: &str, lines: Option<Lines>) -> Result<Nvrtc> {
-        let (path, architecture) =
-            (choose(Some(arch), remembered_architectures)?, format!("--gpu-architecture={name}"));
+        let path = choose(Some(arch), remembered_architectures)?;
+        let architecture = format!("--gpu-architecture={name}");
         let folder = lines.as_ref().map(|Lines(folder)| folder.as_os_str().as_encoded_bytes());
         let identity = stable_digest(&(fingerprint(&path)?, &architecture, OPTIONS, folder, users_prelude()));
         Ok(Nvrtc { path, architecture, identity, optimises: true, prelude: None, lines })
@@ -253,7 +253,8 @@ impl Api {
     }
 
     fn version(&self) -> Result<(c_int, c_int)> {
-        let (mut major, mut minor) = (0, 0);
+        let mut major = 0;
+        let mut minor = 0;
         // SAFETY: both pointers are to integers.
         check("nvrtcVersion", unsafe { (self.nvrtcVersion)(&mut major, &mut minor) })?;
         Ok((major, minor))

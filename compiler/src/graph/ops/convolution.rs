@@ -44,7 +44,8 @@ operations! {
             let slides = Spacing { stride, padding, padding_after, dilation }.slides(x, &kernel(weight))?;
             let x = with_channels(x, inputs * &groups, weight, "[inputs, outputs / groups, kernel..]")?;
             let bias = bias.map(|bias| per_channel(bias, "bias", x, &(outputs * &groups))).transpose()?;
-            let (windows, extra) = (spatial(x)?, output_padding.along(x, "output padding", 0)?);
+            let windows = spatial(x)?;
+            let extra = output_padding.along(x, "output padding", 0)?;
             let lengths = slides.iter().zip(windows.iter()).zip(extra).map(|((slide, windows), extra)| {
                 (windows - 1) * slide.stride + slide.span() + extra - &slide.before - &slide.after
             });
@@ -135,7 +136,8 @@ fn filters(x: Tensor<'_>, weight: Tensor<'_>, groups: &Size) -> Result<[Size; 2]
     if common_dtype(&[x, weight])? == DType::Bool {
         return Err(wrong_dtype("a convolution", x, "numbers", DType::I32));
     }
-    let (axes, shape) = (spatial(x)?.len() + 2, weight.extents());
+    let axes = spatial(x)?.len() + 2;
+    let shape = weight.extents();
     if shape.len() != axes {
         let error = Error::new(format!("cannot convolve {} with the weight {shape}", x.extents()));
         return Err(error.help(format!("the weight needs {axes} axes too: two of channels, and then the kernel's")));
@@ -188,9 +190,11 @@ fn correlate<'g>(
     groups: &Size,
     gradient: Gradient,
 ) -> Tensor<'g> {
-    let (from, filters) = (x.extents(), weight.extents());
+    let from = x.extents();
+    let filters = weight.extents();
     let ([batch, ..], [channels, inputs, ..]) = (&*from, &*filters) else { return x.graph.placeholder() };
-    let (outputs, kernel) = (channels.floor_div(groups), taps(slides));
+    let outputs = channels.floor_div(groups);
+    let kernel = taps(slides);
     let result: Shape = [batch, channels].into_iter().chain(windows.iter()).collect();
 
     // With one input to a group there is nothing for a matrix product to reuse.
@@ -217,7 +221,8 @@ fn correlate<'g>(
 
     let shape = Shape::from(matrix(groups.clone(), rows.elements(), inner.elements()));
     let [group, row, term] = parts(&shape.indices());
-    let (row, term) = (rows.unflatten(&row), inner.unflatten(&term));
+    let row = rows.unflatten(&row);
+    let term = inner.unflatten(&term);
     let plane = [row[0].clone(), group * inputs + &term[slides.len()]];
     let patches = x.view(tapped(&from, slides, shape, plane, &row[1..], &term));
 
@@ -266,7 +271,8 @@ impl Phases {
     /// The one or two kinds of phase of `slide`, for a result of `length`.
     fn of(slide: &Slide, length: &Size) -> Vec<Phases> {
         let (common, _) = euclid(slide.dilation, slide.stride);
-        let (period, stride) = (slide.stride / common, Size::from(slide.stride));
+        let period = slide.stride / common;
+        let stride = Size::from(slide.stride);
         let (taps, longer) = slide.taps.div_mod(&period.into());
         let kinds = [(Size::ZERO, longer.clone(), &taps + 1), (longer.clone(), -longer + period, taps)];
         let phases =
@@ -298,7 +304,8 @@ impl Phases {
 
 /// The greatest common divisor of `a` and `b`, and a number that gives it when multiplied by `a` modulo `b`.
 fn euclid(a: i64, b: i64) -> (i64, i64) {
-    let (mut this, mut next) = ((a, 1), (b, 0));
+    let mut this = (a, 1);
+    let mut next = (b, 0);
     while next.0 != 0 {
         let quotient = this.0 / next.0;
         (this, next) = (next, (this.0 - quotient * next.0, this.1 - quotient * next.1));
@@ -317,7 +324,8 @@ fn spread<'g>(
     groups: &Size,
     gradient: Gradient,
 ) -> Tensor<'g> {
-    let (from, filters) = (x.extents(), weight.extents());
+    let from = x.extents();
+    let filters = weight.extents();
     let ([batch, ..], [inputs, outputs, ..]) = (&*from, &*filters) else { return x.graph.placeholder() };
     let inputs = inputs.floor_div(groups);
     let result: Shape = [batch, &(outputs * groups)].into_iter().chain(lengths.iter()).collect();
@@ -349,7 +357,8 @@ fn spread<'g>(
         let piece =
             correlate(x, weight, bias, &inner, &phases.iter().map(|it| &it.windows).collect(), groups, gradient);
 
-        let (index, mut mask) = (result.indices(), Vec::new());
+        let index = result.indices();
+        let mut mask = Vec::new();
         let located =
             phases.iter().zip(slides).zip(&index[2..]).map(|((it, slide), at)| it.locate(slide, at, &mut mask));
         let (phase, window): (Vec<_>, Vec<_>) = located.unzip();

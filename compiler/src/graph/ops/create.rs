@@ -68,7 +68,8 @@ impl Graph {
     #[track_caller]
     pub fn constant(&self, values: impl Into<Array>) -> Tensor<'_> {
         let array = values.into();
-        let (dtype, shape) = (array.dtype(), Shape::from(array.shape()));
+        let dtype = array.dtype();
+        let shape = Shape::from(array.shape());
         self.new_constant(Value::Elements(array), dtype, shape)
     }
 
@@ -100,7 +101,8 @@ impl Graph {
 
 /// The array that nested lists spell.
 fn to_array(values: &Value, dtype: Option<DType>) -> Result<Array> {
-    let (mut shape, mut level) = (Vec::new(), vec![values]);
+    let mut shape = Vec::new();
+    let mut level = vec![values];
     while let Some(Value::List(first)) = level.first() {
         shape.push(first.len());
         let rows = level.iter().map(|row| match row {

@@ -65,10 +65,12 @@ fn outputs<'g>(
         let message = format!("the outputs have {count} dtypes, {} shapes and {} starts", shapes.len(), starts.len());
         return Err(Error::new(message).help("give at least one output, with one of each; `starts` may be left out"));
     }
-    let (mut outputs, mut values) = (Vec::new(), Vec::new());
+    let mut outputs = Vec::new();
+    let mut values = Vec::new();
     for (at, (dtype, shape)) in dtypes.into_iter().zip(shapes).enumerate() {
         g.require_shape(&shape)?;
-        let (ty, start) = (Type { dtype, shape }, starts.get(at).copied().flatten());
+        let ty = Type { dtype, shape };
+        let start = starts.get(at).copied().flatten();
         if let Some(start) = start {
             let error = || Error::new(format!("an output of {ty} cannot start as {start:?}"));
             values.push(if start.dtype() == dtype { start.conform(&ty.shape, error) } else { Err(error()) }?);

@@ -11,7 +11,8 @@ operations! {
         /// checked whether or not the result is used.
         CheckFinite: pub fn check_finite(x: Tensor<'g>) {
             let g = x.graph;
-            let (flags, name) = (g.node_of((!x.isfinite()).id)?, x.name());
+            let flags = g.node_of((!x.isfinite()).id)?;
+            let name = x.name();
             let position = {
                 let state = &mut *g.state.borrow_mut();
                 let origin = state.origin();

@@ -20,7 +20,8 @@ operations! {
             let length = (&shape[axes[0]] - &starts[0]).minimum(&(&shape[axes[1]] - &starts[1]));
             let result = without(&shape, &axes).into_iter().chain([length.maximum(&Size::ZERO)]).collect();
             Ok(x.view(View::new(result, |index| {
-                let (along, mut others) = (&index[index.len() - 1], index.iter().cloned());
+                let along = &index[index.len() - 1];
+                let mut others = index.iter().cloned();
                 let at = |axis| match axes.iter().position(|named| *named == axis) {
                     Some(which) => along + &starts[which],
                     None => others.next().unwrap_or_default(),

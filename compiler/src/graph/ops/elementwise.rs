@@ -154,7 +154,8 @@ operations! {
         Logaddexp: pub fn logaddexp(x: Tensor<'g>, y: Operand<'g>) {
             of_two_floats("logaddexp", x, y, |x, y| {
                 // `maximum` and `abs` would lose the curvature at a tie. The difference of equal infinities is NaN.
-                let (high, low) = (x.gt(y).select(x, y), x.gt(y).select(y, x));
+                let high = x.gt(y).select(x, y);
+                let low = x.gt(y).select(y, x);
                 high + (x.eq(y) & x.isinf()).select(0, low - high).exp().log1p()
             })
         }
@@ -163,7 +164,8 @@ operations! {
         Hypot: pub fn hypot(x: Tensor<'g>, y: Operand<'g>) {
             of_two_floats("hypot", x, y, |x, y| {
                 let leads = x.abs().gt(y.abs());
-                let (long, short) = (leads.select(x, y).abs(), leads.select(y, x));
+                let long = leads.select(x, y).abs();
+                let short = leads.select(y, x);
                 let length = long * ((short / long.eq(0).select(1, long)).square() + 1).sqrt();
                 (x.isinf() | y.isinf()).select(f64::INFINITY, length)
             })

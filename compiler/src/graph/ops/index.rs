@@ -82,7 +82,8 @@ impl<'g> Places<'g> {
 
     /// An element for each of `indices`, which is its position along `axis`. The other axes broadcast with those of `x`.
     pub fn along(x: Tensor<'g>, indices: Tensor<'g>, axis: usize) -> Result<Places<'g>> {
-        let (table, wanted) = (x.extents(), indices.extents());
+        let table = x.extents();
+        let wanted = indices.extents();
         let error = || {
             Error::new(format!("cannot index axis {axis} of {table} with {wanted}"))
                 .help("the indices need as many axes as the tensor, and the other sizes must broadcast")
@@ -97,7 +98,8 @@ impl<'g> Places<'g> {
 
     /// `length` consecutive slices along `axis`, from `start`. No place is among them twice.
     pub fn run(x: Tensor<'g>, axis: Axis, start: Tensor<'g>, length: Size) -> Result<Places<'g>> {
-        let (g, table) = (x.graph, x.extents());
+        let g = x.graph;
+        let table = x.extents();
         let axis = axis.of(&table)?;
         let error = || {
             Error::new(format!("a slice along axis {axis} of {table} cannot start at {start:?}"))

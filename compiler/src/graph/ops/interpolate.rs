@@ -54,7 +54,8 @@ operations! {
             outside: Outside = Edge, texture: bool = false,
         ) {
             check(table, &at, &ranges.0)?;
-            let (g, shape) = (table.graph, table.extents());
+            let g = table.graph;
+            let shape = table.extents();
             let wanted = g.common_shape(&at)?;
             let spots = at.iter().zip(shape.iter()).enumerate();
             let spots = spots.map(|(axis, (x, n))| Spot::new(x.stretch(&wanted), n, ranges.0.get(axis).copied()));
@@ -168,7 +169,8 @@ fn blend<'g>(
 
 /// The table as a texture gives it at `spots`, with the gradient of `exact`.
 fn sampled<'g>(table: Tensor<'g>, spots: &[Spot<'g>], between: Between, exact: Tensor<'g>) -> Result<Tensor<'g>> {
-    let (g, shape) = (table.graph, table.extents());
+    let g = table.graph;
+    let shape = table.extents();
     let fits = between == Between::Linear && shape.len() == spots.len() && table.dtype() != DType::F64;
     let most = MOST_TEXELS.get(spots.len() - 1).filter(|_| fits).ok_or_else(|| {
         Error::new(format!("a texture cannot interpolate {table:?} at {} coordinates, {between:?}", spots.len()))
@@ -187,7 +189,8 @@ fn sampled<'g>(table: Tensor<'g>, spots: &[Spot<'g>], between: Between, exact: T
 }
 
 fn check<'g>(table: Tensor<'g>, at: &[Tensor<'g>], ranges: &[(f64, f64)]) -> Result<()> {
-    let (shape, count) = (table.extents(), at.len());
+    let shape = table.extents();
+    let count = at.len();
     let most = shape.len().min(MAX_AXES);
     if !(1..=most).contains(&count) {
         let error = Error::new(format!("cannot interpolate {shape} at {count} coordinates"));

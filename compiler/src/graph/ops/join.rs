@@ -13,7 +13,8 @@ operations! {
         /// Cuts `x` along `axis` into parts of the given sizes, each a result. In Rust, `x.split(axis, sizes)`.
         Split: fn new_split(x: Tensor<'g>, axis: Axis, sizes: Shape) -> Vec<Tensor<'g>> {
             let shape = x.extents();
-            let (n, total) = (&shape[axis.of(&shape)?], sizes.iter().sum::<Size>());
+            let n = &shape[axis.of(&shape)?];
+            let total = sizes.iter().sum::<Size>();
             x.graph.require_equal(n, &total, || {
                 Error::new(format!("cannot split axis {} of {shape} into {sizes}, which add up to {total}", axis.0))
                     .help(format!("make them add up to {n}"))

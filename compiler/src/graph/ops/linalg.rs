@@ -114,7 +114,7 @@ fn square<'g>(a: Tensor<'g>, function: &str) -> Result<Tensor<'g>> {
     a.conform(&batch.iter().chain([n, n]).collect(), error)
 }
 
-/// The parts of the factorisation of `a`, with the factors the right way round.
+/// The tuple of the factorisation of `a`, with the factors the right way round.
 fn factor<'g, const N: usize>(kind: Factor, a: Tensor<'g>) -> [Tensor<'g>; N] {
     let g = a.graph;
     let mut parts: [Tensor<'g>; N] = Results::from_list(g, g.tuple(Kind::Factor(kind), &[a.t()]));
@@ -142,7 +142,8 @@ fn solving<'g>(
 ) -> Result<Tensor<'g>> {
     common_dtype(&[a, b])?;
     let columns = if b.rank() == 1 { b.unsqueeze(-1) } else { b };
-    let (left, right) = (a.extents(), columns.extents());
+    let left = a.extents();
+    let right = columns.extents();
     let error = || {
         Error::new(format!("cannot solve {left} for the right-hand side {}", b.extents())).help(
             "it must be one vector, or matrices with as many rows and a batch that broadcasts; \
@@ -169,7 +170,8 @@ fn substitute<'g>(triangle: Triangle, a: Tensor<'g>, b: Tensor<'g>) -> Tensor<'g
 
 /// The solution for the matrices `b`. `a` is factored before it is broadcast to their batch.
 fn solve_by_lu<'g>(a: Tensor<'g>, b: Tensor<'g>) -> Tensor<'g> {
-    let ([factors, rows, _], shape) = (factor(Factor::Lu, a), b.extents());
+    let [factors, rows, _] = factor(Factor::Lu, a);
+    let shape = b.extents();
     let factors = factors.stretch(&shape.with(shape.len().saturating_sub(1), a.dim(-1).into()));
     substitute_lu(factors, b.take_along_axis(rows.unsqueeze(-1).stretch(&shape), -2))
 }

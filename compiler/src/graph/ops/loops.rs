@@ -287,7 +287,8 @@ fn iteration(g: &Graph, region: RegionId) -> Result<Tensor<'_>> {
 
 /// The position and the link of the port that `state` is.
 fn state_port(state: Tensor<'_>, region: RegionId) -> Result<(usize, Link)> {
-    let (leaf, ports) = (state.graph.node_of(state.id)?, state.graph.region(region).ports);
+    let leaf = state.graph.node_of(state.id)?;
+    let ports = state.graph.region(region).ports;
     let at = ports.iter().position(|port| port.leaf == leaf && matches!(port.link, Link::Carry { .. }));
     at.map(|at| (at, ports[at].link)).ok_or_else(|| {
         let what = state.name().map_or("the tensor".into(), |name| format!("{name:?}"));
@@ -305,7 +306,9 @@ fn tie<'g>(g: &'g Graph, body: &Region, how: Loop) -> Result<Vec<Tensor<'g>>> {
     g.require_at_most(&Size::ZERO, &trips, || Error::new(format!("a loop cannot run {trips} times")))?;
 
     // Each parameter with its argument, and each result, in the order that a core loop wants.
-    let (mut state, mut sliced, mut results) = (Vec::new(), Vec::new(), Vec::new());
+    let mut state = Vec::new();
+    let mut sliced = Vec::new();
+    let mut results = Vec::new();
     for port in &body.ports {
         match port.link {
             Link::Iteration => sliced.push((port.leaf, g.node_of(g.arange(&trips).id)?)),

@@ -1,8 +1,8 @@
 //! Losses. Halves are compared and reduced in `F32`.
 
 use super::index::as_indices;
+use super::matmul::per_feature;
 use super::network::log_partition;
-use super::product::per_feature;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::args::Axis;
@@ -34,7 +34,8 @@ operations! {
                 return Err(Error::new(format!("delta cannot be {delta}")).help("it must be positive"));
             }
             compare("huber_loss", x, target, reduction, |x, target| {
-                let (error, distance) = (x - target, (x - target).abs());
+                let error = x - target;
+                let distance = (x - target).abs();
                 distance.le(delta).select(error.square() * 0.5, (distance - 0.5 * delta) * delta)
             })
         }
@@ -75,7 +76,8 @@ operations! {
             logits: Tensor<'g>, labels: Tensor<'g>, reduction: Reduction = "mean", ignore_index: Option<i64> = None,
             label_smoothing: f64 = 0.0, weight: Option<Tensor<'g>> = None,
         ) {
-            let (x, axis) = (logits.widened("cross_entropy")?, Axis(-1).of(&logits.extents())?);
+            let x = logits.widened("cross_entropy")?;
+            let axis = Axis(-1).of(&logits.extents())?;
             let top = x.reduce(Reducer::Max, &[axis], true).stop_gradient();
             let partition = log_partition(x - top, axis);
             ClassLoss { reduction, ignore_index, label_smoothing, weight }.of(logits, labels, |x| partition - (x - top))
@@ -168,8 +170,10 @@ impl<'g> ClassLoss<'g> {
         labels: Tensor<'g>,
         surprise: impl Fn(Tensor<'g>) -> Tensor<'g>,
     ) -> Result<Tensor<'g>> {
-        let (g, shape, wide, smoothing) =
-            (scores.graph, scores.extents(), scores.dtype().computed_as(), self.label_smoothing);
+        let g = scores.graph;
+        let shape = scores.extents();
+        let wide = scores.dtype().computed_as();
+        let smoothing = self.label_smoothing;
         if !(0.0..=1.0).contains(&smoothing) {
             return Err(Error::new(format!("label smoothing cannot be {smoothing}")).help("it must be from 0 to 1"));
         }
@@ -186,7 +190,8 @@ impl<'g> ClassLoss<'g> {
         // Indexing would count a negative label from the end, and so silently take -100 for a class.
         let labels = keep(labels.lt(0).select(g.size_value(DType::I64, &shape[axis]), labels));
 
-        let (narrow, scores) = (scores.dtype(), scores.cast(wide));
+        let narrow = scores.dtype();
+        let scores = scores.cast(wide);
         let shares = weight.map(|weight| weight.take(labels, 0));
         let chosen = surprise(scores.take_along_axis(labels.unsqueeze(-1), axis)).squeeze(-1);
         let mut losses = shares.map_or(chosen, |shares| chosen * shares);

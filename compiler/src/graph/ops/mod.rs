@@ -16,12 +16,12 @@ mod join;
 mod linalg;
 mod loops;
 mod loss;
+mod matmul;
 mod network;
 mod normalise;
 mod operators;
 mod optimisers;
 mod pooling;
-mod product;
 mod random;
 mod reduce;
 mod scan_and_sort;
@@ -75,7 +75,7 @@ pub(super) const FAMILIES: &[(&str, &[&Op])] = &[
     ("Interpolation", interpolate::FAMILY),
     ("Random numbers", random::FAMILY),
     ("Debugging", debug::FAMILY),
-    ("Products", product::FAMILY),
+    ("Products", matmul::FAMILY),
     ("Einstein notation", einsum::FAMILY),
     ("Linear algebra", linalg::FAMILY),
     ("Networks", network::FAMILY),

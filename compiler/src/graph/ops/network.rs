@@ -1,7 +1,7 @@
 //! The layers of neural networks.
 
+use super::matmul::per_feature;
 use super::normalise::affine;
-use super::product::per_feature;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::Tensor;
@@ -54,7 +54,8 @@ operations! {
             q: Tensor<'g>, k: Tensor<'g>, v: Tensor<'g>,
             mask: Option<Tensor<'g>> = None, causal: bool = false, scale: Option<f64> = None, grouped: bool = false,
         ) {
-            let (g, dtype) = (q.graph, common_dtype(&[q, k, v])?);
+            let g = q.graph;
+            let dtype = common_dtype(&[q, k, v])?;
             if [q, k, v].iter().any(|x| x.rank() < 2) {
                 let error = Error::new(format!("attention needs matrices, but was given {q:?}, {k:?} and {v:?}"));
                 return Err(error.help("each must be [.., length, width]"));
@@ -62,7 +63,8 @@ operations! {
             let shared = if grouped { [share_heads(k, q)?, share_heads(v, q)?] } else { [k, v] };
             // With one query each, the heads that share keys become the rows of one product, which reads them once.
             let run = if grouped { single_queries(q, k, v) } else { 1 };
-            let ([k, v], wide) = (if run > 1 { [k, v] } else { shared }, dtype.computed_as());
+            let [k, v] = if run > 1 { [k, v] } else { shared };
+            let wide = dtype.computed_as();
             let scores = as_heads(as_rows(q.widened("attention")?, run).matmul(k.cast(wide).t()), run);
             let mut scores = match scale {
                 Some(scale) => scores * scale,
@@ -142,7 +144,8 @@ impl<'g> Tensor<'g> {
 
 /// The view of `x` in which each head is repeated, so that there are as many as `q` has.
 fn share_heads<'g>(x: Tensor<'g>, q: Tensor<'g>) -> Result<Tensor<'g>> {
-    let (shape, queries) = (x.extents(), q.extents());
+    let shape = x.extents();
+    let queries = q.extents();
     let error = || {
         Error::new(format!("cannot share the heads of {shape} among those of {queries}"))
             .help("both must be [.., heads, length, width], and the queries' heads a multiple of the others")
@@ -183,7 +186,9 @@ fn regrouped(x: Tensor<'_>, run: i64, sizes: impl FnOnce(&Size) -> [Size; 2]) ->
 
 /// `softmax(logits) @ v`, with zeros for a row that is all `-inf`.
 fn attend<'g>(logits: Tensor<'g>, v: Tensor<'g>) -> Result<Tensor<'g>> {
-    let (g, scores, values) = (v.graph, logits.extents(), v.extents());
+    let g = v.graph;
+    let scores = logits.extents();
+    let values = v.extents();
     g.check()?;
     let ([outer @ .., queries, keys], [other @ .., _, width]) = (&*scores, &*values) else { return Ok(logits) };
     let error = || {

@@ -26,14 +26,16 @@ operations! {
             x: Tensor<'g>, running_mean: Tensor<'g>, running_var: Tensor<'g>, weight: Option<Tensor<'g>> = None,
             bias: Option<Tensor<'g>> = None, momentum: f64 = 0.1, eps: f64 = 1e-5,
         ) -> [Tensor<'g>; 3] {
-            let (wide, channels) = (x.widened("batch_norm_training")?, channels(x)?);
+            let wide = x.widened("batch_norm_training")?;
+            let channels = channels(x)?;
             let count = without(&x.extents(), &[1]).iter().product::<Size>();
             x.graph.require_at_most(&2.into(), &count, || {
                 Error::new(format!("cannot estimate a variance from {}", x.extents()))
                     .help("each channel needs two elements or more; use a larger batch")
             })?;
             let others = without(&Vec::from_iter(0..x.rank()), &[1]);
-            let (mean, var) = (wide.mean(&others[..]), wide.var(&others[..]));
+            let mean = wide.mean(&others[..]);
+            let var = wide.var(&others[..]);
             let [all, free] = [count.clone(), count - 1].map(|count| x.graph.size_value(wide.dtype(), count));
             let next = |running: Tensor<'g>, what: &str, new: Tensor<'g>| {
                 let old = per_channel(running, what, x, &channels)?.cast(wide.dtype());
@@ -52,7 +54,8 @@ operations! {
             x: Tensor<'g>, groups: Size,
             weight: Option<Tensor<'g>> = None, bias: Option<Tensor<'g>> = None, eps: f64 = 1e-5,
         ) {
-            let (shape, (share, left)) = (x.extents(), channels(x)?.div_mod(&groups));
+            let shape = x.extents();
+            let (share, left) = channels(x)?.div_mod(&groups);
             let uneven = || {
                 Error::new(format!("cannot split the channels of {shape} into {groups} groups"))
                     .help(format!("the number of groups must divide {}", shape[1]))

@@ -31,7 +31,8 @@ operations! {
         ) {
             let stride = stride.unwrap_or_else(|| kernel.clone());
             let slides = Spacing { stride, padding, padding_after, dilation }.slides(x, &kernel)?;
-            let (lengths, counts) = (spatial(x)?, counts(x, &slides, ceil_mode)?);
+            let lengths = spatial(x)?;
+            let counts = counts(x, &slides, ceil_mode)?;
             let counted = slides.iter().zip(lengths.iter()).zip(counts.indices()).map(|((slide, length), window)| {
                 match (count_include_pad, ceil_mode) {
                     (true, false) => slide.taps.clone(),
@@ -72,7 +73,9 @@ pub struct Pool {
 impl Pool {
     /// Windows of this size, side by side.
     pub fn new(kernel: impl Into<PerAxis>) -> Self {
-        let (kernel, padding, dilation) = (kernel.into(), 0.into(), 1.into());
+        let kernel = kernel.into();
+        let padding = 0.into();
+        let dilation = 1.into();
         Self { kernel, stride: None, padding, padding_after: None, dilation, ceil_mode: false, count_include_pad: true }
     }
 
@@ -139,7 +142,8 @@ fn taps_before(slide: &Slide, window: &Size, position: &Size) -> Size {
 
 /// The view of `x` as `[batch, channels, cells.., taps..]`, and the cells' widths as polynomials of `counts`' indices.
 fn cells(x: Tensor<'_>, counts: &Shape) -> Result<(View, Vec<Size>)> {
-    let (from, lengths) = (x.extents(), spatial(x)?);
+    let from = x.extents();
+    let lengths = spatial(x)?;
     for length in lengths.iter() {
         x.graph.require_at_most(&Size::ONE, length, || Error::new(format!("cannot pool {from}, which is empty")))?;
     }
@@ -173,7 +177,8 @@ fn greatest(x: Tensor<'_>, windows: View) -> Tensor<'_> {
 
 /// The sum of each of `windows`, divided by the product of `widths`, which are polynomials of `counts`' indices.
 fn average<'g>(x: Tensor<'g>, windows: View, counts: &Shape, widths: Vec<Size>) -> Result<Tensor<'g>> {
-    let (g, taps) = (x.graph, Vec::from_iter(x.rank()..windows.shape.len()));
+    let g = x.graph;
+    let taps = Vec::from_iter(x.rank()..windows.shape.len());
     let elements = widths.iter().product::<Size>();
     x.view(windows).widely("pooling", |x| {
         let elements = match elements.vars().is_empty() {

@@ -182,7 +182,8 @@ fn occupied(x: Tensor<'_>, axes: &Axes, function: &str, initial: Option<Number>)
 /// The first position along `axes` that holds the extreme value, which is NaN if there is one.
 fn position(x: Tensor<'_>, extreme: Reducer, mut axes: Vec<usize>, keepdims: bool) -> Tensor<'_> {
     axes.sort_unstable();
-    let (shape, g) = (x.extents(), x.graph);
+    let shape = x.extents();
+    let g = x.graph;
     let reduced = shape.select(&axes);
     let positions =
         g.iota(&shape, |index| reduced.flatten(&axes.iter().map(|&axis| index[axis].clone()).collect::<Vec<_>>()));

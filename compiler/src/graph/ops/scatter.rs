@@ -44,12 +44,15 @@ operations! {
         ) {
             let places = Places::listed(x, &indices, axis)?;
             let values = places.fitted(x, values)?;
-            let (g, first, listed) = (x.graph, axis.of(&x.extents())?, x.graph.common_shape(&indices)?);
+            let g = x.graph;
+            let first = axis.of(&x.extents())?;
+            let listed = x.graph.common_shape(&indices)?;
             if combine != Combine::Assign || listed.elements() == 1 {
                 return places.write(x, values, combine);
             }
             // Whole slices win or lose together, so the contest needs only the axes that are indexed.
-            let (slots, turns) = (&x.extents()[first..first + indices.len()], g.iota(&listed, |at| listed.flatten(&at)));
+            let slots = &x.extents()[first..first + indices.len()];
+            let turns = g.iota(&listed, |at| listed.flatten(&at));
             let nobody = g.full(DType::I64, slots, -1);
             let winners = Places::listed(nobody, &indices, Axis(0))?.last(nobody, turns)?;
             let queue = [&places.shape[..first], &[listed.elements()], &places.shape[first + listed.len()..]].concat();
@@ -60,7 +63,8 @@ operations! {
         ScatterAlongAxis: pub fn scatter_along_axis(
             x: Tensor<'g>, indices: Tensor<'g>, values: Operand<'g>, axis: Axis = -1, combine: Combine = Assign,
         ) {
-            let (g, table) = (x.graph, x.extents());
+            let g = x.graph;
+            let table = x.extents();
             let axis = axis.of(&table)?;
             let shape = table.with(axis, Places::along(x, indices, axis)?.shape[axis].clone());
             let places = Places::along(x, indices.broadcast_to(shape.clone()), axis)?;

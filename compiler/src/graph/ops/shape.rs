@@ -14,7 +14,8 @@ operations! {
             let from = x.extents();
             let to = complete(x, &shape)?;
             x.graph.require_shape(&to)?;
-            let (have, need) = (from.elements(), to.elements());
+            let have = from.elements();
+            let need = to.elements();
             x.graph.require_equal(&have, &need, || {
                 Error::new(format!("cannot reshape {from} to {shape}: {have} elements do not make {need}"))
                     .help("the sizes must multiply to the same number; one may be -1")
@@ -25,7 +26,8 @@ operations! {
         /// Merges the axes from `first` to `last` into one. In Rust, `x.flatten()` merges all.
         Flatten: pub fn flatten_axes(x: Tensor<'g>, first: Axis = 0, last: Axis = -1) {
             let shape = if x.rank() == 0 { [1].into() } else { x.extents() };
-            let (first, last) = (first.of(&shape)?, last.of(&shape)?);
+            let first = first.of(&shape)?;
+            let last = last.of(&shape)?;
             if first > last {
                 return Err(Error::new(format!("cannot flatten axes {first} to {last} of {shape}")).help("swap them"));
             }
@@ -113,7 +115,8 @@ fn complete(x: Tensor<'_>, shape: &Shape) -> Result<Shape> {
         return Err(error("only one size may be -1").help("spell out the others"));
     }
     x.graph.require_shape(&rest)?;
-    let (elements, others) = (x.extents().elements(), rest.elements());
+    let elements = x.extents().elements();
+    let others = rest.elements();
     // A visible quotient also serves where a named size turns out to be 0.
     if let Some(size) = elements.exact_div(&others).filter(|_| others != 0) {
         return Ok(shape.with(open, size));

@@ -64,7 +64,8 @@ fn declare(g: &Graph, Name(name): Name, role: Role, ty: Type, init: Option<Init>
     if !state.source_names.insert(name.clone()) {
         return Err(Error::new(format!("two inputs, variables or weights are called {name:?}")).help("rename one"));
     }
-    let (id, origin) = (SourceId::new(state.core.interface.sources.len()), state.origin());
+    let id = SourceId::new(state.core.interface.sources.len());
+    let origin = state.origin();
     let source = Source { name, role, ty: ty.clone(), init, range, origin };
     check(&source)?;
     state.core.interface.sources.push(source);

@@ -44,7 +44,8 @@ impl<'g> Param<'g> for PerAxis {
 impl PerAxis {
     /// One size for each spatial axis of `x`, none of them below `least`.
     pub(super) fn along(&self, x: Tensor<'_>, what: &str, least: i64) -> Result<Vec<Size>> {
-        let (axes, given) = (spatial(x)?.len(), &self.0);
+        let axes = spatial(x)?.len();
+        let given = &self.0;
         if given.len() != 1 && given.len() != axes {
             let error = Error::new(format!("the {what} {given:?} does not fit {}", x.extents()));
             return Err(error.help(format!("give one number, or one for each of the {axes} spatial axes")));
@@ -99,7 +100,8 @@ pub(super) struct Slide {
 impl Spacing {
     /// Windows of `kernel` along each spatial axis of `x`.
     pub fn slides(&self, x: Tensor<'_>, kernel: &PerAxis) -> Result<Vec<Slide>> {
-        let (strides, dilations) = (self.stride.steps(x, "stride")?, self.dilation.steps(x, "dilation")?);
+        let strides = self.stride.steps(x, "stride")?;
+        let dilations = self.dilation.steps(x, "dilation")?;
         let before = self.padding.along(x, "padding", 0)?;
         let after = self.padding_after.as_ref().unwrap_or(&self.padding).along(x, "padding", 0)?;
         let slide = |(axis, taps): (usize, Size)| Slide {
@@ -126,13 +128,16 @@ impl Slide {
     /// How many windows fit in `length` and its padding. With `ceil` one more may hang over the end, provided that it
     /// starts before the padding.
     fn count(&self, g: &Graph, length: &Size, ceil: bool) -> Result<Size> {
-        let (padded, span, stride) = (length + &self.before + &self.after, self.span(), Size::from(self.stride));
+        let padded = length + &self.before + &self.after;
+        let span = self.span();
+        let stride = Size::from(self.stride);
         let reach = if ceil { &padded + &stride - 1 } else { padded.clone() };
         g.require_at_most(&span, &reach, || {
             Error::new(format!("a window of {span} does not fit an axis of {length}, which is {padded} with padding"))
                 .help("use more padding or a smaller kernel")
         })?;
-        let (room, starts) = (padded - span, (length + &self.before).ceil_div(&stride));
+        let room = padded - span;
+        let starts = (length + &self.before).ceil_div(&stride);
         let whole = room.floor_div(&stride) + 1;
         Ok(if ceil { (room.ceil_div(&stride) + 1).minimum(&starts).maximum(&whole) } else { whole })
     }

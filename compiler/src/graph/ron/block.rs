@@ -114,7 +114,8 @@ impl<'a> Block<'a> {
     /// The nodes in the file's order, except that each comes after those that it reads. Optimisers come last, since they
     /// train what has no other update.
     fn order(&self) -> Result<Vec<usize>> {
-        let (mut entered, mut done) = (vec![false; self.nodes.len()], vec![false; self.nodes.len()]);
+        let mut entered = vec![false; self.nodes.len()];
+        let mut done = vec![false; self.nodes.len()];
         let mut order = Vec::new();
         let mut roots: Vec<_> = (0..self.nodes.len()).rev().collect();
         roots.sort_by_key(|&index| !matches!(self.nodes[index].callee, Callee::Op(op) if is_optimiser(op)));
@@ -229,11 +230,14 @@ impl<'a> Block<'a> {
 
     /// Applies the nodes of a layer, with the first name of `node` as their prefix.
     fn instantiate(&mut self, g: &Graph, node: &Node, it: &Instance, args: Vec<Value>) -> Result<Vec<TensorId>> {
-        let (name, location) = (node.names.first().map_or("", String::as_str), &node.location);
+        let name = node.names.first().map_or("", String::as_str);
+        let location = &node.location;
         let field = |field: &str, error: Error| {
             Error { message: format!("the field `{field}` of {} {}", it.layer, error.message), ..error }.at(location)
         };
-        let (mut inputs, mut own, mut shaped) = (HashMap::new(), Sizes::new(), Vec::new());
+        let mut inputs = HashMap::new();
+        let mut own = Sizes::new();
+        let mut shaped = Vec::new();
         for (((parameter, pattern), arg), value) in it.parameters.iter().zip(&node.args).zip(args) {
             match (arg, pattern, &value) {
                 (Arg::Value(Form::Size, _), ..) => {

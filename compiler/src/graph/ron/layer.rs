@@ -111,7 +111,9 @@ impl<'a> Text<'a> {
         let layer = &self.layers[name];
         let fields: Vec<_> = layer.parameters.keys().map(String::as_str).collect();
         let usage = || format!("{name}({})", fields.join(", "));
-        let (mut parameters, mut args, mut options) = (Vec::new(), Vec::new(), HashMap::new());
+        let mut parameters = Vec::new();
+        let mut args = Vec::new();
+        let mut options = HashMap::new();
         for ((field, parameter), given) in layer.parameters.iter().zip(self.arguments(name, list, &fields, &usage)?) {
             let is_input = parameter.form == Some(Form::Tensor);
             let given = given.or(parameter.detail.filter(|_| !is_input)).ok_or_else(|| {

@@ -93,7 +93,8 @@ impl Names {
 
     /// The nodes of a region or of the graph, in braces, of which the last is indented by `indent`.
     fn block(&mut self, state: &State, region: Option<RegionId>, indent: &str) -> String {
-        let (mut text, deeper) = (String::from("{\n"), format!("{indent}    "));
+        let mut text = String::from("{\n");
+        let deeper = format!("{indent}    ");
         for (origin, entry) in state.entries(region) {
             let origin = &state.core.interface.origins[origin.index()];
             let key = match &entry.results[..] {

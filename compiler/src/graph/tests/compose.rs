@@ -77,8 +77,10 @@ fn callee() -> Graph {
 
 #[test]
 fn a_call_binds_sizes_and_shares_weights_under_one_prefix() {
-    let (g, callee) = (Graph::new(), callee());
-    let (x, tied) = (g.input("x", F32, (g.size("half"), 4)), g.constant(vec![-1f32, 1.]));
+    let g = Graph::new();
+    let callee = callee();
+    let x = g.input("x", F32, (g.size("half"), 4));
+    let tied = g.constant(vec![-1f32, 1.]);
     let first = g.layer("f", || g.call(callee.trainable(), [("x", x)]));
     let again = g.layer("f", || g.call(callee.trainable(), [("x", x + 1)]));
     let other = g.call(&callee, [("x", x), ("w", tied)]);

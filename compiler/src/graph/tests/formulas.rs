@@ -5,7 +5,8 @@ use crate::dtype::DType::{self, *};
 
 fn value(text: &str) -> Result<(DType, Vec<f64>)> {
     let g = Graph::new();
-    let (x, ids) = (g.input("x", F32, [g.size("n")]), g.constant(vec![200u8, 1]));
+    let x = g.input("x", F32, [g.size("n")]);
+    let ids = g.constant(vec![200u8, 1]);
     let half = g.constant(3000f32).cast(F16);
     g.output("y", g.formula(text, [("x", x), ("ids", ids), ("a half", half)]));
     g.check()?;

@@ -41,7 +41,8 @@ fn windows_have_few_axes() {
 #[test]
 fn an_expansion_stops_at_the_step_that_is_past_a_limit() {
     assert_past(ELEMENTS, |g| {
-        let (x, w) = (g.input("x", F32, [2, 2, 3]), g.input("w", F32, [2, 4, 1usize << 32]));
+        let x = g.input("x", F32, [2, 2, 3]);
+        let w = g.input("w", F32, [2, 4, 1usize << 32]);
         let options = crate::graph::Conv::new().stride(3).padding(2).dilation(2).output_padding(1);
         x.conv_transpose(w, g.input("b", F32, [4]), options);
     });

@@ -11,7 +11,8 @@ fn nested_loops_survive_saving_and_loading() {
     let x = g.input("x", F32, (2, g.size("n")));
     let mut gain = None;
     let [total, all] = g.repeat(Loop::over_slices().reverse(true).recompute(true), |columns| {
-        let (column, total) = (columns.each(x, 1).named("x"), columns.carry(g.zeros(F32, ())));
+        let column = columns.each(x, 1).named("x");
+        let total = columns.carry(g.zeros(F32, ()));
         let gain = *gain.insert(g.variable("gain", F32, ()).init(Init::Ones));
         let ([sum], []) = g.scan([total], [column], |[sum], [cell]| ([sum * gain + cell], []));
         columns.next(total, sum);
@@ -76,7 +77,8 @@ fn a_tensor_cannot_escape_from_a_body() {
     let uses: [for<'g> fn(&'g Graph, Tensor<'g>); 3] =
         [|_, x| _ = x + 1, |g, x| g.output("x", x), |g, x| _ = g.repeat(2, |step| [step.collect(x, 0)])];
     for using in uses {
-        let (g, mut inside) = (Graph::new(), None);
+        let g = Graph::new();
+        let mut inside = None;
         g.repeat(3, |step| [step.collect(*inside.insert(step.iteration() * 2), 0)]);
         using(&g, inside.unwrap());
         let error = g.check().unwrap_err();

@@ -11,7 +11,8 @@ fn refused(parts: &[&str], mistake: impl for<'g> Fn(&'g Graph, Tensor<'g>) -> Te
     let y = mistake(&g, g.input("x", F32, (g.size("batch"), 784)));
     g.output("y", y.softmax(3).split(0, [1, 2])[1].chunk::<2>(0)[1]);
     let error = g.core().unwrap_err();
-    let (location, caller) = (error.location.clone().unwrap(), std::panic::Location::caller());
+    let location = error.location.clone().unwrap();
+    let caller = std::panic::Location::caller();
     assert_eq!(&*location.file, caller.file());
     assert!((caller.line()..caller.line() + 3).contains(&location.line), "{error}");
     assert!(parts.iter().all(|part| error.to_string().contains(part)), "{error}");
@@ -87,7 +88,8 @@ fn declarations() {
     refused(&["only an input"], |_, x| x.exp().default(1.0));
     refused(&["only a variable"], |g, x| (g.update(x, x), x).1);
 
-    let (g, other) = (Graph::new(), Graph::new());
+    let g = Graph::new();
+    let other = Graph::new();
     assert!(g.core().unwrap_err().message.contains("no outputs"));
     g.output("y", g.ones(F32, ()) + other.ones(F32, ()));
     assert!(g.check().unwrap_err().message.contains("another graph"));

@@ -100,7 +100,8 @@ fn python_slice(n: i64, start: Option<i64>, stop: Option<i64>, step: i64) -> Vec
     let (low, high) = if step > 0 { (0, n) } else { (-1, n - 1) };
     let clamp = |end: i64| (if end < 0 { end + n } else { end }).clamp(low, high);
     let (first, last) = if step > 0 { (low, high) } else { (high, low) };
-    let (start, stop) = (start.map_or(first, clamp), stop.map_or(last, clamp));
+    let start = start.map_or(first, clamp);
+    let stop = stop.map_or(last, clamp);
     (0..).map(|k| start + k * step).take_while(|at| (stop - at) * step > 0).map(|at| at as f64).collect()
 }
 

@@ -31,7 +31,8 @@ impl Graph {
     pub unsafe fn capture(gpu: &'static Gpu, commands: &[Command]) -> Result<Graph> {
         let _current = gpu.make_current()?;
         let _alone = lock(&gpu.capture);
-        let (mut graph, mut executable) = (ptr::null_mut(), ptr::null_mut());
+        let mut graph = ptr::null_mut();
+        let mut executable = ptr::null_mut();
         let mut attempts = 1..ATTEMPTS;
         // SAFETY: the streams and events outlive the capture, which is ended whatever happens in it.
         unsafe {
@@ -39,7 +40,8 @@ impl Graph {
                 // The capture has streams of its own, so other threads may go on using, and waiting for, all the rest.
                 let count = commands.iter().map(|command| command.branch + 1).max().unwrap_or(1);
                 let branches = (0..count).map(|_| Branch::new(gpu)).collect::<Result<Vec<_>>>()?;
-                let (origin, mut events) = (stream(branches[0].1), Vec::new());
+                let origin = stream(branches[0].1);
+                let mut events = Vec::new();
                 // The relaxed mode forbids no call to any thread: libraries load their kernels as they first use them.
                 call!(cuStreamBeginCapture_v2(origin, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED))?;
                 let issued = issue(gpu, commands, &branches, &mut events);
@@ -75,7 +77,8 @@ unsafe fn issue<'g>(
     branches: &[Branch<'g>],
     events: &mut Vec<Event<'g>>,
 ) -> Result<()> {
-    let (origin, sides) = (branches[0].1, &branches[1..]);
+    let origin = branches[0].1;
+    let sides = &branches[1..];
     let awaited: HashSet<usize> = commands.iter().flat_map(|command| command.waits.iter().copied()).collect();
     let mut event_of: HashMap<usize, usize> = HashMap::new();
     let mut follows_kernel = vec![false; branches.len()];

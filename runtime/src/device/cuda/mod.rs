@@ -169,7 +169,8 @@ unsafe fn launch(on: sys::CUstream, launch: &Launch, early: bool) -> Result<()> 
         attrs: &mut attribute,
         numAttrs: early.into(),
     };
-    let (function, mut parameters) = (ptr::with_exposed_provenance_mut(launch.kernel.0), launch.args.addresses());
+    let function = ptr::with_exposed_provenance_mut(launch.kernel.0);
+    let mut parameters = launch.args.addresses();
     // SAFETY: the caller vouches for the launch. The driver copies the arguments before it returns.
     unsafe { call!(cuLaunchKernelEx(&config, function, parameters.as_mut_ptr(), ptr::null_mut())) }
 }

@@ -45,7 +45,8 @@ impl Module for Cubin {
         let _current = self.gpu.make_current()?;
         // The driver may only now load the function's code.
         let _no_capture = lock(&self.gpu.capture);
-        let (mut function, mut fixed) = (ptr::null_mut(), 0);
+        let mut function = ptr::null_mut();
+        let mut fixed = 0;
         // SAFETY: the module is loaded, the name ends in NUL, and the pointers are to locals.
         unsafe {
             call!(cuModuleGetFunction(&mut function, self.module.0, name.as_ptr()))?;
@@ -61,7 +62,8 @@ impl Module for Cubin {
         let name = CString::new(name).map_err(|_| ErrorKind::NotFound.of("cuModuleGetGlobal"))?;
         let _current = self.gpu.make_current()?;
         let _no_capture = lock(&self.gpu.capture);
-        let (mut address, mut bytes) = (0, 0);
+        let mut address = 0;
+        let mut bytes = 0;
         // SAFETY: the module is loaded, the name ends in NUL, and the pointers are to locals.
         unsafe { call!(cuModuleGetGlobal_v2(&mut address, &mut bytes, self.module.0, name.as_ptr()))? };
         Ok((address, bytes))
@@ -82,7 +84,9 @@ impl Module for Cubin {
 
     unsafe fn fullest_block(&self, kernel: RawKernel, shared_bytes: usize) -> Result<usize> {
         let _current = self.gpu.make_current()?;
-        let (mut blocks, mut threads, kernel) = (0, 0, function(kernel));
+        let mut blocks = 0;
+        let mut threads = 0;
+        let kernel = function(kernel);
         // SAFETY: the caller vouches for the kernel, and the pointers are to locals.
         unsafe { call!(cuOccupancyMaxPotentialBlockSize(&mut blocks, &mut threads, kernel, None, shared_bytes, 0))? };
         Ok(threads as usize)

@@ -65,7 +65,8 @@ impl Properties {
         if ordinal >= count()? {
             return Err(ErrorKind::InvalidDevice.of("cuDeviceGet"));
         }
-        let (mut device, mut name) = (0, [0u8; 256]);
+        let mut device = 0;
+        let mut name = [0u8; 256];
         // SAFETY: the driver has started, the pointers are to locals, and the length is that of the array.
         unsafe {
             call!(cuDeviceGet(&mut device, ordinal as c_int))?;
@@ -87,7 +88,8 @@ impl Properties {
     }
 
     pub fn listed(&self) -> Result<device::Properties> {
-        let (get, mut memory_bytes) = (|attribute| self.get(attribute).map(|value| value as usize), 0);
+        let get = |attribute| self.get(attribute).map(|value| value as usize);
+        let mut memory_bytes = 0;
         // SAFETY: the device is one that the driver gave, and the pointer is to a local.
         unsafe { call!(cuDeviceTotalMem_v2(&mut memory_bytes, self.device))? };
         Ok(device::Properties {

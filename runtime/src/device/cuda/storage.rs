@@ -52,7 +52,8 @@ impl Storage for Gpu {
 
     fn free_bytes(&self) -> Result<usize> {
         let _current = self.make_current()?;
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: the pointers are to locals.
         unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total))? };
         Ok(free)
@@ -112,7 +113,8 @@ impl Storage for Gpu {
             NumChannels: texels.channels as u32,
             Flags: 0,
         };
-        let (mut array, bytes) = (ptr::null_mut(), texels.bytes());
+        let mut array = ptr::null_mut();
+        let bytes = texels.bytes();
         // SAFETY: the pointers are to locals.
         let mut create = || unsafe { sys::cuArray3DCreate_v2(&mut array, &description) };
         self.alone(|| self.check_allocation("cuArray3DCreate", bytes, create()))?;
@@ -162,7 +164,8 @@ pub(super) unsafe fn transfer(on: sys::CUstream, &Transfer { from, to, extent }:
         Space::Device => (CU_MEMORYTYPE_DEVICE, ptr::null_mut(), address, ptr::null_mut()),
         Space::Array => (CU_MEMORYTYPE_ARRAY, ptr::null_mut(), 0, pointer(address)),
     };
-    let (source, target) = (spelled(from), spelled(to));
+    let source = spelled(from);
+    let target = spelled(to);
     let copy = sys::CUDA_MEMCPY3D {
         srcXInBytes: 0,
         srcY: 0,

@@ -1,4 +1,4 @@
-//! The descriptions of tensors that the copy engine of `sm_90` reads.
+//! The descriptions of tensors that the Tensor Memory Accelerator (TMA) reads.
 
 use std::ptr;
 

@@ -136,7 +136,7 @@ pub(crate) trait Driver: Events + Storage + Send + Sync {
     /// Loads what this device's [`Toolchain`] built.
     unsafe fn load(&'static self, image: &[u8]) -> Result<Box<dyn Module>>;
 
-    /// The argument that describes the tensor at `address` to the copy engine, if the device has one.
+    /// The argument that describes the tensor at `address` to TMA, if the device has one.
     fn tensor_map(&self, _address: Address, _map: &TensorMap<u64>) -> Result<[u8; 128]> {
         Err(super::ErrorKind::InvalidValue.of("cuTensorMapEncodeTiled"))
     }

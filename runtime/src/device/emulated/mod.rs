@@ -43,8 +43,11 @@ const STACK_BYTES: usize = (64 << 10) + 320;
 const THREADS_PER_CORE: u64 = 4096;
 
 pub(super) fn open() -> Result<Context> {
-    let (target, shared_bytes) = (Target::emulated(), Target::emulated_with_tensor_cores().shared_bytes as usize);
-    let (scratch, opened, crash) = (Mutex::default(), Instant::now(), OnceLock::new());
+    let target = Target::emulated();
+    let shared_bytes = Target::emulated_with_tensor_cores().shared_bytes as usize;
+    let scratch = Mutex::default();
+    let opened = Instant::now();
+    let crash = OnceLock::new();
     Ok(Context::new(Emulator { compiler: HostCompiler::find()?, shared_bytes, scratch, opened, crash }, target))
 }
 
@@ -121,7 +124,8 @@ impl Emulator {
     /// As for [`Driver`].
     unsafe fn launch(&self, launch: &Launch, seed: u64) -> Result<()> {
         let count = |extents: [u32; 3]| extents.iter().fold(1u64, |count, &extent| count.saturating_mul(extent.into()));
-        let (blocks, threads) = (count(launch.grid), count(launch.block));
+        let blocks = count(launch.grid);
+        let threads = count(launch.block);
         if blocks == 0 || threads == 0 {
             return Err(ErrorKind::InvalidValue.of("launch"));
         }
@@ -131,7 +135,8 @@ impl Emulator {
         // SAFETY: a raw kernel of this driver is the address of a `Kernel`, whose library the caller keeps loaded.
         let kernel = unsafe { &*ptr::with_exposed_provenance::<module::Kernel>(launch.kernel.0) };
         let workers = blocks.saturating_mul(threads).div_ceil(THREADS_PER_CORE).min(blocks).min(cores() as u64);
-        let (next, share) = (AtomicU64::new(0), blocks.div_ceil(8 * workers));
+        let next = AtomicU64::new(0);
+        let share = blocks.div_ceil(8 * workers);
         let work = |(): &()| {
             let mut scratch = self.scratch()?;
             let (shared, stacks) = scratch.split_at_mut(self.shared_bytes);

@@ -99,7 +99,8 @@ impl Module for Library {
         let entry = unsafe { self.library.get::<Entry>(entry(name)) };
         let entry = *entry.map_err(|_| ErrorKind::NotFound.of("dlsym"))?;
         // C++ spells a function's own variables after it. The user's may be other things than shared memory.
-        let (is_users, prefix) = (self.variables.contains_key(ORIGIN), format!("_ZZ{}{name}E", name.len()));
+        let is_users = self.variables.contains_key(ORIGIN);
+        let prefix = format!("_ZZ{}{name}E", name.len());
         let own = self.shared.iter().filter(|(variable, _)| !is_users && variable.starts_with(&prefix));
         let place = |(_, &(offset, bytes)): (_, &(u64, usize))| {
             Some([offset.cast_signed() - self.shared.get(CURRENT)?.0.cast_signed(), bytes as i64])

@@ -77,8 +77,10 @@ fn shuffles_move_whole_words_within_a_warp() {
         out[5] = reduce_team<1, 64>(t, [](int a, int b) { return a + b; });";
     let got = run("i64", body, [1; 3], [64, 1, 1], (0..384i64).map(|at| at << 33).collect()).unwrap();
     let thread = |t: i64| {
-        let (warp, lane) = (t / 32, t % 32);
-        let (down, up) = (if lane < 30 { t + 2 } else { t }, if lane >= 2 { t - 2 } else { t });
+        let warp = t / 32;
+        let lane = t % 32;
+        let down = if lane < 30 { t + 2 } else { t };
+        let up = if lane >= 2 { t - 2 } else { t };
         [(496 + 1024 * warp) << 33, t / 8 * 8 + 3, down, up, 2 * warp + 1, 2016]
     };
     assert_eq!(got, (0..64).flat_map(thread).collect::<Vec<_>>());
@@ -158,10 +160,12 @@ fn a_missing_barrier_or_initialisation_gives_a_wrong_answer() {
 fn a_dropped_wait_or_a_read_of_what_is_spent_gives_a_wrong_answer() -> Result<()> {
     let context = Device::emulated()?.context().unwrap();
     let memory = Memory::new(context, 2)?;
-    let (first, second) = (memory.address(), memory.address() + 1);
+    let first = memory.address();
+    let second = memory.address() + 1;
     let copied = |waits: &[usize], dead_ranges| -> Result<u8> {
         let fill = Command { dead_ranges, ..command(Operation::Fill { to: first, byte: 7, bytes: 1 }, 0, &[]) };
-        let (copy, mut bytes) = (command(Operation::Copy { from: first, to: second, bytes: 1 }, 1, waits), [0; 2]);
+        let copy = command(Operation::Copy { from: first, to: second, bytes: 1 }, 1, waits);
+        let mut bytes = [0; 2];
         memory.write(&bytes)?;
         // SAFETY: both bytes are the memory's.
         unsafe { context.driver.record(vec![fill, copy])?.replay(context.stream()?.raw())? };

@@ -63,7 +63,8 @@ impl<'a> Arg<'a> {
         context: &Context,
         to: &mut Arguments,
     ) -> Result<(), &'static str> {
-        let (form, bytes) = (parameter.form(), parameter.bytes as usize);
+        let form = parameter.form();
+        let bytes = parameter.bytes as usize;
         if self.memory().is_some_and(|(memory, _)| memory.context() != context) {
             return Err(", which is on another device");
         }

@@ -83,12 +83,14 @@ impl Kernel {
 
     /// The time is zero unless the launch is `timed`.
     unsafe fn queue(&self, grid: Grid, args: &[Arg<'_>], timed: bool) -> Result<Duration> {
-        let (arguments, [blocks, block]) = (self.arguments(args)?, self.extents(grid)?);
+        let arguments = self.arguments(args)?;
+        let [blocks, block] = self.extents(grid)?;
         if blocks.contains(&0) {
             return Ok(Duration::ZERO);
         }
         let variables = &self.module.0.variables;
-        let (driver, queue) = (&variables.context().driver, variables.context().stream()?);
+        let driver = &variables.context().driver;
+        let queue = variables.context().stream()?;
         let mut access = Access::on(&queue);
         access.read(variables)?;
         for (arg, parameter) in args.iter().zip(&self.parameters) {

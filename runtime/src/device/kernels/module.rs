@@ -116,7 +116,8 @@ impl Module {
     #[track_caller]
     pub fn write<T: Pod>(&self, name: &str, values: &[T]) -> Result<()> {
         located(|| {
-            let ((to, bytes), values) = (self.variable::<T>(name)?, bytemuck::cast_slice::<T, u8>(values));
+            let (to, bytes) = self.variable::<T>(name)?;
+            let values = bytemuck::cast_slice::<T, u8>(values);
             if values.len() > bytes {
                 return Err(invalid("write", format!("{name:?} has {bytes} bytes, too few for {}", values.len())));
             }
@@ -154,7 +155,8 @@ impl Module {
 
     /// Makes a blocking copy on a stream that is behind the module's launches.
     fn reach(&self, copy: impl FnOnce(&dyn driver::Driver, driver::RawStream) -> Result<()>) -> Result<()> {
-        let (_alone, context) = (lock(&self.0.reaching), self.0.variables.context());
+        let _alone = lock(&self.0.reaching);
+        let context = self.0.variables.context();
         let queue = context.stream()?;
         Access::on(&queue).write(&self.0.variables)?;
         copy(&*context.driver, queue.raw())

@@ -82,7 +82,9 @@ fn page(plan: &Explanation, durations: &[f64], measured: Value) -> String {
     });
     // Only `<` can end a script's element early, and JSON has it nowhere but in strings.
     let data = data.to_string().replace('<', "\\u003c");
-    let (frame, style, script) = (include_str!("frame.html"), include_str!("style.css"), SCRIPTS.join("\n"));
+    let frame = include_str!("frame.html");
+    let style = include_str!("style.css");
+    let script = SCRIPTS.join("\n");
     format!(
         "{frame}<style>\n{style}</style>\n<script id=\"data\" type=\"application/json\">{data}</script>\n\
          <script type=\"module\">\n{script}</script>\n"

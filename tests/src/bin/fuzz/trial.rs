@@ -8,7 +8,7 @@ use symfuse::{Array, Device, Error, KernelSource, Options, Program, Reference, T
 use symfuse_compiler::cost::Costs;
 use symfuse_compiler::differentiate::differentiate;
 use symfuse_compiler::ir::Core;
-use symfuse_compiler::rewrite::{Rewrites, hoist_products, rewrite, rewrite_by};
+use symfuse_compiler::rewrite::{Rewrites, hoist_matmuls, rewrite, rewrite_by};
 
 use crate::cards;
 use crate::coverage::Coverage;
@@ -112,7 +112,7 @@ fn rewritten(core: &Core, options: &Options, identity: &Option<[String; 2]>) -> 
     let (mut target, mut used) = (Target::typical(90)?, Rewrites::new());
     (target.bandwidth, target.flops) = (target.bandwidth / 1e7, target.flops / 1e7);
     let costs = Costs { target: &target, sizes: &core.interface.hints(), options };
-    let forward = rewrite(&hoist_products(core, costs, &mut used)?, costs, &mut used)?;
+    let forward = rewrite(&hoist_matmuls(core, costs, &mut used)?, costs, &mut used)?;
     let whole = rewrite(&differentiate(&forward)?, costs, &mut used)?;
     let whole = if let Some([from, to]) = identity { rewrite_by(&whole, costs, from, to)? } else { whole };
     Ok((whole, used.into_keys().collect()))

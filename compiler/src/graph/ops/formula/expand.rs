@@ -268,7 +268,8 @@ impl<'a, 'g> Context<'a, 'g> {
         binders: &[Binder<'a>],
         outer: &Scope<'a, 'g>,
     ) -> Outcome<'a, Tensor<'g>> {
-        let (free, all) = (expr.free_names(), Vec::from_iter(0..outer.indices.len()));
+        let free = expr.free_names();
+        let all = Vec::from_iter(0..outer.indices.len());
         let unused: Vec<_> = all.iter().copied().filter(|&axis| !free.contains(&outer.indices[axis])).collect();
         let kept = without(&all, &unused);
         let around =

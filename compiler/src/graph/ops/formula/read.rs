@@ -51,7 +51,8 @@ impl<'a, 'g> Context<'a, 'g> {
     }
 
     fn subscripted(&self, expr: &Expr<'a>, scope: &Scope<'a, 'g>) -> Outcome<'a, Tensor<'g>> {
-        let (table, count) = (self.tensor(expr, scope)?, expr.args.len());
+        let table = self.tensor(expr, scope)?;
+        let count = expr.args.len();
         if table.rank() != count {
             let message = format!("{} is {table:?}, but has {count} subscript(s)", expr.word);
             return Err(Mistake::new(expr.word, message, "give one for each axis"));
@@ -122,15 +123,18 @@ fn is_modest(index: &Size, size: &Size) -> bool {
 
 /// The elements at subscripts that are checked as the program runs, and only where the branch is taken.
 fn gather<'g>(mut table: Tensor<'g>, subscripts: &[(Option<Size>, Tensor<'g>)], scope: &Scope<'_, 'g>) -> Tensor<'g> {
-    let (g, own) = (table.graph, scope.shape.indices());
-    let (mut picks, mut indices) = (Vec::new(), Vec::new());
+    let g = table.graph;
+    let own = scope.shape.indices();
+    let mut picks = Vec::new();
+    let mut indices = Vec::new();
     for (axis, ((index, at), size)) in subscripts.iter().zip(table.extents().iter()).enumerate() {
         let along = (0..own.len()).find(|&other| Some(&own[other]) == index.as_ref() && scope.shape[other] == *size);
         if let Some(pick) = along.map(Pick::Axis).filter(|pick| !picks.contains(pick)) {
             picks.push(pick);
             continue;
         }
-        let (mut at, mut length) = (*at, size.clone());
+        let mut at = *at;
+        let mut length = size.clone();
         if scope.guard.is_some() && !Size::ONE.at_most(size) && g.check().is_ok() {
             // A branch that is not taken reads element 0, so there must be one.
             length = size.maximum(&Size::ONE);

@@ -77,7 +77,8 @@ impl<'a> Mistake<'a> {
         let Mistake(word, error) = self;
         let (before, after) = text.split_at(word.as_ptr().addr() - text.as_ptr().addr());
         let before = before.rsplit('\n').next().unwrap_or_default().trim_start();
-        let (indent, marks) = (" ".repeat(before.chars().count()), "^".repeat(word.chars().count().max(1)));
+        let indent = " ".repeat(before.chars().count());
+        let marks = "^".repeat(word.chars().count().max(1));
         let after = after.lines().next().unwrap_or_default();
         Error { message: format!("{}\n    {before}{after}\n    {indent}{marks}", error.message), ..error }
     }

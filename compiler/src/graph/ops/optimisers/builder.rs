@@ -148,8 +148,10 @@ impl<'g> Optimizer<'g> {
             return g.fail(Error::new(format!("{rule:?} has no `{option}`")).help("leave it out"));
         }
 
-        let (momentum, alpha) = (self.momentum.unwrap_or(0.0), self.alpha.unwrap_or(0.99));
-        let ([beta1, beta2], eps) = (self.betas.unwrap_or([0.9, 0.999]), self.eps.unwrap_or(1e-8));
+        let momentum = self.momentum.unwrap_or(0.0);
+        let alpha = self.alpha.unwrap_or(0.99);
+        let [beta1, beta2] = self.betas.unwrap_or([0.9, 0.999]);
+        let eps = self.eps.unwrap_or(1e-8);
         let decay = self.weight_decay.unwrap_or(if rule == Rule::AdamW { 0.01 } else { 0.0 });
         match rule {
             Rule::Sgd => g.new_sgd(loss, rate, momentum, nesterov, decay, norm, value, variables, gradients),

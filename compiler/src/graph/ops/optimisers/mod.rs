@@ -117,7 +117,8 @@ impl<'g> Trainee<'g> {
 
     /// Declares a variable like this one that starts at 0, and returns its next value.
     fn state(&self, kind: &str, next: impl FnOnce(Tensor<'g>) -> Tensor<'g>) -> Tensor<'g> {
-        let (g, name) = (self.value.graph, format!("{kind}.{}", self.name));
+        let g = self.value.graph;
+        let name = format!("{kind}.{}", self.name);
         let old = g.variable(name, self.value.dtype(), self.value.extents()).init(Init::Zeros);
         let new = next(old);
         g.update(old, new);
@@ -222,7 +223,8 @@ fn check_ranges(fractions: &[(&str, f64)], amounts: &[(&str, f64)]) -> Result<()
 
 /// The float variables with no update yet that `loss` depends on, other than through `StopGradient`.
 fn free_variables(loss: Tensor<'_>) -> Vec<Tensor<'_>> {
-    let (graph, state) = (loss.graph, loss.graph.state.borrow());
+    let graph = loss.graph;
+    let state = loss.graph.state.borrow();
     let is_free = |variable: &Tensor<'_>| {
         variable.source().is_some_and(|(id, source)| {
             source.ty.dtype.is_float() && state.core.updates.iter().all(|(updated, _)| *updated != id)
@@ -237,7 +239,8 @@ fn free_variables(loss: Tensor<'_>) -> Vec<Tensor<'_>> {
 /// because it is the same when the graph is replayed with its marks.
 fn needed_for(state: &State, loss: TensorId) -> Vec<bool> {
     let origin = |id: &TensorId| state.tensors[id.index()].origin.index();
-    let (mut needed, mut waiting) = (vec![false; state.log.len()], vec![origin(&loss)]);
+    let mut needed = vec![false; state.log.len()];
+    let mut waiting = vec![origin(&loss)];
     while let Some(at) = waiting.pop() {
         let Some(entry) = state.log.get(at) else { continue };
         if std::mem::replace(&mut needed[at], true) || entry.op.name == "StopGradient" {

@@ -26,7 +26,8 @@ fn gemm<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
     ensure(b.rank() == 2, format!("Gemm needs a matrix on the right, but was given {b:?}"))?;
     let [a, b] =
         [(a, "transA"), (b, "transB")].map(|(x, name)| if n.flag(name, false) && x.rank() > 1 { x.t() } else { x });
-    let (alpha, beta) = (n.float("alpha", 1.0), n.float("beta", 1.0));
+    let alpha = n.float("alpha", 1.0);
+    let beta = n.float("beta", 1.0);
     let c = n.optional(2)?.filter(|_| beta != 0.0);
     if alpha == 1.0 && c.is_none() {
         return Ok(a.matmul(b));

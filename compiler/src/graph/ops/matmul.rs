@@ -16,7 +16,8 @@ operations! {
             if common_dtype(&[x, y])? == DType::Bool {
                 return Err(wrong_dtype("matmul", x, "numbers", DType::I32));
             }
-            let (a, b) = (x.extents(), y.extents());
+            let a = x.extents();
+            let b = y.extents();
             let refuse = |why: String| Error::new(format!("cannot multiply {a} by {b}: {why}"));
             let (Some(k), Some(last)) = (a.last(), b.last()) else {
                 return Err(refuse("a matrix product needs at least one axis".into()).help("`*` scales by a scalar"));
@@ -33,7 +34,8 @@ operations! {
 
             // With no batch on the right, the batch on the left is just more rows.
             if b.len() <= 2 {
-                let (rows, columns) = (&a[..a.len() - 1], &b[1..]);
+                let rows = &a[..a.len() - 1];
+                let columns = &b[1..];
                 let matrices = [x.reshape((elements(rows), k)), y.reshape((k, elements(columns)))];
                 return Ok(x.graph.node(Kind::Matmul(matrices[0].dtype()), &matrices).reshape([rows, columns].concat()));
             }
