@@ -30,10 +30,12 @@ const LOAD_FLOPS: f64 = 8.0;
 pub const MAX_PIECES: usize = 4;
 
 /// What it takes to get one element of a node, with all that is inlined into it.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 struct Expression {
     nodes: usize,
     loads: usize,
+    /// What those loads read.
+    tensors: BTreeSet<NodeId>,
     index_weight: usize,
     bytes: f64,
     flops: f64,
@@ -42,8 +44,14 @@ struct Expression {
 }
 
 impl Expression {
-    fn load(dtype: DType) -> Expression {
-        Expression { nodes: 1, loads: 1, bytes: dtype.bytes() as f64, ..Expression::default() }
+    fn load(tensor: NodeId, dtype: DType) -> Expression {
+        Expression {
+            nodes: 1,
+            loads: 1,
+            tensors: [tensor].into(),
+            bytes: dtype.bytes() as f64,
+            ..Expression::default()
+        }
     }
 
     fn is_too_large(&self) -> bool {
@@ -98,13 +106,13 @@ pub fn choose(roots: &Roots<'_>, users: &Users) -> Vec<bool> {
     for id in core.ids() {
         let expression = inliner.expression(id, &expressions);
         let is_forced = inliner.forced.contains(&id);
-        let is_chosen = !is_forced && inliner.is_worth_inlining(id, expression, demands[id.index()]);
+        let is_chosen = !is_forced && inliner.is_worth_inlining(id, &expression, demands[id.index()]);
         inlined.push(is_forced || is_chosen);
         let is_in_epilogue = expression.epilogue_bytes > 0.0
             || core[id].kind.is_matmul()
             || is_matmul_result(core, id)
             || roots.convolutions.contains_key(&id);
-        let loaded = Expression::load(core[id].ty.dtype);
+        let loaded = Expression::load(id, core[id].ty.dtype);
         let epilogue_bytes = if is_in_epilogue && !is_forced { loaded.bytes } else { 0.0 };
         expressions.push(if is_chosen { expression } else { Expression { epilogue_bytes, ..loaded } });
     }
@@ -112,7 +120,7 @@ pub fn choose(roots: &Roots<'_>, users: &Users) -> Vec<bool> {
 }
 
 impl Inliner<'_> {
-    fn is_worth_inlining(&self, id: NodeId, expression: Expression, demand: Demand) -> bool {
+    fn is_worth_inlining(&self, id: NodeId, expression: &Expression, demand: Demand) -> bool {
         let core = self.core;
         let node = &core[id];
         let is_narrowed_matmul = || {
@@ -141,11 +149,11 @@ impl Inliner<'_> {
         }
     }
 
-    fn is_cheaper_inlined(&self, id: NodeId, compute: Expression, demand: Demand) -> bool {
+    fn is_cheaper_inlined(&self, id: NodeId, compute: &Expression, demand: Demand) -> bool {
         let elements = self.elements[id.index()];
         let element_bytes = self.core[id].ty.dtype.bytes() as f64;
         let is_broadcast = demand.reads > 1.5 * demand.distinct;
-        let further_loads = if is_broadcast { compute.loads.saturating_sub(1) as f64 } else { 0.0 };
+        let further_loads = if is_broadcast { compute.tensors.len().saturating_sub(1) as f64 } else { 0.0 };
         let exposed_flops = (compute.flops + LOAD_FLOPS * further_loads - HIDDEN_FLOPS).max(0.0);
         let inlined =
             Work { bytes: demand.distinct * compute.bytes, flops: demand.reads * exposed_flops, launches: 0.0 };
@@ -168,9 +176,10 @@ impl Inliner<'_> {
     fn expression(&self, id: NodeId, earlier: &[Expression]) -> Expression {
         let node = &self.core[id];
         let mut total = Expression { nodes: 1, ..Expression::default() };
-        for arg in distinct_args(self.core, id).into_iter().map(|arg| earlier[arg.index()]) {
+        for arg in distinct_args(self.core, id).into_iter().map(|arg| &earlier[arg.index()]) {
             total.nodes += arg.nodes;
             total.loads += arg.loads;
+            total.tensors.extend(&arg.tensors);
             total.index_weight = total.index_weight.max(arg.index_weight);
             total.bytes += arg.bytes;
             total.flops += arg.flops;

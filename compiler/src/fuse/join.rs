@@ -11,9 +11,11 @@ use std::collections::BTreeSet;
 use super::fusion::Access;
 use super::{Boundary, Fusion, FusionKind, Level, Member};
 use crate::ir::{Core, NodeId};
+use crate::patterns::{is_over_windows, unrolled_length};
 
 /// The most totals that a block can keep in registers for its column reductions.
 const MAX_TOTALS: i64 = 24 * 1024;
+const MAX_TAPS_IN_REDUCTION: i64 = 9;
 
 /// Two fusions as one.
 pub(super) struct Joined {
@@ -47,6 +49,7 @@ impl Fusion {
                 FusionKind::Matmul(ours.gated_with(theirs, core).ok_or(Boundary::NoSkeleton)?.into())
             }
             (FusionKind::Opaque, _) => return Err(Boundary::NoSkeleton),
+            (FusionKind::Reduction, _) if guest.has_wide_windows(core) => return Err(Boundary::Slower),
             (_, FusionKind::Elementwise) | (FusionKind::Reduction, FusionKind::Reduction) => self.kind.clone(),
             _ => return Err(Boundary::NoSkeleton),
         };
@@ -71,6 +74,13 @@ impl Fusion {
             None if self.kind == FusionKind::Elementwise => self.stencil_with(guest, core),
             None => Err(Boundary::OtherThreads),
         }
+    }
+
+    /// Whether it unrolls windows that are too wide for a reduction, whose threads do not share their taps.
+    fn has_wide_windows(&self, core: &Core) -> bool {
+        let mut unrolled = self.members.iter().filter(|member| member.is_unrolled);
+        unrolled
+            .any(|it| is_over_windows(core, it.node) && unrolled_length(core, it.node) > Some(MAX_TAPS_IN_REDUCTION))
     }
 
     /// The ways in which the domain of `guest` fits ours.

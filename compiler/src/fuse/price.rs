@@ -1,13 +1,18 @@
 //! The time of a fusion's traffic. Its arithmetic is left out, since merging neither adds nor removes any.
 
-use super::{Fusion, FusionKind};
+use super::{Fusion, FusionKind, Level};
 use crate::cost::{Costs, Work};
 use crate::ir::{Core, NodeId};
+use crate::patterns::COLUMN;
+use crate::size::{Atom, Size};
 
 /// Roughly the threads that can share a row which must stay in one block.
 const THREADS_PER_ROW: f64 = 512.0;
 /// The same where neighbouring rows are adjacent in memory, and so share the block.
 const THREADS_PER_COLUMN: f64 = 8.0;
+/// A warp's accesses are coalesced if this many columns lie within [`COALESCED_SPAN`] times as many elements.
+const COALESCED_COLUMNS: i32 = 64;
+const COALESCED_SPAN: i32 = 4;
 /// Roughly the totals that each multiprocessor keeps for a column reduction.
 const TOTALS: f64 = 8192.0;
 
@@ -34,7 +39,7 @@ impl Fusion {
 
     /// The seconds that it takes if it reads and writes `tensors`.
     pub(super) fn seconds(&self, tensors: &[NodeId], core: &Core, costs: Costs<'_>) -> f64 {
-        let seconds = costs.seconds_on(self.work(tensors, core, costs), self.most_threads(core, costs));
+        let seconds = costs.seconds_on(self.work(tensors, core, costs), self.most_threads(tensors, core, costs));
         // A stencil's warps each take a strip of 128 elements, however short the rows are.
         let width = core[self.members[0].node].ty.shape.last().filter(|_| self.kind == FusionKind::Stencil);
         let idle = width.map_or(0.0, |width| (64.0 / costs.count(width).max(1.0) - 1.0).max(0.0));
@@ -42,14 +47,41 @@ impl Fusion {
     }
 
     /// How many threads it can occupy. A long row that is walked twice cannot be split among independent blocks.
-    fn most_threads(&self, core: &Core, costs: Costs<'_>) -> f64 {
-        let is_strided =
-            !self.is_row_major() && self.members.iter().any(|member| member.reduces(core) && !member.order.is_sorted());
-        let per_block = if is_strided { THREADS_PER_COLUMN } else { THREADS_PER_ROW };
-        if !self.is_multi_pass(core) || costs.count(&self.domain.columns) <= 16.0 * per_block {
+    fn most_threads(&self, tensors: &[NodeId], core: &Core, costs: Costs<'_>) -> f64 {
+        let is_long_for = |threads: f64| costs.count(&self.domain.columns) > 16.0 * threads;
+        if !is_long_for(THREADS_PER_COLUMN) || !self.is_multi_pass(core) {
             return f64::INFINITY;
         }
-        let blocks = if is_strided { 1 } else { costs.target.architecture().largest_cluster };
-        costs.count(&self.domain.rows) * per_block * f64::from(blocks)
+        let rows = costs.count(&self.domain.rows);
+        let is_strided =
+            !self.is_row_major() && self.members.iter().any(|member| member.reduces(core) && !member.order.is_sorted());
+        if !is_strided && !is_long_for(THREADS_PER_ROW) {
+            f64::INFINITY
+        } else if !is_strided && self.is_coalesced_along_rows(tensors, core, costs) {
+            rows * THREADS_PER_ROW * f64::from(costs.target.architecture().largest_cluster)
+        } else {
+            rows * THREADS_PER_COLUMN
+        }
+    }
+
+    /// Whether a row's neighbouring elements lie close together in each of `tensors` that is about as large as the domain.
+    fn is_coalesced_along_rows(&self, tensors: &[NodeId], core: &Core, costs: Costs<'_>) -> bool {
+        let points = costs.count(&self.domain.rows) * costs.count(&self.domain.columns);
+        let is_large =
+            |node: NodeId| tensors.contains(&node) && 4.0 * costs.count(&core[node].ty.shape.elements()) >= points;
+        let loads = self.accesses.iter().filter(|access| is_large(access.node));
+        let stores = self.members.iter().filter(|member| member.level == Level::Element && is_large(member.node));
+        let stores = stores.map(|member| member.own_offset(core, &self.domain));
+        loads.filter_map(|access| access.offset.clone()).chain(stores).all(|offset| {
+            let at = |column: i32| {
+                let point = |leaf: &Atom| match leaf {
+                    Atom::Index(var, _) => Some(Size::from(if *var == COLUMN { column } else { 0 })),
+                    _ => None,
+                };
+                offset.substitute(&point).eval(costs.sizes)
+            };
+            let ends = at(0).zip(at(COALESCED_COLUMNS - 1));
+            ends.is_none_or(|(first, last)| first.abs_diff(last) <= (COALESCED_SPAN * COALESCED_COLUMNS) as u64)
+        })
     }
 }

@@ -1,7 +1,7 @@
 //! Reductions and matmuls so short that one thread computes each result in straight-line code.
 
 use crate::ir::{Core, Kind, Node, NodeId};
-use crate::size::{Shape, Size};
+use crate::size::{Atom, Shape, Size};
 
 /// The most elements that one thread combines in straight-line code.
 const MAX_UNROLLED: i64 = 32;
@@ -51,9 +51,17 @@ fn overlaps(
     mut taps: impl Iterator<Item = usize>,
     is_place: impl Fn(usize, usize) -> bool,
 ) -> bool {
-    let Some((_, strides)) = index.as_strided(shape.len()) else { return false };
+    let Some((_, strides)) = undivided(index).as_strided(shape.len()) else { return false };
     let steps_over = |a: usize, b: usize| (&strides[b] * &shape[b]).at_most(&strides[a]);
     taps.any(|tap| {
         (0..shape.len()).any(|place| is_place(tap, place) && !steps_over(tap, place) && !steps_over(place, tap))
     })
+}
+
+/// The dividend of `index`, if that is a quotient plus a constant, as an index into an enlarged image is.
+fn undivided(index: &Size) -> &Size {
+    match index.terms() {
+        [term] if let [Atom::Div(dividend, _)] = &term.factors[..] => dividend,
+        _ => index,
+    }
 }

@@ -49,6 +49,27 @@ fn one_long_row_is_split_rather_than_left_to_one_block() {
 }
 
 #[test]
+fn few_long_rows_whose_elements_lie_apart_are_split_too() {
+    for groups in [8, 32] {
+        let report = explain(|g| {
+            let image = g.input("x", F16, [2, 300, 212, 32]).permute([0, 3, 1, 2]);
+            [image.tanh().group_norm(groups, None, None, 1e-5).permute([0, 2, 3, 1])]
+        });
+        assert!(report.boundaries.iter().any(|it| it.reason == "one kernel would be slower"), "{report}");
+    }
+}
+
+#[test]
+fn a_cross_entropy_and_its_gradient_read_the_logits_in_one_kernel() {
+    let report = explain(|g| {
+        let logits = g.input("logits", BF16, [8192, 50257]);
+        let loss = logits.cast(F32).cross_entropy(g.input("labels", I64, [8192]));
+        [loss.grad(logits), loss]
+    });
+    assert_eq!(report.launches, 2, "{report}");
+}
+
+#[test]
 fn a_small_product_takes_its_epilogue_through_a_transpose() {
     let report = explain(|g| {
         let y = g.input("x", F32, [32, 64]).linear(g.weight("w", F32, [48, 64]), g.weight("b", F32, [48]));

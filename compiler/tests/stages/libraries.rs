@@ -33,10 +33,10 @@ fn cudnn_reads_whole_tensors_where_they_lie() {
         ["[8, 64, 56, 57] * [32, 64, 3, 3], stride [2, 1], padding [1, 2], dilation [1, 2], channels last"]
     );
     let first = with_cudnn(|g| {
-        let x = g.input("x", F32, (1, 64, g.size("height").hint(50), g.size("width").hint(60)));
-        x.conv(g.input("w", F32, [32, 16, 3, 3]), None, Conv::new().padding(1).groups(4)).relu()
+        let x = g.input("x", F32, (1, 256, g.size("height").hint(50), g.size("width").hint(60)));
+        x.conv(g.input("w", F32, [128, 64, 3, 3]), None, Conv::new().padding(1).groups(4)).relu()
     });
-    assert_eq!(first[0], "[1, 64, 50, 60] * [32, 16, 3, 3], padding [1, 1], channels first");
+    assert_eq!(first[0], "[1, 256, 50, 60] * [128, 64, 3, 3], padding [1, 1], channels first");
     let unread_end = with_cudnn(|g| {
         g.input("x", F64, [4, 64, 1000]).conv(g.input("w", F64, [32, 64, 5]), None, Conv::new().stride(3)).relu()
     });

@@ -176,7 +176,7 @@ fn a_cover_has_the_kernels_of_every_size() {
 fn a_state_that_ends_as_an_output_lives_there() {
     let g = Graph::new();
     let [x, w] = ["x", "w"].map(|name| g.input(name, F32, [64, 64]));
-    g.output("y", (0..4).fold(x.exp(), |h, _| (h + h.matmul(w)).softmax(-1)));
+    g.output("y", (0..4).fold(x.exp(), |h, _| h + h.matmul(w).softmax(-1)));
     let plan = plan_of(&g);
     assert_eq!(plan.arena_bytes, 64 * 64 * 4);
 }

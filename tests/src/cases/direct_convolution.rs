@@ -17,6 +17,12 @@ fn channels_last(x: Tensor<'_>) -> Tensor<'_> {
 }
 
 pub fn cases(s: &mut Suite) {
+    s.case("windows_of_an_enlarged_image", |t| {
+        let x = t.random(F16, [2, 8, 9, 11]);
+        let enlarged = [2, 3].into_iter().fold(x, |x, axis| x.take(t.arange(x.dim(axis) * 2).floor_div(2), axis));
+        t.is_right(enlarged.conv(t.random(F16, [8, 1, 3, 3]), None, Conv::new().padding(1).groups(8)));
+        t.launches(1);
+    });
     s.case("depthwise_is_one_launch_with_its_epilogue", |t| {
         let y = images(t, F16, [2, 40, 15, 17]).conv(t.random(F16, [40, 1, 7, 7]), t.random(F16, [40]), Conv::new().groups(40).padding(3));
         t.is_right(channels_last(y.silu()));

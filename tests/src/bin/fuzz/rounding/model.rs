@@ -115,7 +115,7 @@ enum Chance {
     Reordered,
     /// A result that is lost in its error is 0.
     Vanishes,
-    /// A result that is not finite is something else.
+    /// A result that is not finite is something else, and a sum that is zero has the other sign.
     Unspecified,
 }
 
@@ -244,6 +244,9 @@ impl Site<'_> {
             // Partial sums that overflow can meet as `inf - inf`.
             let may_differ = if self.licence.strict { total.is_finite() } else { is_exact.fill(1) };
             x = may_differ.select(partial.rounded(accumulator).is_finite().select(x, x.fill(f64::NAN)), x);
+        }
+        if !self.licence.strict && self.happens(Chance::Unspecified) {
+            x = x.with(Func::Eq, x.fill(0)).select(x.map(Func::Neg), x);
         }
         self.stored(if self.dtype().is_half() { self.rounding(x, &[]) } else { x })
     }
