@@ -54,12 +54,22 @@ pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
         let moved = layout.map(|layout| layout.add(&mut builder, node, args)).transpose()?.flatten();
         let added = moved.map_or_else(|| builder.add(node.kind.clone(), args), Ok)?;
         let is_convolution = node.kind.is_matmul() || is_over_windows(core, id);
-        if moved.is_some() || is_convolution || args.iter().any(|arg| laid_out.contains(arg)) {
+        let is_view = matches!(node.kind, Kind::View(_));
+        let follows = |&arg: &NodeId| laid_out.contains(&arg) && (is_view || keeps_last_axis(new, arg));
+        if moved.is_some() || is_convolution || args.iter().any(follows) {
             laid_out.insert(added);
         }
         Ok(added)
     });
     sunk.map(Some)
+}
+
+/// Whether neighbours along the last axis of `id` are neighbours in what it views, if it is a view.
+fn keeps_last_axis(core: &Core, id: NodeId) -> bool {
+    let (Kind::View(view), &[viewed]) = (&core[id].kind, &core[id].args[..]) else { return true };
+    let offset = core[viewed].ty.shape.flatten(&view.index);
+    let last = Var::new(view.shape.len().saturating_sub(1));
+    offset.split_off(last).is_none_or(|(_, stride)| stride == 1 || stride == 0)
 }
 
 /// The positions that sort `order`: for a permutation, its inverse.

@@ -1,5 +1,5 @@
 use symfuse_compiler::dtype::DType::*;
-use symfuse_compiler::graph::Tensor;
+use symfuse_compiler::graph::{Conv, Tensor};
 
 use crate::{explain, explain_with, graph};
 
@@ -67,6 +67,17 @@ fn a_cross_entropy_and_its_gradient_read_the_logits_in_one_kernel() {
         [loss.grad(logits), loss]
     });
     assert_eq!(report.launches, 2, "{report}");
+}
+
+#[test]
+fn a_sequence_keeps_its_features_last_after_a_grouped_convolution() {
+    let report = explain(|g| {
+        let x = g.input("x", F16, [8, 250, 768]);
+        let positions = x.t().conv(g.weight("w", F16, [768, 48, 65]), None, Conv::new().padding(32).groups(16));
+        let h = (x + positions.gelu().t()).layer_norm(None, None, 1e-5);
+        [h + h.linear(g.weight("v", F16, [768, 768]), None)]
+    });
+    assert!(!report.to_string().contains("[8, 768, 250]"), "{report}");
 }
 
 #[test]
