@@ -3,7 +3,7 @@
 use super::{Fusion, FusionKind, Level};
 use crate::cost::{Costs, Work};
 use crate::ir::{Core, NodeId};
-use crate::patterns::COLUMN;
+use crate::patterns::{COLUMN, ROW};
 use crate::size::{Atom, Size};
 
 /// Roughly the threads that can share a row which must stay in one block.
@@ -58,10 +58,20 @@ impl Fusion {
         if !is_strided && !is_long_for(THREADS_PER_ROW) {
             f64::INFINITY
         } else if !is_strided && self.is_coalesced_along_rows(tensors, core, costs) {
-            rows * THREADS_PER_ROW * f64::from(costs.target.architecture().largest_cluster)
+            rows * THREADS_PER_ROW * self.blocks_per_row(core, costs)
         } else {
             rows * THREADS_PER_COLUMN
         }
+    }
+
+    /// The blocks that can share a long row: a cluster, if all that is loaded for the row fits its shared memory.
+    fn blocks_per_row(&self, core: &Core, costs: Costs<'_>) -> f64 {
+        let varies = |offset: &Size| offset.uses(COLUMN) && (offset.uses(ROW) || self.domain.rows == 1);
+        let loads = self.accesses.iter().filter(|it| it.offset.as_ref().is_some_and(varies));
+        let loads = loads.filter(|load| self.member(load.node).is_none());
+        let row_bytes: f64 = loads.map(|load| costs.bytes(core[load.node].ty.dtype, &self.domain.columns)).sum();
+        let cluster = f64::from(costs.target.architecture().largest_cluster);
+        if row_bytes <= cluster * f64::from(costs.target.shared_bytes) { cluster } else { 1.0 }
     }
 
     /// Whether a row's neighbouring elements lie close together in each of `tensors` that is about as large as the domain.

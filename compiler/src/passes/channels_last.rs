@@ -42,8 +42,11 @@ pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
     let sunk = core.transform_by_id(|new, id, args| {
         let node = &core[id];
         let is_movable = |&arg: &NodeId| laid_out.contains(&arg) || slides_windows(new, arg);
+        // An MLP-Mixer adds a transposed result to a sequence. That has its features last already, and keeps them so.
+        let is_sequence = |&arg: &NodeId| laid_out.contains(&arg) && last_stride(new, arg) == Some(Size::ONE);
         let layout = match node.kind {
             _ if results.contains(&id) => None,
+            Kind::Map(_) if node.ty.shape.len() == 3 && args.iter().any(is_sequence) => None,
             Kind::Map(_) | Kind::Reduce(..) | Kind::Concat(_) => {
                 args.iter().filter(|arg| is_movable(arg)).find_map(|&arg| Layout::of(new, arg, graph.costs))
             }
@@ -55,7 +58,8 @@ pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
         let added = moved.map_or_else(|| builder.add(node.kind.clone(), args), Ok)?;
         let is_convolution = node.kind.is_matmul() || is_over_windows(core, id);
         let is_view = matches!(node.kind, Kind::View(_));
-        let follows = |&arg: &NodeId| laid_out.contains(&arg) && (is_view || keeps_last_axis(new, arg));
+        let keeps_last_axis = |arg: NodeId| last_stride(new, arg).is_none_or(|stride| stride == 1 || stride == 0);
+        let follows = |&arg: &NodeId| laid_out.contains(&arg) && (is_view || keeps_last_axis(arg));
         if moved.is_some() || is_convolution || args.iter().any(follows) {
             laid_out.insert(added);
         }
@@ -64,12 +68,11 @@ pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
     sunk.map(Some)
 }
 
-/// Whether neighbours along the last axis of `id` are neighbours in what it views, if it is a view.
-fn keeps_last_axis(core: &Core, id: NodeId) -> bool {
-    let (Kind::View(view), &[viewed]) = (&core[id].kind, &core[id].args[..]) else { return true };
+/// The distance in memory between neighbours along the last axis of `id`, if it is always the same.
+fn last_stride(core: &Core, id: NodeId) -> Option<Size> {
+    let (Kind::View(view), &[viewed]) = (&core[id].kind, &core[id].args[..]) else { return Some(Size::ONE) };
     let offset = core[viewed].ty.shape.flatten(&view.index);
-    let last = Var::new(view.shape.len().saturating_sub(1));
-    offset.split_off(last).is_none_or(|(_, stride)| stride == 1 || stride == 0)
+    Some(offset.split_off(Var::new(view.shape.len().checked_sub(1)?))?.1)
 }
 
 /// The positions that sort `order`: for a permutation, its inverse.

@@ -81,6 +81,16 @@ fn a_sequence_keeps_its_features_last_after_a_grouped_convolution() {
 }
 
 #[test]
+fn a_sequence_keeps_its_features_last_when_its_tokens_are_mixed() {
+    let report = explain(|g| {
+        let x = g.input("x", F16, [32, 192, 512]).linear(g.weight("u", F16, [512, 512]), None);
+        let mixed = x.t().linear(g.weight("w", F16, [192, 192]), g.weight("b", F16, [192])).t();
+        [(x + mixed).layer_norm(None, None, 1e-5).linear(g.weight("v", F16, [512, 512]), None)]
+    });
+    assert!(!report.boundaries.iter().any(|it| it.reason == "one kernel would be slower"), "{report}");
+}
+
+#[test]
 fn a_small_product_takes_its_epilogue_through_a_transpose() {
     let report = explain(|g| {
         let y = g.input("x", F32, [32, 64]).linear(g.weight("w", F32, [48, 64]), g.weight("b", F32, [48]));

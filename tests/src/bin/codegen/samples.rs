@@ -34,6 +34,10 @@ pub const SAMPLES: &[(&str, Sample)] = &[
     ("convolution", |g, _| {
         vec![g.input("x", F32, [8, 64, 56, 56]).conv(g.weight("w", F32, [64, 64, 3, 3]), None, Conv::new())]
     }),
+    ("depthwise_convolution", |g, _| {
+        let image = g.input("x", F16, [8, 56, 56, 64]).permute([0, 3, 1, 2]);
+        vec![image.conv(g.weight("w", F16, [64, 1, 5, 5]), None, Conv::new().groups(64)).relu().permute([0, 2, 3, 1])]
+    }),
     ("attention_gradient", |g, _| {
         let [q, k, v] = ["q", "k", "v"].map(|name| g.input(name, BF16, [2, 4, 1024, 64]));
         q.attention_with(k, v, Attention::new().causal()).square().sum(..).grads([q, k, v])
