@@ -206,6 +206,7 @@ fn has_large_scores(core: &Core, id: NodeId, costs: Costs<'_>) -> bool {
     let rows = costs.count(&shape[..shape.len() - 1].iter().product());
     costs.options.fuse
         && !costs.options.strict
+        && dtype.is_float()
         && costs.bytes(*dtype, &shape.elements()) > costs.target.cache_bytes as f64
         && costs.count(&shape[shape.len() - 1]) >= MIN_KEYS_PER_HEAD_DIM * head_dim as f64
         && costs.count(&shape[shape.len() - 2]) >= f64::from(MIN_QUERIES)

@@ -44,6 +44,11 @@ pub fn cases(s: &mut Suite) {
             [150, 1].into_iter().for_each(|length| t.at([("length", length)]));
         });
     }
+    s.case("integers_have_no_attention", |t| {
+        let [q, k, v] = [(); 3].map(|()| t.random(I8, (6, t.size("length").hint(8192), 4)));
+        t.is_right((q.matmul(k.t()) ^ 5).matmul(v));
+        t.at([("length", 70)]);
+    });
     s.twins("gradients_through_a_shared_bias", |t| {
         let [q, k, v] = heads(t, BF16, t.dim(45));
         let bias = t.random(BF16, [45, 45]);
