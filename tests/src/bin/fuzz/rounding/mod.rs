@@ -21,9 +21,10 @@ const SAMPLES: u64 = 64;
 
 /// What is wrong with the first of `got` that rounding does not explain, if there is one.
 pub fn unexplained(reference: &Reference, licence: Licence, got: &[Array]) -> Result<Option<String>> {
+    let may_overflow = licence.reassociate && !licence.strict;
     let verdicts = reference.judge(got);
     let suspects = (0..got.len()).filter(|&at| !verdicts[at].is_right());
-    let mut suspects = Vec::from_iter(suspects.map(|at| (at, Spread::new(reference, at, &got[at]))));
+    let mut suspects = Vec::from_iter(suspects.map(|at| (at, Spread::new(reference, at, &got[at], may_overflow))));
     for seed in 0..SAMPLES {
         let sample = match reference.evaluate(&perturbed(&reference.core, licence, seed)?) {
             // A rounding can make a matrix singular, and the formula then has no answer to go by.

@@ -192,8 +192,19 @@ impl Site<'_> {
         let flushes = is_loose && matches!(func, Exp | Div) && computed == F32 && self.happens(Chance::Vanishes);
         let x = if flushes { x.abs().with(Lt, x.fill(f32::MIN_POSITIVE)).select(x * 0.0, x) } else { x };
         let x = self.rounding(x, args);
-        // A square root stands for a power, and differs at `-inf`.
-        if func == Pow && self.is_unspecified() { args[0].is_finite().select(x, x.fill(f64::NAN)) } else { x }
+        match func {
+            // A square root stands for a power, and differs at `-inf`.
+            Pow if self.is_unspecified() => args[0].is_finite().select(x, x.fill(f64::NAN)),
+            // A stable form has the logarithm of a probability that underflows.
+            Log if is_loose && self.is_unspecified() && self.follows_an_exp() => {
+                args[0].with(Eq, x.fill(0)).select(x.fill(f64::MIN_POSITIVE.ln()), x)
+            }
+            _ => x,
+        }
+    }
+
+    fn follows_an_exp(&self) -> bool {
+        self.core.nodes()[..self.id.index()].iter().any(|node| node.kind == Kind::Map(Func::Exp))
     }
 
     /// If this division is a softmax's, the dtype of its probabilities. Attention rounds them to that in the gradient too.
@@ -237,7 +248,11 @@ impl Site<'_> {
         let keys = if self.happens(Chance::Reordered) { total.positions() } else { total.bits() };
         let mut x = total + self.noise(keys) * radius;
         if self.happens(Chance::Vanishes) {
-            x = total.abs().with(Func::Le, radius).select(x.fill(0), x);
+            // Terms that were widened have the roundings of their own dtype.
+            let terms = &self.core[self.core[self.id].args[0]];
+            let terms = if let Kind::Map(Func::Cast(_)) = terms.kind { &self.core[terms.args[0]] } else { terms };
+            let lost = radius.with(Func::Max, partial * epsilon(terms.ty.dtype));
+            x = total.abs().with(Func::Le, lost).select(x.fill(0), x);
         }
         x = total.is_finite().select(is_exact.select(total, x), total);
         if self.happens(Chance::Unspecified) {

@@ -10,6 +10,8 @@ pub struct Spread<'a> {
     before: Option<&'a Array>,
     /// `own` is the first.
     samples: Vec<Array>,
+    /// Whether free regrouping may have made a value that overflows.
+    may_overflow: bool,
 }
 
 /// Whether two numbers are of one class: both finite, both NaN, or the same infinity.
@@ -23,9 +25,16 @@ fn floats(array: &Array) -> Vec<f64> {
 
 impl<'a> Spread<'a> {
     /// `got` is the result at the position `at`.
-    pub fn new(reference: &'a Reference, at: usize, got: &'a Array) -> Spread<'a> {
+    pub fn new(reference: &'a Reference, at: usize, got: &'a Array, may_overflow: bool) -> Spread<'a> {
         let own = &reference.own[at];
-        Spread { got, own, wide: &reference.wide[at], before: reference.before(at), samples: vec![own.clone()] }
+        Spread {
+            got,
+            own,
+            wide: &reference.wide[at],
+            before: reference.before(at),
+            samples: vec![own.clone()],
+            may_overflow,
+        }
     }
 
     pub fn add(&mut self, sample: &Array) {
@@ -57,6 +66,7 @@ impl<'a> Spread<'a> {
         let samples = Vec::from_iter(self.samples.iter().map(floats));
         let is_settled = |&at: &usize| samples.iter().all(|sample| is_alike(sample[at], right[at]));
         let mut settled = Vec::from_iter((0..got.len()).filter(is_settled));
+        settled.retain(|&at| got[at].is_finite() || !self.may_overflow);
         if let Some(&at) = settled.iter().find(|&&at| !is_alike(got[at], right[at])) {
             return Some(format!("element {at} is {}, but should be {}", got[at], right[at]));
         }
