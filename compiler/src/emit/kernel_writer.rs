@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use super::syntax;
 use crate::dtype::DType;
+use crate::patterns::vector_start;
 use crate::scalar::{Body, Expr, Load, ValueId};
 use crate::schedule::{COLUMN, Direction, ELEMENT, INNER, Kernel, PART, ROW, Skeleton, Tensor};
 use crate::size::{Atom, Size, Var};
@@ -165,9 +166,7 @@ impl<'a> KernelWriter<'a> {
 
     /// Where the vector starts, if the elements at `offset` are adjacent and aligned.
     pub fn vector_start(&self, offset: &Size, vector_width: u32) -> Option<Size> {
-        let (start, stride) = offset.split_off(ELEMENT)?;
-        let is_aligned = start.exact_div(&vector_width.into()).is_some();
-        (stride == 1 && is_aligned && !self.size_variance(&start).by_element).then_some(start)
+        vector_start(offset, ELEMENT, vector_width).filter(|start| !self.size_variance(start).by_element)
     }
 
     /// The one instruction that loads `value` for all of a thread's vector, if there is one. It has a width of 1 if all the

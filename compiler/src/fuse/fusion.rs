@@ -37,6 +37,13 @@ pub struct Domain {
     pub columns: Size,
 }
 
+impl Domain {
+    /// Whether `offset` differs with both the row and the column.
+    pub fn is_walked_by(&self, offset: &Size) -> bool {
+        offset.uses(COLUMN) && (offset.uses(ROW) || self.rows == 1)
+    }
+}
+
 /// How often a member is evaluated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Level {

@@ -3,8 +3,7 @@
 use super::{Fusion, FusionKind, Level};
 use crate::cost::{Costs, Work};
 use crate::ir::{Core, NodeId};
-use crate::patterns::{COLUMN, ROW};
-use crate::size::{Atom, Size};
+use crate::patterns::{COLUMN, distance};
 
 /// Roughly the threads that can share a row which must stay in one block.
 const THREADS_PER_ROW: f64 = 512.0;
@@ -66,8 +65,8 @@ impl Fusion {
 
     /// The blocks that can share a long row: a cluster, if all that is loaded for the row fits its shared memory.
     fn blocks_per_row(&self, core: &Core, costs: Costs<'_>) -> f64 {
-        let varies = |offset: &Size| offset.uses(COLUMN) && (offset.uses(ROW) || self.domain.rows == 1);
-        let loads = self.accesses.iter().filter(|it| it.offset.as_ref().is_some_and(varies));
+        let loads =
+            self.accesses.iter().filter(|it| it.offset.as_ref().is_some_and(|offset| self.domain.is_walked_by(offset)));
         let loads = loads.filter(|load| self.member(load.node).is_none());
         let row_bytes: f64 = loads.map(|load| costs.bytes(core[load.node].ty.dtype, &self.domain.columns)).sum();
         let cluster = f64::from(costs.target.architecture().largest_cluster);
@@ -83,15 +82,8 @@ impl Fusion {
         let stores = self.members.iter().filter(|member| member.level == Level::Element && is_large(member.node));
         let stores = stores.map(|member| member.own_offset(core, &self.domain));
         loads.filter_map(|access| access.offset.clone()).chain(stores).all(|offset| {
-            let at = |column: i32| {
-                let point = |leaf: &Atom| match leaf {
-                    Atom::Index(var, _) => Some(Size::from(if *var == COLUMN { column } else { 0 })),
-                    _ => None,
-                };
-                offset.substitute(&point).eval(costs.sizes)
-            };
-            let ends = at(0).zip(at(COALESCED_COLUMNS - 1));
-            ends.is_none_or(|(first, last)| first.abs_diff(last) <= (COALESCED_SPAN * COALESCED_COLUMNS) as u64)
+            let span = distance(&offset, COLUMN, COALESCED_COLUMNS - 1, costs.sizes);
+            span.is_none_or(|span| span.abs() <= (COALESCED_SPAN * COALESCED_COLUMNS).into())
         })
     }
 }

@@ -6,7 +6,7 @@ use super::Graph;
 use super::channels_last::argsort;
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::ir::{Core, Kind, NodeId, OriginId, View};
+use crate::ir::{Builder, Core, Kind, NodeId, View};
 use crate::patterns::recomputed_probabilities;
 use crate::scalar::Func;
 use crate::size::Var;
@@ -17,19 +17,19 @@ fn is_attention(kind: &Kind) -> bool {
 
 /// In an attention's gradient, turns `x @ probabilities` into `(probabilities.T @ x.T).T`, the form that the kernels take.
 pub fn put_probabilities_on_the_left(graph: &Graph<'_>) -> Result<Option<Core>> {
-    if !graph.has(is_attention) {
-        return Ok(None);
-    }
-    let is_recomputed = recomputed_probabilities(&graph.core);
-    let flipped = graph.core.transform(|new, node, args| {
-        if !node.kind.is_matmul() || is_recomputed[node.args[0].index()] || !is_recomputed[node.args[1].index()] {
-            return new.add(node.kind.clone(), args, node.origin);
-        }
-        let operands = [new.builder(node.origin).transpose(args[1])?, new.builder(node.origin).transpose(args[0])?];
-        let matmul = new.add(node.kind.clone(), &operands, node.origin)?;
-        new.builder(node.origin).transpose(matmul)
-    });
-    flipped.map(Some)
+    let core = &graph.core;
+    let is_recomputed = recomputed_probabilities(core);
+    let is_on_the_right = |id: NodeId| {
+        core[id].kind.is_matmul() && core[id].args.iter().map(|arg| is_recomputed[arg.index()]).eq([false, true])
+    };
+    graph.replace(
+        |id| is_on_the_right(id).then_some(()),
+        |builder, site, ()| {
+            let operands = [builder.transpose(site.args[1])?, builder.transpose(site.args[0])?];
+            let matmul = builder.add(site.node.kind.clone(), &operands)?;
+            builder.transpose(matmul)
+        },
+    )
 }
 
 /// Replaces each attention that no kernel takes by a softmax and a matmul.
@@ -68,19 +68,15 @@ pub fn make_heads_contiguous(graph: &Graph<'_>) -> Result<Option<Core>> {
     }
     let core = &graph.core;
     layouts.retain(|&(id, position), layout| !has_contiguous_heads(core, core[id].args[position], *layout));
-    if layouts.is_empty() {
-        return Ok(None);
-    }
-    let laid_out = core.transform_by_id(|new, id, args| {
-        let mut args = args.to_vec();
-        for (position, arg) in args.iter_mut().enumerate() {
-            if let Some(&layout) = layouts.get(&(id, position)) {
-                *arg = add_contiguous_heads(new, *arg, layout, core[id].origin)?;
-            }
+    let of_operands = |id: NodeId| {
+        Some([0, 1].map(|side| layouts.get(&(id, side)).copied())).filter(|it| it.iter().any(Option::is_some))
+    };
+    graph.replace(of_operands, |builder, mut site, layouts| {
+        for (arg, layout) in site.args.iter_mut().zip(layouts) {
+            *arg = layout.map_or(Ok(*arg), |layout| add_contiguous_heads(builder, *arg, layout))?;
         }
-        new.add(core[id].kind.clone(), &args, core[id].origin)
-    });
-    laid_out.map(Some)
+        builder.add(site.node.kind.clone(), &site.args)
+    })
 }
 
 /// Whether the heads of `operand` are contiguous in the half that it views or widens.
@@ -98,14 +94,13 @@ fn has_contiguous_heads(core: &Core, mut operand: NodeId, layout: HeadLayout) ->
     core[operand].ty.shape.flatten(&index).split_off(head).is_some_and(|(_, stride)| stride == 1)
 }
 
-fn add_contiguous_heads(core: &mut Core, operand: NodeId, layout: HeadLayout, origin: OriginId) -> Result<NodeId> {
-    let dtype = core[operand].ty.dtype;
-    let transpose = |core: &mut Core, x| if layout.is_transposed { core.builder(origin).transpose(x) } else { Ok(x) };
-    let heads_last = transpose(core, operand)?;
-    let store = if dtype == layout.half { Func::Copy } else { Func::Cast(layout.half) };
-    let copy = core.add(Kind::Map(store), &[heads_last], origin)?;
-    let restored = transpose(core, copy)?;
-    core.builder(origin).cast(restored, dtype)
+fn add_contiguous_heads(builder: &mut Builder<'_>, operand: NodeId, layout: HeadLayout) -> Result<NodeId> {
+    let dtype = builder[operand].ty.dtype;
+    let transpose = |builder: &mut Builder<'_>, x| if layout.is_transposed { builder.transpose(x) } else { Ok(x) };
+    let heads_last = transpose(builder, operand)?;
+    let copy = builder.map(if dtype == layout.half { Func::Copy } else { Func::Cast(layout.half) }, &[heads_last])?;
+    let restored = transpose(builder, copy)?;
+    builder.cast(restored, dtype)
 }
 
 /// Stores an attention's result with its heads side by side, where the matmul after it could not otherwise use strides.
@@ -123,18 +118,15 @@ pub fn merge_heads_in_epilogue(graph: &Graph<'_>) -> Result<Option<Core>> {
             orders.extend(strided_order(core, result, view).map(|order| (result, order)));
         }
     }
-    if orders.is_empty() {
-        return Ok(None);
-    }
-    let laid_out = core.transform_by_id(|new, id, args| {
-        let origin = core[id].origin;
-        let added = new.add(core[id].kind.clone(), args, origin)?;
-        let Some(order) = orders.get(&id) else { return Ok(added) };
-        let permuted = new.builder(origin).permute(added, order)?;
-        let copy = new.builder(origin).copy(permuted)?;
-        new.builder(origin).permute(copy, &argsort(order))
-    });
-    laid_out.map(Some)
+    graph.replace(
+        |id| orders.get(&id),
+        |builder, site, order| {
+            let added = builder.add(site.node.kind.clone(), &site.args)?;
+            let permuted = builder.permute(added, order)?;
+            let copy = builder.copy(permuted)?;
+            builder.permute(copy, &argsort(order))
+        },
+    )
 }
 
 /// An order of the axes of `result` in which `view` of it has strides, unless it has them already. The queries move outwards.

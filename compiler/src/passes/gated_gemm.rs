@@ -13,7 +13,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Graph;
 use crate::error::Result;
-use crate::ir::{Core, Kind, NodeId, Users, View};
+use crate::ir::{Builder, Core, Kind, NodeId, Users, View};
 use crate::patterns::MAX_GATES;
 
 /// The most maps between a matmul and its gates.
@@ -42,33 +42,26 @@ pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
             paths.extend(users.of(whole).iter().map(|&gate| (gate, path.clone())));
         }
     }
-    if paths.is_empty() {
-        return Ok(None);
-    }
-    let separated = core.rebuild(|new, id, moved| match (paths.get(&id), &core[id].kind) {
-        (Some(path), Kind::View(gate)) => add_gate(new, core, id, gate, path, moved),
-        _ => new.add_like(&core[id], moved),
-    });
-    separated.map(Some)
+    let gate = |id: NodeId| if let Kind::View(gate) = &core[id].kind { Some((gate, paths.get(&id)?)) } else { None };
+    graph.replace(gate, |builder, site, (gate, path)| add_gate(builder, core, gate, path, site.moved))
 }
 
-/// Adds the nodes of `path` for the columns of the old node `id` alone, which is the slice `gate`.
-fn add_gate(new: &mut Core, old: &Core, id: NodeId, gate: &View, path: &[NodeId], moved: &[NodeId]) -> Result<NodeId> {
-    let origin = old[id].origin;
+/// Adds the nodes of `path` for the columns of `gate` alone.
+fn add_gate(new: &mut Builder<'_>, old: &Core, gate: &View, path: &[NodeId], moved: &[NodeId]) -> Result<NodeId> {
     let matmul = &old[path[0]];
     let right = moved[matmul.args[1].index()];
     let shape = new[right].ty.shape.with(1, gate.shape[1].clone());
     let columns = View::new(shape, |index| vec![index[0].clone(), gate.index[1].at(&index)]);
-    let operands = [moved[matmul.args[0].index()], new.add(Kind::View(columns), &[right], origin)?];
-    let mut value = new.add(matmul.kind.clone(), &operands, matmul.origin)?;
+    let operands = [moved[matmul.args[0].index()], new.view(right, columns)?];
+    let mut value = new.core.add(matmul.kind.clone(), &operands, matmul.origin)?;
     for step in path.windows(2) {
         let map = &old[step[1]];
         let sliced = |&arg: &NodeId| match arg == step[0] {
             true => Ok(value),
-            false => new.add(Kind::View(gate.clone()), &[moved[arg.index()]], origin),
+            false => new.view(moved[arg.index()], gate.clone()),
         };
         let args = map.args.iter().map(sliced).collect::<Result<Vec<_>>>()?;
-        value = new.add(map.kind.clone(), &args, map.origin)?;
+        value = new.core.add(map.kind.clone(), &args, map.origin)?;
     }
     Ok(value)
 }

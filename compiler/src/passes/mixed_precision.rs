@@ -13,23 +13,16 @@ use crate::patterns::half_of;
 
 pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
     let core = &graph.core;
-    let widens_halves = |node: &Node| {
-        let (Kind::Matmul(_), &[left, right]) = (&node.kind, &node.args[..]) else { return false };
-        let Some(half) = half_of(core, left).filter(|&half| half != core[left].ty.dtype) else { return false };
-        half_of(core, right) == Some(half) && graph.costs.instruction_family(half).is_some()
+    let of_widened_halves = |id: NodeId| {
+        let (Kind::Matmul(dtype), &[left, right]) = (&core[id].kind, &core[id].args[..]) else { return None };
+        let half =
+            half_of(core, left).filter(|&half| half != core[left].ty.dtype && half_of(core, right) == Some(half))?;
+        graph.costs.instruction_family(half).and(Some(*dtype))
     };
-    if !core.nodes().iter().any(widens_halves) {
-        return Ok(None);
-    }
-    let mixed = core.transform(|new, node, args| {
-        let mut builder = new.builder(node.origin);
-        if !widens_halves(node) {
-            return builder.add(node.kind.clone(), args);
-        }
-        let halves = [unwidened(&mut builder, args[0])?, unwidened(&mut builder, args[1])?];
-        builder.add(node.kind.clone(), &halves)
-    });
-    mixed.map(Some)
+    graph.replace(of_widened_halves, |builder, site, dtype| {
+        let halves = [unwidened(builder, site.args[0])?, unwidened(builder, site.args[1])?];
+        builder.add(Kind::Matmul(dtype), &halves)
+    })
 }
 
 /// The elements of `widened`, which is views and casts of a half, as that half.

@@ -17,10 +17,11 @@ mod small_matmul;
 mod zero_size;
 
 use std::cell::OnceCell;
+use std::collections::HashMap;
 
 use crate::cost::Costs;
 use crate::error::{Error, Result};
-use crate::ir::{Core, Kind};
+use crate::ir::{Builder, Core, Kind, Node, NodeId};
 use crate::patterns::FlashAttentions;
 
 /// A graph in two parts.
@@ -104,6 +105,14 @@ struct Graph<'a> {
     flash_attentions: OnceCell<FlashAttentions>,
 }
 
+/// A node that is being replaced.
+struct Site<'a> {
+    node: &'a Node,
+    /// Its arguments in the new graph, and the counterparts there of all the nodes before it.
+    args: Vec<NodeId>,
+    moved: &'a [NodeId],
+}
+
 impl Graph<'_> {
     /// Applies `pass`, which gives `None` if it has nothing to change, and returns whether it changed anything.
     fn apply(&mut self, name: &str, pass: impl FnOnce(&Graph<'_>) -> Result<Option<Core>>) -> Result<bool> {
@@ -116,6 +125,25 @@ impl Graph<'_> {
         self.core = changed;
         self.flash_attentions.take();
         Ok(true)
+    }
+
+    /// The graph in which `add` gives the replacement of each node where `find` finds something, if there are any.
+    fn replace<T>(
+        &self,
+        mut find: impl FnMut(NodeId) -> Option<T>,
+        mut add: impl FnMut(&mut Builder<'_>, Site<'_>, T) -> Result<NodeId>,
+    ) -> Result<Option<Core>> {
+        let mut found: HashMap<_, _> = self.core.ids().filter_map(|id| Some((id, find(id)?))).collect();
+        if found.is_empty() {
+            return Ok(None);
+        }
+        let replaced = self.core.rebuild(|new, id, moved| {
+            let node = &self.core[id];
+            let Some(found) = found.remove(&id) else { return new.add_like(node, moved) };
+            let args = node.args.iter().map(|arg| moved[arg.index()]).collect();
+            add(&mut new.builder(node.origin), Site { node, args, moved }, found)
+        });
+        replaced.map(Some)
     }
 
     fn has(&self, wanted: impl Fn(&Kind) -> bool) -> bool {

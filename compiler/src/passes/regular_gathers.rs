@@ -3,8 +3,6 @@
 //! `x.take(clip(arange(128) // 2, 0, 63), 2)` is `x[:, :, i / 2]`. As a view it loads no indices and checks none, and the
 //! later passes can see which of its elements are adjacent.
 
-use std::collections::HashMap;
-
 use super::Graph;
 use crate::dtype::DType;
 use crate::error::Result;
@@ -21,16 +19,7 @@ const MAX_REACH: i64 = 1 << 48;
 const LARGE_SIZE: u64 = 1 << 20;
 
 pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
-    let core = &graph.core;
-    let views: HashMap<_, _> = core.ids().filter_map(|id| Some((id, as_view(core, id)?))).collect();
-    if views.is_empty() {
-        return Ok(None);
-    }
-    let viewed = core.transform_by_id(|new, id, args| match views.get(&id) {
-        Some(view) => new.builder(core[id].origin).view(args[0], view.clone()),
-        None => new.add(core[id].kind.clone(), args, core[id].origin),
-    });
-    viewed.map(Some)
+    graph.replace(|id| as_view(&graph.core, id), |builder, site, view| builder.view(site.args[0], view))
 }
 
 /// The view that the gather `id` is, if its indices are polynomials that are always in range.

@@ -6,8 +6,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Graph;
 use super::mixed_precision::unwidened;
+use super::{Graph, Site};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::ir::{Builder, Casts, Core, Element, Kind, NodeId, View};
@@ -35,17 +35,13 @@ pub fn scale_scores(graph: &Graph<'_>) -> Result<Option<Core>> {
             Some((value.clone(), scale.number().to_f64())).filter(|(_, scale)| scale.is_normal())
         })
     };
-    let scores = graph.flash_attentions().0.values().flat_map(|flash| &flash.scores).map(|score| score.node);
-    let operands = |score: NodeId| (score, [0, 1].map(|side| unscaled(core[score].args[side])));
-    let mut found: BTreeMap<_, _> = scores.filter(|&score| core[score].ty.dtype == DType::F16).map(operands).collect();
-    found.retain(|_, operands| operands.iter().any(Option::is_some));
-    if found.is_empty() {
-        return Ok(None);
-    }
-    let moved = core.rebuild(|new, id, moved| {
-        let node = &core[id];
-        let Some(operands) = found.get(&id) else { return new.add_like(node, moved) };
-        let mut builder = new.builder(node.origin);
+    let scores: BTreeSet<_> =
+        graph.flash_attentions().0.values().flat_map(|flash| &flash.scores).map(|score| score.node).collect();
+    let operands = |id: NodeId| {
+        let score = Some(&core[id]).filter(|score| scores.contains(&id) && score.ty.dtype == DType::F16)?;
+        Some([0, 1].map(|side| unscaled(score.args[side]))).filter(|operands| operands.iter().any(Option::is_some))
+    };
+    graph.replace(operands, |builder, Site { node, moved, .. }, operands| {
         let mut wide = Vec::new();
         for (unscaled, &arg) in operands.iter().zip(&node.args) {
             let at = unscaled.as_ref().map_or_else(|| core.element(arg), |(at, _)| at.clone());
@@ -56,8 +52,7 @@ pub fn scale_scores(graph: &Graph<'_>) -> Result<Option<Core>> {
         let factors = [builder.matmul(wide[0], wide[1])?, builder.fill(DType::F32, node.ty.shape.clone(), scale)?];
         let scaled = builder.map(Func::Mul, &factors)?;
         builder.cast(scaled, DType::F16)
-    });
-    moved.map(Some)
+    })
 }
 
 /// Stores in fragment order the masks and biases that differ with both the row and the key, and are read several times.
@@ -77,20 +72,21 @@ pub fn pack_biases(graph: &Graph<'_>) -> Result<Option<Core>> {
         (is_large && is_shared && core[input].ty.dtype.bytes() <= 4).then_some((input, axes))
     };
     let packed: BTreeMap<_, _> = reads.into_iter().filter_map(pays).collect();
-    if packed.is_empty() {
-        return Ok(None);
-    }
     let interior: BTreeSet<_> = on_tensor_cores.iter().flat_map(|flash| &flash.interior).copied().collect();
-    let new = core.transform_by_id(|new, id, args| {
-        let mut args = args.to_vec();
-        for (arg, old) in args.iter_mut().zip(&core[id].args) {
-            if let Some(axes) = packed.get(old).filter(|_| interior.contains(&id) && !core[id].kind.is_matmul()) {
-                *arg = add_packed(&mut new.builder(core[*old].origin), *arg, axes)?;
+    let reads_packed = |id: NodeId| {
+        interior.contains(&id) && !core[id].kind.is_matmul() && core[id].args.iter().any(|arg| packed.contains_key(arg))
+    };
+    graph.replace(
+        |id| reads_packed(id).then_some(()),
+        |builder, Site { node, mut args, .. }, ()| {
+            for (arg, old) in args.iter_mut().zip(&node.args) {
+                if let Some(axes) = packed.get(old) {
+                    *arg = add_packed(&mut builder.core.builder(core[*old].origin), *arg, axes)?;
+                }
             }
-        }
-        new.add(core[id].kind.clone(), &args, core[id].origin)
-    });
-    new.map(Some)
+            builder.add(node.kind.clone(), &args)
+        },
+    )
 }
 
 /// The axes along which `input` differs, if it takes several loads or a matrix to tell how.

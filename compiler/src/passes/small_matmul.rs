@@ -3,9 +3,11 @@
 //! A million matmuls of 3 by 3 would each leave nearly all of a tile idle. As `sum(a[:, i, k] * b[:, k, j], k)` they get a
 //! thread for each result, and fuse with their neighbours.
 
-use super::Graph;
+use std::cell::LazyCell;
+
+use super::{Graph, Site};
 use crate::error::Result;
-use crate::ir::{Core, Kind, Node, NodeId, View};
+use crate::ir::{Builder, Core, Kind, NodeId, View};
 use crate::scalar::{Func, Reducer};
 use crate::size::{Shape, Size};
 
@@ -15,37 +17,30 @@ const MAX_RESULTS: i64 = 64;
 const MATRICES_PER_MULTIPROCESSOR: u32 = 8;
 
 pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
-    let core = &graph.core;
     let large_batch = i64::from(MATRICES_PER_MULTIPROCESSOR * graph.costs.target.multiprocessors);
-    let is_small = |node: &Node| {
-        let (Kind::Matmul(_), [batch @ .., m, n]) = (&node.kind, &node.ty.shape[..]) else { return false };
-        batch.iter().product::<Size>().as_constant().is_none_or(|matrices| matrices > large_batch)
-            && (m * n).as_constant().is_some_and(|results| results <= MAX_RESULTS)
+    let in_attention = LazyCell::new(|| graph.flash_attentions().matched());
+    let terms = |id: NodeId| {
+        let node = &graph.core[id];
+        let (Kind::Matmul(_), [batch @ .., m, n]) = (&node.kind, &node.ty.shape[..]) else { return None };
+        let is_small = batch.iter().product::<Size>().as_constant().is_none_or(|matrices| matrices > large_batch)
+            && (m * n).as_constant()? <= MAX_RESULTS
+            && !in_attention.contains(&id);
+        is_small.then(|| node.ty.shape.iter().chain(graph.core[node.args[0]].ty.shape.last()).collect())
     };
-    if !core.nodes().iter().any(is_small) {
-        return Ok(None);
-    }
-    let in_attention = graph.flash_attentions().matched();
-    let decomposed = core.transform_by_id(|new, id, args| match &core[id] {
-        node if is_small(node) && !in_attention.contains(&id) => add_sum_of_products(new, node, args),
-        node => new.add(node.kind.clone(), args, node.origin),
-    });
-    decomposed.map(Some)
+    graph.replace(terms, add_sum_of_products)
 }
 
-/// Adds what `matmul` computes of `operands`. Its terms have the shape `[batch.., m, n, k]`.
-fn add_sum_of_products(core: &mut Core, matmul: &Node, operands: &[NodeId]) -> Result<NodeId> {
-    let Node { ty, origin, .. } = matmul;
-    let k = ty.shape.len();
-    let terms: Shape = ty.shape.iter().chain(core[operands[0]].ty.shape.last()).collect();
+/// Adds what a matmul computes, whose `terms` have the shape `[batch.., m, n, k]`.
+fn add_sum_of_products(builder: &mut Builder<'_>, Site { node, args, .. }: Site<'_>, terms: Shape) -> Result<NodeId> {
+    let k = node.ty.shape.len();
     let mut broadcast = |operand: NodeId, matrix_axes: [usize; 2]| {
         let axes = (0..k - 2).chain(matrix_axes);
-        let view = View::new(terms.clone(), |index| axes.map(|axis| index[axis].clone()).collect());
-        let viewed = core.add(Kind::View(view), &[operand], *origin)?;
-        core.builder(*origin).cast(viewed, ty.dtype.computed_as())
+        let viewed =
+            builder.view(operand, View::new(terms.clone(), |index| axes.map(|axis| index[axis].clone()).collect()))?;
+        builder.cast(viewed, node.ty.dtype.computed_as())
     };
-    let factors = [broadcast(operands[0], [k - 2, k])?, broadcast(operands[1], [k, k - 1])?];
-    let products = core.add(Kind::Map(Func::Mul), &factors, *origin)?;
-    let sum = core.add(Kind::Reduce(Reducer::Sum, vec![k]), &[products], *origin)?;
-    core.builder(*origin).cast(sum, ty.dtype)
+    let factors = [broadcast(args[0], [k - 2, k])?, broadcast(args[1], [k, k - 1])?];
+    let products = builder.map(Func::Mul, &factors)?;
+    let sum = builder.reduce(Reducer::Sum, products, [k])?;
+    builder.cast(sum, node.ty.dtype)
 }

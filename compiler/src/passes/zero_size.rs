@@ -5,25 +5,24 @@
 
 use super::Graph;
 use crate::error::Result;
-use crate::ir::{Core, Kind, Node, Type};
-use crate::scalar::Scalar;
+use crate::ir::{Core, Kind, Type};
+use crate::passes::NodeId;
+use crate::size::Size;
 
 pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
     let core = &graph.core;
-    let has_no_terms = |node: &Node| {
-        matches!(node.kind, Kind::Reduce(..) | Kind::Matmul(_))
-            && core[node.args[0]].ty.shape.iter().any(|size| *size == 0)
+    let has_no_terms = |id: NodeId| {
+        matches!(core[id].kind, Kind::Reduce(..) | Kind::Matmul(_))
+            && core[core[id].args[0]].ty.shape.contains(&Size::ZERO)
     };
-    if !core.nodes().iter().any(has_no_terms) {
-        return Ok(None);
-    }
-    let filled = core.transform(|new, node, args| {
-        let mut args = args.to_vec();
-        for arg in args.iter_mut().filter(|_| has_no_terms(node)) {
-            let Type { dtype, shape } = new[*arg].ty.clone();
-            *arg = new.add(Kind::Fill(Scalar::new(dtype, 0), shape), &[], node.origin)?;
-        }
-        new.add(node.kind.clone(), &args, node.origin)
-    });
-    filled.map(Some)
+    graph.replace(
+        |id| has_no_terms(id).then_some(()),
+        |builder, mut site, ()| {
+            for arg in &mut site.args {
+                let Type { dtype, shape } = builder[*arg].ty.clone();
+                *arg = builder.fill(dtype, shape, 0)?;
+            }
+            builder.add(site.node.kind.clone(), &site.args)
+        },
+    )
 }

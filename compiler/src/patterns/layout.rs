@@ -5,10 +5,10 @@
 //! `cp.async` and the libraries all ask their questions of this one analysis.
 
 use crate::dtype::DType;
-use crate::size::{Size, Var};
+use crate::size::{Atom, Size, Sizes, Var};
 
 /// The widest access that a thread can make, and the alignment that the tensor cores' copies need.
-const VECTOR_BYTES: u32 = 16;
+pub const VECTOR_BYTES: u32 = 16;
 
 /// The elements of `dtype` in the widest vector.
 pub fn vector_width(dtype: DType) -> u32 {
@@ -19,6 +19,23 @@ pub fn vector_width(dtype: DType) -> u32 {
 pub fn vector_start(offset: &Size, element: Var, width: u32) -> Option<Size> {
     let (start, stride) = offset.split_off(element)?;
     (stride == 1 && start.exact_div(&width.into()).is_some()).then_some(start)
+}
+
+/// How far `offset` moves when `var` goes from 0 to `steps`.
+pub fn distance(offset: &Size, var: Var, steps: i32, sizes: &Sizes) -> Option<i64> {
+    let at = |value: i32| {
+        let point = |leaf: &Atom| match leaf {
+            Atom::Index(other, _) => Some(Size::from(if *other == var { value } else { 0 })),
+            _ => None,
+        };
+        offset.substitute(&point).eval(sizes)
+    };
+    at(steps)?.checked_sub(at(0)?)
+}
+
+/// How far `offset` moves when `var` goes from 0 to 1.
+pub fn stride(offset: &Size, var: Var, sizes: &Sizes) -> Option<i64> {
+    distance(offset, var, 1, sizes)
 }
 
 /// One of the two axes of a matrix.

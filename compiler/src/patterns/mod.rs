@@ -11,7 +11,7 @@ pub use convolution::{Convolution, ImageAxis};
 pub use digits::digits_of;
 pub use direct_convolution::{Channels, DirectConvolution, MIN_STRIP, Slide};
 pub use flash_attention::{FRAGMENT_SIDE, FlashAttention, FlashAttentions, Score, recomputed_probabilities};
-pub use layout::{MatrixLayout, vector_start, vector_width};
+pub use layout::{MatrixLayout, VECTOR_BYTES, distance, stride, vector_start, vector_width};
 pub use unrolled::{is_over_windows, slides_windows, unrolled_length};
 
 use crate::cost::Costs;

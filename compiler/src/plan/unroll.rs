@@ -16,9 +16,9 @@ use super::{Action, Buffer, Plan, Range, Step, ValueId};
 use crate::error::{Error, Result};
 use crate::ir::{Kind, Loop};
 use crate::limits::LOOP_STEPS;
+use crate::patterns::VECTOR_BYTES;
 
 /// The widest vector that a kernel loads or stores, in bytes.
-const VECTOR_BYTES: u64 = 16;
 
 /// A loop at one set of sizes.
 pub struct Unrolling<'a> {
@@ -52,7 +52,8 @@ impl<'a> Unrolling<'a> {
         }
         // Kernels move whole vectors, so a slice can be used where it lies only if no vector is misaligned.
         let staging = |whole: u64| {
-            Some(whole / trips.max(1)).filter(|slice| !slice.is_multiple_of(VECTOR_BYTES) && !slice.is_power_of_two())
+            Some(whole / trips.max(1))
+                .filter(|slice| !slice.is_multiple_of(VECTOR_BYTES.into()) && !slice.is_power_of_two())
         };
         let sliced = node.carried..node.carried + node.sliced;
         let for_arguments =

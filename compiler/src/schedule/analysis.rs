@@ -12,11 +12,10 @@ use crate::hash::stable_hash;
 use crate::ir::{Kind, NodeId, Type};
 use crate::limits;
 use crate::lower::Lowering;
+use crate::patterns::{VECTOR_BYTES, stride};
 use crate::scalar::{Body, Expr, ValueId, Variable};
 use crate::size::{Atom, Size, Sizes, Var};
 
-/// The widest access that a thread can make.
-pub const VECTOR_BYTES: usize = 16;
 /// Wider vectors than this cost more registers than they save instructions.
 const MAX_VECTOR_WIDTH: usize = 8;
 /// A tensor of up to this many bytes stays in a multiprocessor's L1 cache, in whatever order it is read.
@@ -65,18 +64,6 @@ pub struct Access {
     pub bytes: f64,
 }
 
-/// How far `offset` moves when `var` goes from 0 to 1.
-pub fn stride(offset: &Size, var: Var, sizes: &Sizes) -> Option<i64> {
-    let at = |value: i32| {
-        let point = |leaf: &Atom| match leaf {
-            Atom::Index(other, _) => Some(Size::from(if *other == var { value } else { 0 })),
-            _ => None,
-        };
-        offset.substitute(&point).eval(sizes)
-    };
-    at(1)?.checked_sub(at(0)?)
-}
-
 /// Whether adjacent threads should fetch `operand` along `var`: it is adjacent in memory that way, or is no plain load.
 pub fn runs_along(operand: &Expr, var: Var, sizes: &Sizes) -> bool {
     match operand {
@@ -107,7 +94,7 @@ impl FusionAnalysis {
         let loads: Vec<_> = loads.collect();
         let instructions = lowering.body.iter().map(|(_, value)| instructions_of(&value.expr)).sum();
 
-        let of_element = |load: &&Access| load.offset.uses(COLUMN) && (load.offset.uses(ROW) || domain.rows == 1);
+        let of_element = |load: &&Access| domain.is_walked_by(&load.offset);
         let element_bytes = loads.iter().filter(of_element).map(|load| load.dtype.bytes()).sum();
         let reduces_rows_only = is_reduction && fusion.column_reductions(core).next().is_none();
         let reduces_broadcast = reduces_rows_only && element_bytes == 0 && stores.is_empty() && domain.rows != 1;
@@ -133,7 +120,7 @@ impl FusionAnalysis {
         FusionAnalysis {
             signature: stable_hash(&(&lowering.body, &domain.rows, &domain.columns, &extents)),
             direction: if is_columnar { Direction::Column } else { Direction::Row },
-            vector_width: (VECTOR_BYTES / narrowest).min(widest) as u32,
+            vector_width: (VECTOR_BYTES as usize / narrowest).min(widest) as u32,
             vector_extents,
             extents,
             indices: polynomials(false),

@@ -4,7 +4,7 @@
 //! enough for each run to be padded and contiguous, so windows are copied only as far as a run reaches. A 7 by 7
 //! convolution of 3 channels has runs of 21, and each is copied once, as a row of 24, for all the windows that share it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use indexmap::IndexSet;
 
@@ -13,7 +13,7 @@ use super::operand::{ViewedOperand, with_padded_runs};
 use super::{copy_seconds, padded};
 use crate::cost::Alignment;
 use crate::error::Result;
-use crate::ir::{Core, Kind, NodeId, Type, View};
+use crate::ir::{Core, NodeId, Type, View};
 use crate::passes::Graph;
 use crate::size::{Atom, Shape, Size, Var};
 
@@ -36,28 +36,20 @@ struct AlignedCopy {
 }
 
 pub fn copy_operands(graph: &Graph<'_>) -> Result<Option<Core>> {
-    let core = &graph.core;
     let in_attention = graph.flash_attentions().matched();
-    let free = core.ids().filter(|id| !in_attention.contains(id));
-    let chosen: BTreeMap<_, _> = free.filter_map(|id| Some((id, best_supplies(graph, id)?))).collect();
-    if chosen.is_empty() {
-        return Ok(None);
-    }
-    let new = core.rebuild(|new, id, moved| {
-        let node = &core[id];
-        let Some(supplies) = chosen.get(&id) else { return new.add_like(node, moved) };
+    let supplies = |id: NodeId| if in_attention.contains(&id) { None } else { best_supplies(graph, id) };
+    graph.replace(supplies, |builder, site, supplies| {
         let mut args = Vec::new();
         for Supply { copied, operand, .. } in supplies {
-            let mut base = moved[operand.base.index()];
+            let mut base = site.moved[operand.base.index()];
             if let Some(copied) = copied {
-                let viewed = new.add(Kind::View(copied.clone()), &[base], node.origin)?;
-                base = new.builder(node.origin).copy(viewed)?;
+                let viewed = builder.view(base, copied)?;
+                base = builder.copy(viewed)?;
             }
-            args.push(operand.add(new, base, node.origin)?);
+            args.push(builder.view(base, operand.view)?);
         }
-        new.add(node.kind.clone(), &args, node.origin)
-    });
-    new.map(Some)
+        builder.add(site.node.kind.clone(), &args)
+    })
 }
 
 /// The quickest way to supply the operands of `id`, if it is a matmul and that is not the way that it has.

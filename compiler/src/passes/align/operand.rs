@@ -1,8 +1,7 @@
 //! An operand of a matmul as one view of a tensor in memory, and the ways to pad such a view.
 
 use crate::cost::Alignment;
-use crate::error::Result;
-use crate::ir::{Core, Kind, NodeId, OriginId, Type, View};
+use crate::ir::{Core, Kind, NodeId, Type, View};
 use crate::patterns::{MatrixLayout, vector_start, vector_width};
 use crate::size::{Shape, Size, Var};
 
@@ -31,11 +30,6 @@ impl ViewedOperand {
         let stored = core[base].ty.clone();
         let view = view.unwrap_or_else(|| View::new(stored.shape.clone(), |index| index));
         Some(ViewedOperand { base, stored, view, is_right })
-    }
-
-    /// Adds it to `core`, where its base is `base`.
-    pub fn add(&self, core: &mut Core, base: NodeId, origin: OriginId) -> Result<NodeId> {
-        core.builder(origin).view(base, self.view.clone())
     }
 
     pub fn vector_width(&self) -> i64 {

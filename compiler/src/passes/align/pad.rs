@@ -132,7 +132,7 @@ impl Padding<'_> {
                 };
             }
             let base = self.long.get(&operand.base).copied().unwrap_or(self.moved[operand.base.index()]);
-            args.push(long.add(self.new, base, node.origin)?);
+            args.push(self.new.builder(node.origin).view(base, long.view)?);
         }
         Ok(args)
     }

@@ -1,8 +1,7 @@
 //! The tiles that a direct convolution can have, and the choice among them.
 
 use crate::dtype::DType;
-use crate::patterns::{DirectConvolution, MIN_STRIP, half_of};
-use crate::schedule::analysis::VECTOR_BYTES;
+use crate::patterns::{DirectConvolution, MIN_STRIP, VECTOR_BYTES, half_of, vector_width};
 use crate::schedule::{Job, WARP};
 use crate::size::Size;
 
@@ -73,7 +72,7 @@ impl<'a> Tiled<'a> {
 
     /// Those that a thread stages at once.
     pub fn load_width(&self) -> u32 {
-        widest(self.image_channels() | self.staged_channels(), (VECTOR_BYTES / self.dtype.bytes()) as u32)
+        widest(self.image_channels() | self.staged_channels(), vector_width(self.dtype))
     }
 
     pub fn columns(&self) -> u32 {
@@ -102,7 +101,7 @@ impl<'a> Tiled<'a> {
 
     /// Where the filters start in shared memory, after the image.
     pub fn filter_offset(&self) -> u32 {
-        (self.halo()[0] * self.pitch() * self.dtype.bytes() as u32).next_multiple_of(VECTOR_BYTES as u32)
+        (self.halo()[0] * self.pitch() * self.dtype.bytes() as u32).next_multiple_of(VECTOR_BYTES)
     }
 
     pub fn shared_bytes(&self) -> u32 {

@@ -6,6 +6,7 @@
 use super::traversal::Traversal;
 use crate::ir::{Kind, NodeId, Type};
 use crate::lower::Place;
+use crate::patterns::vector_start;
 use crate::scalar::{Expr, Load, Store};
 use crate::schedule::{Builder, ELEMENT, Instance, ROW, Slot, Task, Template, WARP, parameters, vector_element};
 use crate::size::{Shape, Size};
@@ -128,7 +129,10 @@ pub fn spans<'a>(
         let mut written = stores(&mut builder, &vector_element(ROW, &vectors, vector_width));
         let warps = vectors.floor_div(&WARP.into());
         // If no store is a whole vector, a thread's elements are a warp apart instead, so that the stores coalesce.
-        if vector_width > 1 && warps != 0 && !written.iter().any(|store| is_whole_vector(store, vector_width)) {
+        if vector_width > 1
+            && warps != 0
+            && written.iter().all(|store| vector_start(&store.offset, ELEMENT, vector_width).is_none())
+        {
             vectors = warps * WARP;
             rest = count.modulo(&(vector_width * WARP).into());
             let (warp, lane) = Size::index(ROW, &vectors).div_mod(&WARP.into());
@@ -144,9 +148,4 @@ pub fn spans<'a>(
     }
     let blocks = spans.iter().map(|span| &span.threads).sum::<Size>().ceil_div(&THREADS.into());
     builder.finish(Instance { pointwise: true, ..Instance::of(Map { spans }) }, blocks, THREADS, points)
-}
-
-fn is_whole_vector(store: &Store, vector_width: u32) -> bool {
-    let Some((start, stride)) = store.offset.split_off(ELEMENT) else { return false };
-    stride == 1 && start.exact_div(&vector_width.into()).is_some()
 }

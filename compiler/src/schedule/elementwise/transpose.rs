@@ -9,8 +9,9 @@ use crate::dtype::DType;
 use crate::fuse::{FusedGraph, Fusion};
 use crate::ir::NodeId;
 use crate::lower::LoadSite;
+use crate::patterns::stride;
 use crate::scalar::Variable;
-use crate::schedule::analysis::{L1_RESIDENT_BYTES, stride};
+use crate::schedule::analysis::L1_RESIDENT_BYTES;
 use crate::schedule::{Builder, COLUMN, Instance, Job, PART, ROW, Slot, Task, Template, parameters, vector_element};
 use crate::size::{Shape, Size, Var};
 

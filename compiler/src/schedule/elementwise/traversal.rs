@@ -7,8 +7,9 @@
 
 use crate::fuse::MAX_PIECES;
 use crate::ir::{Core, Kind, NodeId};
+use crate::patterns::{VECTOR_BYTES, stride};
 use crate::schedule::Builder;
-use crate::schedule::analysis::{L1_RESIDENT_BYTES, VECTOR_BYTES, stride};
+use crate::schedule::analysis::L1_RESIDENT_BYTES;
 use crate::size::{Shape, Size, Var};
 
 /// Runs of adjacent bytes shorter than this waste the bandwidth that reordering would gain.
@@ -92,7 +93,7 @@ fn order_by_reuse(builder: &Builder<'_>, domain: &Shape) -> Vec<usize> {
     let mut order: Vec<_> = (0..domain.len()).collect();
     let Some(last) = domain.len().checked_sub(1) else { return order };
     let run_vectors = domain[last].eval(&hints).unwrap_or(0) as f64 / f64::from(analysis.vector_width);
-    if run_vectors * (VECTOR_BYTES as f64) < MIN_RUN_BYTES {
+    if run_vectors * f64::from(VECTOR_BYTES) < MIN_RUN_BYTES {
         return order;
     }
 

@@ -4,12 +4,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use crate::dtype::DType;
+use crate::patterns::vector_width;
 use crate::scalar::Variable;
-use crate::schedule::{Builder, COLUMN, ELEMENT, Job};
+use crate::schedule::{Builder, COLUMN, Job, vector_element};
 use crate::size::Size;
 
-/// The widest load or store of one thread.
-const MAX_BYTES: u32 = 16;
 /// The widths that are tried, in elements.
 const WIDTHS: [u32; 3] = [8, 4, 2];
 
@@ -24,7 +23,7 @@ pub struct Vectorisation {
 impl Vectorisation {
     /// The most elements of `dtype` that a vector can have.
     pub fn max_width(dtype: DType) -> u32 {
-        (MAX_BYTES / dtype.bytes() as u32).min(WIDTHS[0])
+        vector_width(dtype).min(WIDTHS[0])
     }
 
     /// The widest vectors of at most `max_width` elements that divide `length` at the job's sizes.
@@ -56,7 +55,7 @@ impl Vectorisation {
 
     /// The position in such a row of an arbitrary [`ELEMENT`] of an arbitrary [`COLUMN`].
     pub fn position(&self, length: &Size) -> Size {
-        Size::index(COLUMN, &self.columns(length)) * self.width + Size::index(ELEMENT, &self.width.into())
+        vector_element(COLUMN, &self.columns(length), self.width)
     }
 
     /// The current element of `vector`, which the template declares as an array even where the width is 1.
