@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use crate::array::Array;
-use crate::cost::Costs;
+use crate::cost::{Costs, KernelWork};
 use crate::differentiate::differentiate;
 use crate::dtype::DType;
 use crate::emit::{KernelSource, emit};
 use crate::error::{Error, Result};
-use crate::fuse::{FusedGraph, fuse};
+use crate::fuse::{FusedGraph, Fusion, FusionKind, fuse};
 use crate::ir::{Core, Kind, NodeId};
 use crate::lower::Place;
 use crate::options::Options;
@@ -111,6 +111,14 @@ impl Compiled {
             }
         }
         Ok(chosen)
+    }
+
+    /// The work that fusion has priced each kernel by, unless some have an algorithm whose time it leaves out.
+    #[doc(hidden)]
+    pub fn priced_work(&self, sizes: &Sizes) -> Option<Vec<KernelWork>> {
+        let is_priced = |fusion: &&Fusion| !fusion.kind.is_contraction() && fusion.kind != FusionKind::Opaque;
+        let work = |fusion| Some(self.fused().work(Some(fusion).filter(is_priced)?, self.costs(sizes)));
+        self.fused().fusions.iter().map(work).collect()
     }
 
     /// The arrays that a plan's [`Buffer::Constant`](crate::plan::Buffer::Constant)s hold.

@@ -111,14 +111,30 @@ pub struct Calibration {
     pub launch_seconds: f64,
     /// The cycles in a second of tensor-core work, which the power limit holds below the boost clock.
     pub clock: f64,
-    /// The bytes that one multiprocessor gets from L2 in a cycle.
-    pub l2_bytes_per_cycle: f64,
     /// The share of the tensor cores' peak that cuBLASLt reaches on large matmuls, if it is known.
     pub library_peak_share: Option<f64>,
+    /// Those that fusion prices a kernel by.
+    pub kernel: KernelRates,
 }
 
-const H100: Calibration =
-    Calibration { launch_seconds: 1e-6, clock: 1.7e9, l2_bytes_per_cycle: 48.0, library_peak_share: Some(0.75) };
+/// The constants that `bench-layers` fits.
+#[derive(Clone, Copy, Debug)]
+#[doc(hidden)]
+pub struct KernelRates {
+    /// What a byte that comes unwanted with a sector costs, beside one that is needed. The caches serve many of them.
+    pub wasted_byte: f64,
+    /// The flops that take as long as one scalar expression, with its share of the index arithmetic.
+    pub flops_per_expression: f64,
+    /// The share of the GPU's threads that is enough to reach its peak.
+    pub saturating_share: f64,
+}
+
+const H100: Calibration = Calibration {
+    launch_seconds: 1e-6,
+    clock: 1.7e9,
+    library_peak_share: Some(0.75),
+    kernel: KernelRates { wasted_byte: 0.7, flops_per_expression: 3.0, saturating_share: 0.5 },
+};
 /// For the architectures of which no card has been measured.
 const UNMEASURED: Calibration = Calibration { library_peak_share: None, ..H100 };
 

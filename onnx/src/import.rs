@@ -186,6 +186,9 @@ impl<'a> Importer<'a> {
             };
             scope.define(name, self.lineage.record(value, Some(Cause::Source(name.to_string())), &[]));
         }
+        for (name, &extent) in self.at_hand.iter().filter(|(name, extent)| !fixed.contains_key(*name) && **extent > 0) {
+            g.size(name).hint(extent);
+        }
         scope.run(&graph.nodes)?;
         g.blame(Some(Location::named(self.file)));
         let mut named = BTreeSet::new();

@@ -44,7 +44,8 @@ pub struct Options {
     /// Dynamic axes to fix, by name.
     pub sizes: Sizes,
     /// The inputs, if they are at hand. One whose values decide a shape or a branch becomes a constant, and so does a
-    /// dynamic axis where the model cannot be imported otherwise. The others are not looked at.
+    /// dynamic axis where the model cannot be imported otherwise. Of the others, only the shapes are looked at:
+    /// they become the hints of the dynamic axes.
     pub inputs: BTreeMap<String, Array>,
 }
 

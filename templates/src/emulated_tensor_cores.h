@@ -74,7 +74,7 @@ HELPER void cp_async_mbarrier_arrive(u32 barrier) {
   mbarrier_arrive(barrier);
 }
 
-template <bool TRANSPOSED> HELPER void ldmatrix(u32 (&to)[4], u32 address) {
+template <bool TRANSPOSED> HELPER void ldmatrix(u32* to, u32 address) {
   const u64* rows = emulator::exchange((u64)address);
   const int line = emulator::lane() / 4;
   const int pair = emulator::lane() % 4 * 2;

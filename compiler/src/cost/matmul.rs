@@ -24,6 +24,14 @@ const UNALIGNED_SHARE: f64 = 0.08;
 /// The rows and the columns of a large tile.
 const LARGE_TILE: [f64; 2] = [128.0, 256.0];
 
+/// The products of halves that stand for one of `f32` in BF16x6.
+pub const BF16X6_PRODUCTS: f64 = 6.0;
+/// With fewer terms than this to a sum, multiply-adds are the more accurate.
+const BF16X6_TERMS: f64 = 16.0;
+/// With fewer rows than this, or fewer flops for each multiprocessor, splitting the right operand takes longer than it saves.
+const BF16X6_ROWS: f64 = 192.0;
+const BF16X6_FLOPS: f64 = 2.5e6;
+
 /// The sizes of a batch of matmuls of `[m, k]` and `[k, n]`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct MatmulExtents<N> {
@@ -67,32 +75,6 @@ pub enum Alignment {
     Elements,
 }
 
-/// A tensor-core kernel, as far as its time depends on it.
-pub struct TiledMatmul {
-    /// The sizes of each matmul.
-    pub extents: MatmulExtents<f64>,
-    /// The matmuls that share the left operand, and so the columns of a tile.
-    pub matmuls: f64,
-    /// The rows of a tile.
-    pub tile_m: f64,
-    /// Its columns.
-    pub tile_n: f64,
-    /// The terms in a stage of the pipeline.
-    pub tile_k: f64,
-    /// The blocks that share each load of the right operand.
-    pub cluster: f64,
-    /// The blocks that share each sum.
-    pub split_k: f64,
-    /// The blocks on a multiprocessor.
-    pub resident: f64,
-    /// Whether one tile's epilogue runs during another's main loop.
-    pub overlaps_epilogue: bool,
-    /// The cycles that the producer warps take to load a stage's part of one row on the left, and of one column on the right.
-    pub line_cycles: [f64; 2],
-    /// The instructions that the epilogue has for each result.
-    pub epilogue_instructions: f64,
-}
-
 impl Costs<'_> {
     /// The most operations a second that a matmul of `operands` can reach, in a generated kernel or `by_library`.
     pub fn matmul_peak(&self, operands: DType, by_library: bool) -> f64 {
@@ -101,10 +83,20 @@ impl Costs<'_> {
             DType::F64 if by_library => architecture.library_f64_ratio,
             DType::F64 => architecture.f64_ratio,
             DType::F32 if self.allows_tf32() => architecture.tensor_core_ratio / 2.0,
+            DType::F32 if self.allows_bf16x6() && !by_library => architecture.tensor_core_ratio / BF16X6_PRODUCTS,
             half if half.is_half() && (by_library || self.target.has_tensor_cores()) => architecture.tensor_core_ratio,
             _ => 1.0,
         };
         ratio * self.target.flops
+    }
+
+    /// Whether a matmul of `f32` with these `extents` should run as BF16x6.
+    pub fn suits_bf16x6(&self, extents: &MatmulExtents<f64>) -> bool {
+        self.allows_bf16x6()
+            && extents.m > GEMV_ROWS
+            && extents.batch * extents.m >= BF16X6_ROWS
+            && extents.n.min(extents.k) >= BF16X6_TERMS
+            && extents.flops() >= BF16X6_FLOPS * f64::from(self.target.multiprocessors)
     }
 
     /// How many times as fast as one of `f32` a large matmul of `operands` is, by the quickest way that is allowed.
@@ -136,35 +128,6 @@ impl Costs<'_> {
         // Each tile loads its part of both operands.
         let loading = batch * k * (left * m * (n / LARGE_TILE[1]).ceil() + right * n * (m / LARGE_TILE[0]).ceil());
         at_peak / ALIGNED_SHARE + self.seconds(Work { flops: loading, ..Work::default() })
-    }
-
-    /// The seconds of a tensor-core kernel, from the cycles of one tile and the waves of tiles.
-    pub fn tiled_matmul_seconds(&self, kernel: &TiledMatmul) -> f64 {
-        let TiledMatmul { extents, matmuls, tile_m, tile_n, cluster, split_k, .. } = *kernel;
-        let MatmulExtents { batch, m, n, k } = extents;
-        let calibration = &self.target.architecture().calibration;
-        let tiles = batch * (m / tile_m / cluster).ceil() * cluster * (n * matmuls / tile_n).ceil() * split_k;
-        let waves = (tiles / f64::from(self.target.multiprocessors)).ceil();
-
-        // Shared memory is the bound. It moves a line of 128 bytes in a cycle: each once to fill a stage, and again for
-        // every 64 rows.
-        let multiply = tile_m + tile_n + tile_m / 64.0 * (64.0 + tile_n);
-        let from_l2 = (tile_m + tile_n / cluster) * 128.0 / calibration.l2_bytes_per_cycle;
-        let producers = if waves > 1.0 { kernel.resident } else { 1.0 };
-        let load = from_l2.max((tile_m * kernel.line_cycles[0] + tile_n * kernel.line_cycles[1]) / producers);
-        let main_loop = (k / split_k / kernel.tile_k).ceil() * (multiply.max(load) + 0.15 * multiply.min(load));
-
-        let per_result = if split_k > 1.0 { 4.0 } else { 4.0 + kernel.epilogue_instructions / matmuls };
-        let instructions = tile_m * tile_n * per_result;
-        let cycles = if kernel.overlaps_epilogue {
-            let epilogue = 600.0 + instructions / 64.0;
-            main_loop + epilogue + (waves - 1.0) * main_loop.max((main_loop + epilogue) / 2.0)
-        } else {
-            waves * (main_loop + (1500.0 + instructions / 56.0))
-        };
-        // Each partial sum of a split-K is written, and read by a second kernel.
-        let reduction = 2.5 * self.launch() + 8.0 * split_k * batch * m * n * matmuls / self.target.bandwidth;
-        cycles / calibration.clock + if split_k > 1.0 { reduction } else { 0.0 }
     }
 
     /// The seconds that cuBLASLt takes for a matmul on which the best generated kernel spends `generated`.

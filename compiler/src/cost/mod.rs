@@ -1,10 +1,15 @@
 //! The time of work, as rewriting, the passes, fusion and planning estimate it: a roofline with a price on each launch.
 
+mod kernel;
 mod matmul;
+mod tiled_matmul;
 
 use std::ops::Add;
 
-pub use matmul::{Alignment, ELEMENT_FLOPS, GEMV_ROWS, MatmulExtents, TiledMatmul};
+pub use kernel::KernelWork;
+use matmul::BF16X6_PRODUCTS;
+pub use matmul::{Alignment, ELEMENT_FLOPS, GEMV_ROWS, MatmulExtents};
+pub use tiled_matmul::TiledMatmul;
 
 use crate::dtype::DType;
 use crate::options::Options;
@@ -84,7 +89,14 @@ impl Costs<'_> {
 
     /// How generated kernels multiply matrices of `operands` on the tensor cores, if they can and may.
     pub fn instruction_family(&self, operands: DType) -> Option<InstructionFamily> {
-        self.target.instruction_family(operands).filter(|_| operands != DType::F32 || self.allows_tf32())
+        let is_allowed = operands != DType::F32 || self.allows_tf32() || self.allows_bf16x6();
+        self.target.instruction_family(operands).filter(|_| is_allowed)
+    }
+
+    /// Whether matmuls of `f32` may run on the tensor cores as six of `bf16`, and those are quick enough to gain by it.
+    pub fn allows_bf16x6(&self) -> bool {
+        let is_quicker = self.target.architecture().tensor_core_ratio >= 2.0 * BF16X6_PRODUCTS;
+        is_quicker && self.target.has_tensor_cores() && !self.options.strict && !self.allows_tf32()
     }
 
     /// Whether matmuls of `f32` may run on the tensor cores, as TF32.

@@ -19,8 +19,7 @@ use std::collections::HashMap;
 
 use super::kernel_writer::{KernelWriter, Variance, VectorLoad};
 use super::syntax;
-use crate::dtype::DType;
-use crate::scalar::{Expr, Func, Load, Store, ValueId, Variable};
+use crate::scalar::{Expr, Load, Store, ValueId, Variable};
 use crate::schedule::{Condition, Tensor};
 use crate::size::{Atom, Size, Term};
 
@@ -85,14 +84,7 @@ impl<'a> SlotWriter<'a> {
 
     /// Adds a store, which is made only where `predicate` holds.
     pub fn store(&mut self, store: &Store, predicate: Option<&Condition>) {
-        let body = &self.kernel.body;
-        let value = self.value(match &body[store.value].expr {
-            // Storing a half rounds it anyway.
-            Expr::Apply(Func::Cast(to), from) if to.is_half() && body[from[0]].dtype.computed_as() == DType::F32 => {
-                from[0]
-            }
-            _ => store.value,
-        });
+        let value = self.value(self.kernel.body.before_rounding(store.value));
         self.store_expression(store, &value, predicate);
     }
 

@@ -98,7 +98,7 @@ impl<'a> RooflineModel<'a> {
         let FusedGraph { core, fusions: all, .. } = self.fusions.fused;
         let on_tensor_cores = fusions.iter().find_map(|&fusion| match &all[fusion].kind {
             FusionKind::Matmul(problem) => problem.tensor_core_dtype,
-            FusionKind::Attention(problem) => problem.flash.half,
+            FusionKind::Attention(problem) => problem.flash.half.or(problem.flash.suits_bf16x6.then_some(DType::F32)),
             _ => None,
         });
         let mut nodes = fusions.iter().flat_map(|&fusion| &self.fusions.nodes[fusion]);

@@ -22,8 +22,6 @@ pub struct Fusion {
     pub domain: Domain,
     /// The roots, each after those that it reads.
     pub members: Vec<Member>,
-    /// The number of its scalar expressions.
-    pub(super) values: usize,
     /// What the members read, in terms of [`ROW`] and [`COLUMN`].
     pub(super) accesses: BTreeSet<Access>,
 }
@@ -67,6 +65,8 @@ pub struct Member {
     pub is_transposed: bool,
     /// Whether it is a reduction that one thread makes by itself, and so is a map at either level.
     pub(super) is_unrolled: bool,
+    /// The number of its scalar expressions.
+    pub(super) values: usize,
     /// Whether it may report a fault.
     pub(super) may_fault: bool,
     /// What it loads, in terms of its own axes.
@@ -92,6 +92,7 @@ impl Member {
             order: (0..core[node].ty.shape.len()).collect(),
             is_transposed: false,
             is_unrolled: false,
+            values: 0,
             may_fault: false,
             accesses: Vec::new(),
         }
@@ -204,14 +205,20 @@ impl Fusion {
             }
         };
         member.accesses = lowering.sites.iter().map(access).collect();
+        member.values = lowering.body.iter().count();
         member.may_fault = !lowering.blamed.is_empty();
         let accesses = member.accesses_over(core, &domain).collect();
-        Fusion { kind, domain, members: vec![member], values: lowering.body.iter().count(), accesses }
+        Fusion { kind, domain, members: vec![member], accesses }
     }
 
     /// Makes `element`, of the tuple that the fusion computes, a member.
     pub(super) fn adopt(&mut self, core: &Core, element: NodeId) {
         self.members.push(Member::new(core, element));
+    }
+
+    /// The number of its scalar expressions.
+    pub(super) fn values(&self) -> usize {
+        self.members.iter().map(|member| member.values).sum()
     }
 
     /// The member that computes `node`.

@@ -80,10 +80,12 @@ struct Inliner<'a> {
     /// By node.
     elements: Vec<f64>,
     users: &'a Users,
-    /// The nodes of the matmuls' prologues and of the direct convolutions' terms, which read whole tensors.
+    /// The nodes of the matmuls' prologues and decoders and of the direct convolutions' terms, which read whole tensors.
     in_prologue: BTreeSet<NodeId>,
     /// Those, and the interior of each flash attention: all that only the kernel of a contraction can compute.
     forced: BTreeSet<NodeId>,
+    /// The matmuls of flash attentions whose operands are split by a copy, which can compute them too.
+    splitting: BTreeSet<NodeId>,
 }
 
 /// For each node, whether it is inlined.
@@ -91,8 +93,11 @@ pub fn choose(roots: &Roots<'_>, users: &Users) -> Vec<bool> {
     let Roots { core, costs, .. } = *roots;
     let prologues = roots.prologues.values().flat_map(|prologue| &prologue.nodes);
     let terms = roots.convolutions.values().flat_map(|convolution| &convolution.interior);
-    let in_prologue: BTreeSet<_> = prologues.chain(terms).copied().collect();
+    let decoders = roots.decoded_operands.values().flat_map(|operand| &operand.nodes);
+    let in_prologue: BTreeSet<_> = prologues.chain(decoders).chain(terms).copied().collect();
+    let split = roots.flash_attentions.0.iter().filter(|(_, flash)| flash.suits_bf16x6);
     let inliner = Inliner {
+        splitting: split.flat_map(|(&end, flash)| flash.scores.iter().map(|score| score.node).chain([end])).collect(),
         core,
         costs,
         elements: core.nodes().iter().map(|node| costs.count(&node.ty.shape.elements())).collect(),
@@ -192,6 +197,7 @@ impl Inliner<'_> {
                 total.bytes = 0.0;
                 total.flops = unrolled_length(self.core, id).unwrap_or(0) as f64;
             }
+            Kind::Gather(_) => total.flops += 2.0 * LOAD_FLOPS,
             Kind::Concat(_) => total.bytes /= node.args.len() as f64,
             Kind::View(view) => {
                 // Substituting one index map into another multiplies their weights, at worst.
@@ -271,7 +277,7 @@ impl Inliner<'_> {
             Kind::Matmul(_) | Kind::Attention(_)
                 if self.forced.contains(&reader) || self.forced.contains(&node.args[0]) =>
             {
-                Demand { by_matmul: !self.forced.contains(&arg), ..whole }
+                Demand { by_matmul: !self.forced.contains(&arg) && !self.splitting.contains(&reader), ..whole }
             }
             Kind::Map(_) if outer.by_matmul && widens(self.core, reader) => Demand { by_matmul: true, ..whole },
             Kind::View(_) if !self.users.is_result(reader) => {

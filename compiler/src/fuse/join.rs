@@ -147,7 +147,7 @@ impl Fusion {
                 true => guest.accesses.clone(),
                 false => laid.iter().flat_map(|member| member.accesses_over(core, &self.domain)).collect(),
             };
-        let fusion = self.extended(kind, guest, laid);
+        let fusion = self.extended(kind, laid);
         let is_in_step = |access: &Access| {
             fusion.member(access.node).is_none_or(|read| access.offset == Some(read.own_offset(core, &self.domain)))
         };
@@ -157,8 +157,8 @@ impl Fusion {
     }
 
     /// This fusion with more members, whose reads it does not know of yet.
-    pub(super) fn extended(&self, kind: FusionKind, guest: &Fusion, laid: Vec<Member>) -> Fusion {
-        let mut fusion = Fusion { kind, values: self.values + guest.values, ..self.clone() };
+    pub(super) fn extended(&self, kind: FusionKind, laid: Vec<Member>) -> Fusion {
+        let mut fusion = Fusion { kind, ..self.clone() };
         fusion.members.extend(laid);
         fusion.members.sort_by_key(|member| member.node);
         fusion

@@ -9,7 +9,7 @@ use super::{Prologue, Roots};
 use crate::cost::{Library, MatmulExtents};
 use crate::dtype::DType;
 use crate::ir::{Core, Kind, MaskedRow, NodeId};
-use crate::patterns::{Convolution, DirectConvolution, FlashAttention, MAX_GATES, tensor_core_dtype};
+use crate::patterns::{Convolution, DecodedOperand, DirectConvolution, FlashAttention, MAX_GATES, tensor_core_dtype};
 use crate::size::Size;
 
 /// The longest head at which a thread has registers for the accumulators of both dK and dV.
@@ -41,10 +41,12 @@ pub struct MatmulProblem {
     pub nodes: Vec<NodeId>,
     /// The sizes of each.
     pub extents: MatmulExtents<Size>,
-    /// The type in which the tensor cores take the operands, if they can: a half, or `F32` for TF32.
+    /// The type in which the tensor cores take the operands, if they can: a half, or `F32` for TF32 and BF16x6.
     pub tensor_core_dtype: Option<DType>,
     /// How the kernel computes the left operand for itself, if it does.
     pub prologue: Option<Arc<Prologue>>,
+    /// How it decodes the left operand as it loads, if it does.
+    pub decoded: Option<Arc<DecodedOperand>>,
     /// What makes it a convolution, if it is one and cuDNN may be called.
     pub convolution: Option<Arc<Convolution>>,
 }
@@ -109,22 +111,16 @@ impl MatmulProblem {
     fn of(roots: &Roots<'_>, id: NodeId) -> MatmulProblem {
         let Roots { core, costs, .. } = *roots;
         let left = core[id].args[0];
-        let result = &core[id].ty.shape;
-        let rank = result.len();
         let prologue = roots.prologues.get(&left).cloned();
         // The sums of a prologue are computed by no kernel but its own, and cuDNN is given a single dtype.
         let may_call_cudnn =
             costs.may_call(Library::Cudnn) && prologue.is_none() && core[left].ty.dtype == core[id].ty.dtype;
         MatmulProblem {
             nodes: vec![id],
-            extents: MatmulExtents {
-                batch: result[..rank - 2].iter().product(),
-                m: result[rank - 2].clone(),
-                n: result[rank - 1].clone(),
-                k: core[left].ty.shape[rank - 1].clone(),
-            },
+            extents: MatmulExtents::of(core, id),
             tensor_core_dtype: tensor_core_dtype(core, id, costs),
             prologue,
+            decoded: roots.decoded_operands.get(&id).cloned(),
             convolution: may_call_cudnn
                 .then(|| Convolution::of(core, left, |node| roots.inlined[node.index()], costs))
                 .flatten()

@@ -179,7 +179,8 @@ impl<'a> Merger<'a> {
             return Err(Boundary::TooLarge);
         }
         let Roots { core, costs, .. } = *self.roots;
-        let seconds = |fusion: &Fusion| fusion.seconds(&self.tensors(fusion), core, costs);
+        let rates = &costs.target.architecture().calibration.kernel;
+        let seconds = |fusion: &Fusion| costs.kernel_seconds(&fusion.work(&self.tensors(fusion), core, costs), rates);
         let saving = seconds(first) + seconds(second) - seconds(&fusion);
         if saving > 0.5 * costs.launch() { Ok(Offer { fusion, saving }) } else { Err(Boundary::Slower) }
     }
@@ -187,7 +188,7 @@ impl<'a> Merger<'a> {
     /// The fusion that two would make.
     fn join(&self, first: &Fusion, second: &Fusion) -> Result<Fusion, Boundary> {
         let core = self.roots.core;
-        if first.values + second.values > MAX_VALUES {
+        if first.values() + second.values() > MAX_VALUES {
             return Err(Boundary::TooLarge);
         }
         if let (FusionKind::Attention(ours), FusionKind::Attention(theirs)) = (&first.kind, &second.kind)
@@ -217,14 +218,16 @@ impl<'a> Merger<'a> {
     /// The reduction `host`, with the reduction `short` unrolled inside it.
     fn join_unrolled(&self, short: &Fusion, host: &Fusion) -> Option<Joined> {
         let map = short.unrolled(self.roots).filter(|_| host.kind == FusionKind::Reduction)?;
-        host.joined(&map, self.roots.core).ok().filter(|_| host.values + map.values <= MAX_VALUES)
+        host.joined(&map, self.roots.core).ok().filter(|_| host.values() + map.values() <= MAX_VALUES)
     }
 
     /// Refuses `siblings` that would share too little in `host`. A matmul takes none, since a library has no room for one.
     fn require_sharing(&self, siblings: [&Fusion; 2], shared: &[NodeId], host: &Fusion) -> Result<(), Boundary> {
         let Roots { core, costs, .. } = *self.roots;
         let shared: f64 = shared.iter().map(|&node| host.bytes_of(node, core, costs)).sum();
-        let traffic = |fusion: &Fusion| fusion.work(&self.tensors(fusion), core, costs).bytes;
+        let traffic = |fusion: &Fusion| {
+            self.tensors(fusion).into_iter().map(|node| fusion.bytes_of(node, core, costs)).sum::<f64>()
+        };
         let is_little =
             host.kind.is_contraction() || shared < MIN_SHARED * traffic(siblings[0]).min(traffic(siblings[1]));
         if is_little { Err(Boundary::Slower) } else { Ok(()) }

@@ -31,11 +31,11 @@ pub use prologue::Prologue;
 pub use slices::Slices;
 pub use stencil::{Pipeline, STENCIL_VECTOR_WIDTH, Shift, Stage};
 
-use crate::cost::Costs;
+use crate::cost::{Costs, KernelWork};
 use crate::error::Result;
 use crate::ir::{Core, Kind, Loop, NodeId, Role};
 use crate::lower::{Lowering, Precision};
-use crate::patterns::{DirectConvolution, FlashAttentions};
+use crate::patterns::{DecodedOperand, DirectConvolution, FlashAttentions};
 
 /// A graph divided into kernels.
 #[derive(Debug)]
@@ -61,6 +61,12 @@ impl FusedGraph {
         self.stored[node.index()]
     }
 
+    /// What `fusion` asks of the GPU.
+    pub fn work(&self, fusion: &Fusion, costs: Costs<'_>) -> KernelWork {
+        let stored = fusion.members.iter().map(|member| member.node).filter(|&node| self.is_stored(node));
+        fusion.work(&Vec::from_iter(fusion.inputs().into_iter().chain(stored)), &self.core, costs)
+    }
+
     /// Starts on the arithmetic of a kernel for `fusion`.
     pub fn lowering<'a>(&'a self, fusion: &'a Fusion) -> Lowering<'a> {
         Lowering::new(&self.core, &self.inlined, &self.precision, &self.slices.of, Some(fusion))
@@ -74,6 +80,8 @@ struct Roots<'a> {
     flash_attentions: FlashAttentions,
     /// By the left operand that each computes.
     prologues: BTreeMap<NodeId, Arc<Prologue>>,
+    /// By their matmuls.
+    decoded_operands: BTreeMap<NodeId, Arc<DecodedOperand>>,
     /// By their sums.
     convolutions: BTreeMap<NodeId, Arc<DirectConvolution>>,
     /// By node. The others are sources, constants and roots.
@@ -87,7 +95,11 @@ impl<'a> Roots<'a> {
         let users = core.users();
         let convolution = |id: NodeId| Some((id, Arc::new(DirectConvolution::of(core, &users, id)?)));
         let convolutions = core.ids().filter_map(convolution).collect();
-        let mut roots = Roots { core, costs, flash_attentions, prologues, convolutions, inlined: Vec::new() };
+        let in_attention = flash_attentions.matched();
+        let decoded = |id: NodeId| Some((id, Arc::new(DecodedOperand::of(core, &users, id, costs)?)));
+        let decoded_operands = core.ids().filter(|id| !in_attention.contains(id)).filter_map(decoded).collect();
+        let mut roots =
+            Roots { core, costs, flash_attentions, prologues, decoded_operands, convolutions, inlined: Vec::new() };
         roots.inlined = inline::choose(&roots, &users);
         roots
     }

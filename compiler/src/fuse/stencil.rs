@@ -138,7 +138,7 @@ impl Fusion {
 
     /// The stencil that does the work of both fusions.
     pub(super) fn stencil_with(&self, guest: &Fusion, core: &Core) -> Result<Joined, Boundary> {
-        let fusion = self.extended(FusionKind::Stencil, guest, guest.members.clone());
+        let fusion = self.extended(FusionKind::Stencil, guest.members.clone());
         fusion.pipeline(core).ok_or(Boundary::OtherThreads)?;
         Ok(fusion.reading(guest.accesses.clone()))
     }

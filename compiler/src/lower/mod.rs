@@ -178,6 +178,12 @@ impl<'a> Lowering<'a> {
         value
     }
 
+    /// Says that the template has `node` in `variable`, at the only index at which it is read.
+    pub fn hold(&mut self, node: NodeId, variable: Variable) {
+        let value = self.body.add(Expr::Variable(variable), self.core[node].ty.dtype);
+        self.members.insert(node, value);
+    }
+
     /// Says that the template has the element of `node` at `index` in `variable`.
     pub fn provide(&mut self, node: NodeId, index: Vec<Size>, variable: Variable) -> ValueId {
         let value = self.body.add(Expr::Variable(variable), self.core[node].ty.dtype);

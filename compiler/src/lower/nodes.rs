@@ -3,7 +3,7 @@
 use super::{Guard, Lowering, Place};
 use crate::dtype::DType;
 use crate::ir::{Kind, NodeId, Pick};
-use crate::patterns::unrolled_length;
+use crate::patterns::{is_scaled_score, unrolled_length};
 use crate::scalar::{Expr, Func, Reducer, ValueId, Variable};
 use crate::size::Size;
 
@@ -96,6 +96,12 @@ impl Lowering<'_> {
         value.unwrap_or_else(|| self.zero(node.ty.dtype))
     }
 
+    /// The element of `node` at `index` where `condition` is at least 0, and 0 elsewhere.
+    pub fn read_or_zero(&mut self, node: NodeId, index: &[Size], condition: &Size) -> ValueId {
+        let zero = self.zero(self.core[node].ty.dtype);
+        self.read_where(std::slice::from_ref(condition), node, index, None, Some(zero)).unwrap_or(zero)
+    }
+
     /// The element of `node` where all of `mask` are at least 0, and `otherwise` elsewhere. `None` if that is nowhere.
     fn read_where(
         &mut self,
@@ -146,6 +152,7 @@ impl Lowering<'_> {
             // A half in a register has been widened, which loses a NaN's payload. So its bits are taken from before that.
             (Func::Bitcast(_), load @ Expr::Load(_)) => self.body.add(load.clone(), dtype),
             (Func::Bitcast(_), Expr::Apply(Func::Bitcast(_), original)) => self.apply(func, original.clone(), dtype),
+            (Func::Cast(_), _) if self.inlined[id.index()] && is_scaled_score(self.core, id) => operands[0],
             // All that a copy does to a value is to round it as storing it will.
             (Func::Copy, _) => self.apply(Func::Cast(dtype), operands, dtype),
             _ => self.apply(func, operands, dtype),

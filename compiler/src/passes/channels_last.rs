@@ -18,13 +18,16 @@ use std::collections::BTreeSet;
 use super::Graph;
 use crate::cost::Costs;
 use crate::error::Result;
-use crate::ir::{Builder, Core, Kind, Node, NodeId, Pick, View};
+use crate::ir::{Builder, Casts, Core, Kind, Node, NodeId, Pick, View};
 use crate::patterns::{digits_of, is_over_windows, slides_windows};
 use crate::scalar::Reducer;
 use crate::size::{Shape, Size, Var};
 
 /// A gather gains by having its channels last only if they are whole vectors.
 const GATHERED_CHANNELS: u32 = 8;
+
+/// Windows that read each element this often repay a transpose of their image, and perhaps one of their result.
+const MIN_TRANSPOSED_TAPS: f64 = 16.0;
 
 /// The order in which the elements of a value should lie.
 struct Layout {
@@ -37,15 +40,24 @@ struct Layout {
 pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
     let core = &graph.core;
     let results: BTreeSet<_> = core.results().collect();
-    // The nodes of the new graph that lie as a matmul or this pass has laid them out. Any others lie as the user wrote them.
+    // The nodes of the new graph that lie as a matmul, the caller's images or this pass has laid them out.
     let mut laid_out = BTreeSet::new();
     let sunk = core.transform_by_id(|new, id, args| {
         let node = &core[id];
         let is_movable = |&arg: &NodeId| laid_out.contains(&arg) || slides_windows(new, arg);
         // An MLP-Mixer adds a transposed result to a sequence. That has its features last already, and keeps them so.
         let is_sequence = |&arg: &NodeId| laid_out.contains(&arg) && last_stride(new, arg) == Some(Size::ONE);
+        let is_whole = |arg: NodeId| {
+            new.bottom(arg, Casts::None).ty.shape.elements() == node.ty.shape.elements()
+                && !matches!(new[arg].kind, Kind::Fill(..))
+        };
         let layout = match node.kind {
-            _ if results.contains(&id) => None,
+            // A result that is also computed from a tensor in its own order had better transpose the others.
+            _ if results.contains(&id)
+                && args.iter().any(|&arg| last_stride(new, arg) == Some(Size::ONE) && is_whole(arg)) =>
+            {
+                None
+            }
             Kind::Map(_) if node.ty.shape.len() == 3 && args.iter().any(is_sequence) => None,
             Kind::Map(_) | Kind::Reduce(..) | Kind::Concat(_) => {
                 args.iter().filter(|arg| is_movable(arg)).find_map(|&arg| Layout::of(new, arg, graph.costs))
@@ -54,18 +66,47 @@ pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
             _ => None,
         };
         let mut builder = new.builder(node.origin);
-        let moved = layout.map(|layout| layout.add(&mut builder, node, args)).transpose()?.flatten();
-        let added = moved.map_or_else(|| builder.add(node.kind.clone(), args), Ok)?;
+        let moved =
+            layout.map(|layout| layout.add(&mut builder, node, args, results.contains(&id))).transpose()?.flatten();
+        let mut added = moved.map_or_else(|| builder.add(node.kind.clone(), args), Ok)?;
+        if has_wide_planar_windows(builder.core, added, graph.costs) {
+            added = add_transposed_windows(&mut builder, added)?;
+        }
         let is_convolution = node.kind.is_matmul() || is_over_windows(core, id);
         let is_view = matches!(node.kind, Kind::View(_));
         let keeps_last_axis = |arg: NodeId| last_stride(new, arg).is_none_or(|stride| stride == 1 || stride == 0);
         let follows = |&arg: &NodeId| laid_out.contains(&arg) && (is_view || keeps_last_axis(arg));
-        if moved.is_some() || is_convolution || args.iter().any(follows) {
+        let is_given_image = matches!(node.kind, Kind::Source(..)) && node.ty.shape.len() >= 4;
+        if moved.is_some() || is_convolution || is_given_image || args.iter().any(follows) {
             laid_out.insert(added);
         }
         Ok(added)
     });
     sunk.map(Some)
+}
+
+/// Whether `id` slides windows of many taps over each of many channels of an image that has those first.
+fn has_wide_planar_windows(core: &Core, id: NodeId, costs: Costs<'_>) -> bool {
+    let (Kind::View(view), &[image]) = (&core[id].kind, &core[id].args[..]) else { return false };
+    let stored = &core[image].ty.shape;
+    let taps = || costs.count(&view.shape[4..].iter().product());
+    let is_wide =
+        || taps().min(costs.count(&view.shape.elements()) / costs.count(&stored.elements())) >= MIN_TRANSPOSED_TAPS;
+    stored.len() == 4
+        && !matches!(core[image].kind, Kind::Fill(..))
+        && view.shape.len() == 6
+        && view.index[..2] == view.shape.indices()[..2]
+        && stored[1].exact_div(&GATHERED_CHANNELS.into()).is_some()
+        && is_wide()
+}
+
+/// The same `windows`, over a copy of their image with the channels last.
+fn add_transposed_windows(builder: &mut Builder<'_>, windows: NodeId) -> Result<NodeId> {
+    let Node { kind, args, .. } = builder[windows].clone();
+    let transposed = builder.permute(args[0], &[0, 2, 3, 1])?;
+    let copy = builder.copy(transposed)?;
+    let image = builder.permute(copy, &[0, 3, 1, 2])?;
+    builder.add(kind, &[image])
 }
 
 /// The distance in memory between neighbours along the last axis of `id`, if it is always the same.
@@ -131,7 +172,9 @@ impl Layout {
     }
 
     /// Adds `node` of `args`, computed in this layout, and the view that gives it its own shape, if its kind allows that.
-    fn add(&self, builder: &mut Builder<'_>, node: &Node, args: &[NodeId]) -> Result<Option<NodeId>> {
+    ///
+    /// A result is copied in this layout, so that fusion can weigh a transposing store against a transpose of its own.
+    fn add(&self, builder: &mut Builder<'_>, node: &Node, args: &[NodeId], is_result: bool) -> Result<Option<NodeId>> {
         let axes = self.axes();
         let is_permutation = axes.len() == self.digits.len();
         let position = argsort(&axes);
@@ -149,6 +192,7 @@ impl Layout {
         };
         let args = args.iter().map(|&arg| self.add_arranged(builder, arg)).collect::<Result<Vec<_>>>()?;
         let arranged = builder.add(kind, &args)?;
+        let arranged = if is_result { builder.copy(arranged)? } else { arranged };
         self.add_restored(builder, arranged, &node.ty.shape, &[]).map(Some)
     }
 

@@ -5,7 +5,9 @@
 
 mod align;
 mod attention;
+mod block_masks;
 mod channels_last;
+mod few_outputs;
 mod gated_gemm;
 mod loop_outputs;
 mod mixed_precision;
@@ -21,8 +23,9 @@ use std::collections::HashMap;
 
 use crate::cost::Costs;
 use crate::error::{Error, Result};
-use crate::ir::{Builder, Core, Kind, Node, NodeId};
+use crate::ir::{Builder, Core, Element, Kind, Node, NodeId, View};
 use crate::patterns::FlashAttentions;
+use crate::size::Shape;
 
 /// A graph in two parts.
 pub struct Prepacked {
@@ -60,6 +63,7 @@ fn run_as(role: Role, core: Core, costs: Costs<'_>) -> Result<Prepacked> {
     graph.apply("narrow groups", narrow_groups::run)?;
     graph.apply("channels last", channels_last::run)?;
     if uses_tensor_cores {
+        graph.apply("few outputs", few_outputs::run)?;
         graph.apply("gated GEMM", gated_gemm::run)?;
     }
     graph.apply("probabilities on the left", attention::put_probabilities_on_the_left)?;
@@ -68,6 +72,7 @@ fn run_as(role: Role, core: Core, costs: Costs<'_>) -> Result<Prepacked> {
     if costs.options.rewrite {
         graph.apply("scaled scores", score_inputs::scale_scores)?;
     }
+    let is_masked = costs.options.rewrite && graph.apply("block masks", block_masks::run)?;
     let is_packed = graph.apply("packed biases", score_inputs::pack_biases)?;
     graph.apply("contiguous heads", attention::make_heads_contiguous)?;
     graph.apply("merged heads", attention::merge_heads_in_epilogue)?;
@@ -78,7 +83,7 @@ fn run_as(role: Role, core: Core, costs: Costs<'_>) -> Result<Prepacked> {
         let is_padded = graph.apply("row padding", align::pad_rows)?;
         let is_copied = graph.apply("operand copies", align::copy_operands)?;
         // The copies that arrange weights are more work to be done once.
-        if prepacks && (is_packed || is_padded || is_copied) {
+        if prepacks && (is_masked || is_packed || is_padded || is_copied) {
             graph.apply("weight prepacking", |graph| prepack::run(graph, &mut once))?;
         }
     }
@@ -111,6 +116,13 @@ struct Site<'a> {
     /// Its arguments in the new graph, and the counterparts there of all the nodes before it.
     args: Vec<NodeId>,
     moved: &'a [NodeId],
+}
+
+impl Site<'_> {
+    /// A tensor of `shape` that has the old graph's element `at` at each index.
+    fn add_element(&self, builder: &mut Builder<'_>, at: &Element, shape: &Shape) -> Result<NodeId> {
+        builder.view(self.moved[at.node.index()], View::new(shape.clone(), |index| at.at(&index).index))
+    }
 }
 
 impl Graph<'_> {

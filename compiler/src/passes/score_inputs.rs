@@ -11,7 +11,7 @@ use super::{Graph, Site};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::ir::{Builder, Casts, Core, Element, Kind, NodeId, View};
-use crate::patterns::{FRAGMENT_SIDE, half_of};
+use crate::patterns::{FRAGMENT_SIDE, HIDING_BIAS, half_of, is_constant_in_blocks};
 use crate::scalar::Func;
 use crate::size::{Shape, Size, Var};
 
@@ -41,11 +41,12 @@ pub fn scale_scores(graph: &Graph<'_>) -> Result<Option<Core>> {
         let score = Some(&core[id]).filter(|score| scores.contains(&id) && score.ty.dtype == DType::F16)?;
         Some([0, 1].map(|side| unscaled(score.args[side]))).filter(|operands| operands.iter().any(Option::is_some))
     };
-    graph.replace(operands, |builder, Site { node, moved, .. }, operands| {
+    graph.replace(operands, |builder, site, operands| {
+        let node = site.node;
         let mut wide = Vec::new();
         for (unscaled, &arg) in operands.iter().zip(&node.args) {
             let at = unscaled.as_ref().map_or_else(|| core.element(arg), |(at, _)| at.clone());
-            let operand = builder.view(moved[at.node.index()], View::new(core[arg].ty.shape.clone(), |_| at.index))?;
+            let operand = site.add_element(builder, &at, &core[arg].ty.shape)?;
             wide.push(builder.cast(operand, DType::F32)?);
         }
         let scale: f64 = operands.iter().flatten().map(|(_, scale)| scale).product();
@@ -59,14 +60,17 @@ pub fn scale_scores(graph: &Graph<'_>) -> Result<Option<Core>> {
 pub fn pack_biases(graph: &Graph<'_>) -> Result<Option<Core>> {
     let core = &graph.core;
     let forward = graph.flash_attentions().0.iter().filter(|(end, _)| matches!(core[**end].kind, Kind::Attention(_)));
-    let on_tensor_cores = Vec::from_iter(forward.map(|(_, flash)| flash).filter(|flash| flash.half.is_some()));
+    let on_tensor_cores = Vec::from_iter(forward.map(|(_, flash)| flash).filter(|flash| flash.uses_tensor_cores()));
     let mut reads = BTreeMap::<NodeId, f64>::new();
     for &input in on_tensor_cores.iter().flat_map(|flash| &flash.inputs) {
         *reads.entry(input).or_default() += graph.costs.count(&core[input].ty.shape.elements());
     }
     let pays = |(input, reads): (NodeId, f64)| {
         let shape = &core[input].ty.shape;
-        let axes = varying_axes(core, input)?;
+        let survey = InputSurvey::of(core, vec![core.element(input)], shape.len())?;
+        // A kernel can tell from positions alone which tiles to skip, and one load of a vector is cheap as it is.
+        let is_matrix = survey.axes.ends_with(&[shape.len() - 2, shape.len() - 1]);
+        let axes = (is_matrix && survey.loaded_sides >= 2 && !survey.uses_positions).then_some(survey.axes)?;
         let is_large = shape[shape.len() - 2..].iter().all(|side| graph.costs.count(side) >= MIN_SIDE);
         let is_shared = reads >= 2.0 * graph.costs.count(&shape.select(&axes).elements());
         (is_large && is_shared && core[input].ty.dtype.bytes() <= 4).then_some((input, axes))
@@ -89,34 +93,49 @@ pub fn pack_biases(graph: &Graph<'_>) -> Result<Option<Core>> {
     )
 }
 
-/// The axes along which `input` differs, if it takes several loads or a matrix to tell how.
-///
-/// There are none if it compares positions, since the kernel can then tell which tiles to skip.
-fn varying_axes(core: &Core, input: NodeId) -> Option<Vec<usize>> {
-    let rank = core[input].ty.shape.len();
-    let sides = BTreeSet::from([Var::new(rank - 2), Var::new(rank - 1)]);
-    let mut varying = BTreeSet::new();
-    // For each tensor that is read, how many of the row and the key it differs with.
-    let mut loads = Vec::new();
-    let mut pending = vec![core.element(input)];
-    for _ in 0..MAX_NODES {
-        let Some(at) = pending.pop() else { break };
-        let at = core.peel(at, Casts::None);
-        let node = &core[at.node];
-        let vars = match &node.kind {
-            Kind::Fill(..) => continue,
-            Kind::Map(func) if *func != Func::Copy => {
-                pending.extend(node.args.iter().map(|&arg| at.of(arg)));
-                continue;
+/// What some inputs of a score function are made of.
+#[derive(Default)]
+pub struct InputSurvey {
+    /// The axes of the scores along which they differ.
+    pub axes: Vec<usize>,
+    /// Whether they may hold a large finite bias, or a mask that is data.
+    pub may_hide: bool,
+    /// Whether they are computed from the positions of the row or the key.
+    uses_positions: bool,
+    /// How many of the row and the key each load differs with, added up. The flags of a block mask do not count.
+    loaded_sides: usize,
+}
+
+impl InputSurvey {
+    /// Of the elements in `pending`, for scores of `rank` axes, unless they are too large to follow.
+    pub fn of(core: &Core, mut pending: Vec<Element>, rank: usize) -> Option<InputSurvey> {
+        let sides = [Var::new(rank - 2), Var::new(rank - 1)];
+        let mut survey = InputSurvey::default();
+        let mut varying = BTreeSet::new();
+        for _ in 0..MAX_NODES {
+            let Some(at) = pending.pop() else { break };
+            let at = core.peel(at, Casts::None);
+            let node = &core[at.node];
+            match &node.kind {
+                Kind::Fill(value, _) => {
+                    survey.may_hide |= (HIDING_BIAS..f64::INFINITY).contains(&value.number().to_f64().abs())
+                }
+                Kind::Map(func) if *func != Func::Copy => pending.extend(node.args.iter().map(|&arg| at.of(arg))),
+                Kind::Iota(value, _) => {
+                    let vars = value.at(&at.index).vars();
+                    survey.uses_positions |= sides.iter().any(|side| vars.contains(side));
+                    varying.extend(vars);
+                }
+                _ => {
+                    let offset = node.ty.shape.flatten(&at.index);
+                    survey.may_hide = true;
+                    survey.loaded_sides += sides.iter().filter(|&&side| !is_constant_in_blocks(&offset, side)).count();
+                    varying.extend(at.index.iter().flat_map(Size::vars));
+                }
             }
-            Kind::Iota(value, _) => Some(value.at(&at.index).vars()).filter(|vars| vars.is_disjoint(&sides))?,
-            _ => at.index.iter().flat_map(Size::vars).collect(),
-        };
-        loads.push(vars.intersection(&sides).count());
-        varying.extend(vars);
+        }
+        pending.is_empty().then(|| InputSurvey { axes: varying.into_iter().map(Var::index).collect(), ..survey })
     }
-    let is_worthwhile = pending.is_empty() && sides.is_subset(&varying) && loads.iter().sum::<usize>() >= 2;
-    is_worthwhile.then(|| varying.into_iter().map(Var::index).collect())
 }
 
 /// `input`, as a view of a copy in fragment order that has only its varying `axes`.

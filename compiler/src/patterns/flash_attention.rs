@@ -16,13 +16,21 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::{INNER, ROW, half_of, matrix_index};
-use crate::cost::Costs;
+use crate::cost::{Costs, MatmulExtents};
 use crate::dtype::DType;
 use crate::ir::{Core, Kind, NodeId, Type};
-use crate::size::{Shape, Size};
+use crate::patterns::Var;
+use crate::size::{Atom, Shape, Size};
 
 /// The rows and the keys of a block of scores, of which each lane of a warp has 8 on the tensor cores.
 pub const FRAGMENT_SIDE: u32 = 16;
+/// The rows and the keys for which a block mask has one flag.
+pub const MASK_BLOCK: u32 = 64;
+/// A key whose bias is this far below the greatest of its row counts as masked. To matter, its score would have to make
+/// that up, which is nearly the whole range of `f16`.
+pub const HIDING_BIAS: f64 = 60_000.0;
+/// The longest head that the tensor cores take in pieces.
+const MAX_BF16X6_HEAD_DIM: i64 = 128;
 /// The longest row of a query, a key or a value.
 const MAX_HEAD_DIM: i64 = 256;
 /// The most nodes that are followed from the probabilities towards the scores.
@@ -41,6 +49,8 @@ const SPARE_BYTES: u32 = 3 << 10;
 pub struct FlashAttention {
     /// The half that the tensor cores multiply, unless the kernel does without them.
     pub half: Option<DType>,
+    /// Whether they can take its `f32` in pieces instead.
+    pub suits_bf16x6: bool,
     /// The matmuls that the operand is a function of.
     pub scores: Vec<Score>,
     /// Those, and the nodes from them to the operand. None of them is ever stored.
@@ -49,6 +59,32 @@ pub struct FlashAttention {
     pub inputs: BTreeSet<NodeId>,
     /// The interior, and every other node that was looked at. While they stay as they are, so does the match.
     traced: BTreeSet<NodeId>,
+}
+
+impl FlashAttention {
+    /// Whether its kernel is likely to run on the tensor cores.
+    pub fn uses_tensor_cores(&self) -> bool {
+        self.half.is_some() || self.suits_bf16x6
+    }
+}
+
+/// Whether the flash attention that ends in `end` has arithmetic enough to repay BF16x6. Its scores count as much again.
+pub fn is_large_enough_to_split(core: &Core, end: NodeId, costs: Costs<'_>) -> bool {
+    let extents = MatmulExtents::of(core, end).map(|size| costs.count(size));
+    costs.suits_bf16x6(&MatmulExtents { n: 2.0 * extents.n, ..extents })
+}
+
+/// Whether `offset` stays the same while `var` moves within a block of a mask.
+pub fn is_constant_in_blocks(offset: &Size, var: Var) -> bool {
+    let within = Var::new(offset.vars().last().map_or(0, |last| last.index()).max(var.index()) + 1);
+    let in_block = |leaf: &Atom| match leaf {
+        Atom::Index(found, extent) if *found == var => {
+            let side = Size::from(MASK_BLOCK);
+            Some(Size::index(var, &extent.ceil_div(&side)) * MASK_BLOCK + Size::index(within, &side))
+        }
+        _ => None,
+    };
+    !offset.substitute(&in_block).uses(within)
 }
 
 /// A matmul whose tiles a kernel computes for itself.
@@ -146,9 +182,14 @@ impl Matcher<'_> {
             _ => return None,
         };
         let half = half_of(core, values).filter(|&half| self.costs.instruction_family(half).is_some());
+        let suits_bf16x6 = |head: NodeId| {
+            let Type { dtype, shape } = &core[head].ty;
+            *dtype == DType::F32 && suits_tensor_cores(shape) && head_dim(shape) <= Some(MAX_BF16X6_HEAD_DIM)
+        };
+        let may_split = half.is_none() && suits_bf16x6(values) && is_large_enough_to_split(core, end, self.costs);
         let suits_a_kernel = match half {
             Some(_) => suits_tensor_cores(&core[values].ty.shape) && (has_softmax || half_of(core, left) == half),
-            None => self.is_worth_a_simt_kernel(&core[left].ty, &core[values].ty),
+            None => may_split || self.is_worth_a_simt_kernel(&core[left].ty, &core[values].ty),
         };
         if !suits_a_kernel {
             return None;
@@ -162,7 +203,8 @@ impl Matcher<'_> {
             flash: FlashAttention { half, ..FlashAttention::default() },
         };
         tracer.trace(left, index.clone())?;
-        let flash = tracer.flash;
+        let mut flash = tracer.flash;
+        flash.suits_bf16x6 = may_split && flash.scores.iter().all(|score| suits_bf16x6(core[score.node].args[0]));
 
         let most_scores = if has_softmax { 1 } else { 2 };
         let accumulator = |node: NodeId| core[node].ty.dtype.computed_as();

@@ -1,6 +1,7 @@
 //! Read-only analyses of the core graph, which the passes, fusion and scheduling share.
 
 mod convolution;
+mod decoded_operand;
 mod digits;
 mod direct_convolution;
 mod flash_attention;
@@ -8,13 +9,17 @@ mod layout;
 mod unrolled;
 
 pub use convolution::{Convolution, ImageAxis};
+pub use decoded_operand::DecodedOperand;
 pub use digits::digits_of;
 pub use direct_convolution::{Channels, DirectConvolution, MIN_STRIP, Slide};
-pub use flash_attention::{FRAGMENT_SIDE, FlashAttention, FlashAttentions, Score, recomputed_probabilities};
+pub use flash_attention::{
+    FRAGMENT_SIDE, FlashAttention, FlashAttentions, HIDING_BIAS, MASK_BLOCK, Score, is_constant_in_blocks,
+    is_large_enough_to_split, recomputed_probabilities,
+};
 pub use layout::{MatrixLayout, VECTOR_BYTES, distance, stride, vector_start, vector_width};
 pub use unrolled::{is_over_windows, slides_windows, unrolled_length};
 
-use crate::cost::Costs;
+use crate::cost::{Costs, MatmulExtents};
 use crate::dtype::DType;
 use crate::ir::{Core, Kind, NodeId};
 use crate::scalar::Func;
@@ -41,6 +46,20 @@ pub fn matrix_index(shape: &Shape, row: Var, column: Var) -> Vec<Size> {
     index
 }
 
+impl MatmulExtents<Size> {
+    /// Those of `matmul`, or of the matmul that an attention ends in.
+    pub fn of(core: &Core, matmul: NodeId) -> MatmulExtents<Size> {
+        let [left, right] = [0, 1].map(|side| &core[core[matmul].args[side]].ty.shape);
+        let rank = left.len();
+        MatmulExtents {
+            batch: left[..rank - 2].iter().product(),
+            m: left[rank - 2].clone(),
+            n: right[rank - 1].clone(),
+            k: left[rank - 1].clone(),
+        }
+    }
+}
+
 /// The half that holds every element of `node` exactly, if there is one: `node` is a half, or views or widens one.
 pub fn half_of(core: &Core, mut node: NodeId) -> Option<DType> {
     while !core[node].ty.dtype.is_half() {
@@ -53,6 +72,16 @@ pub fn half_of(core: &Core, mut node: NodeId) -> Option<DType> {
 /// The type in which generated kernels give the operands of `matmul` to the tensor cores, if they can.
 pub fn tensor_core_dtype(core: &Core, matmul: NodeId, costs: Costs<'_>) -> Option<DType> {
     Some(core[core[matmul].args[0]].ty.dtype).filter(|&dtype| costs.instruction_family(dtype).is_some())
+}
+
+/// Whether `id` gives the dtype of their matmul back to scores that have taken over the scale of their queries. The user
+/// wrote no such cast, so it need not round.
+pub fn is_scaled_score(core: &Core, id: NodeId) -> bool {
+    let scaled = &core[core[id].args[0]];
+    let is_own_matmul = |&arg: &NodeId| core[arg].kind.is_matmul() && core[arg].origin == core[id].origin;
+    core[id].kind == Kind::Map(Func::Cast(DType::F16))
+        && scaled.kind == Kind::Map(Func::Mul)
+        && scaled.args.iter().any(is_own_matmul)
 }
 
 /// Whether `id` is the addition in a `Linear` or a `Conv` of halves. It belongs in the matmul's epilogue, since to round the

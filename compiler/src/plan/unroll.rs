@@ -18,8 +18,6 @@ use crate::ir::{Kind, Loop};
 use crate::limits::LOOP_STEPS;
 use crate::patterns::VECTOR_BYTES;
 
-/// The widest vector that a kernel loads or stores, in bytes.
-
 /// A loop at one set of sizes.
 pub struct Unrolling<'a> {
     node: &'a Loop,

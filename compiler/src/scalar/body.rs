@@ -143,6 +143,16 @@ impl Expr {
 pub struct Body(IndexSet<Value>);
 
 impl Body {
+    /// `value` before it is rounded to a half, for a use that rounds it so anyway.
+    pub fn before_rounding(&self, value: ValueId) -> ValueId {
+        match &self[value].expr {
+            Expr::Apply(Func::Cast(to), from) if to.is_half() && self[from[0]].dtype.computed_as() == DType::F32 => {
+                from[0]
+            }
+            _ => value,
+        }
+    }
+
     /// The value of `expr`.
     pub fn add(&mut self, expr: Expr, dtype: DType) -> ValueId {
         ValueId::new(self.0.insert_full(Value { expr, dtype }).0)

@@ -108,6 +108,7 @@ impl FusionAnalysis {
         let mut vector_extents = BTreeSet::from([if is_columnar { &domain.rows } else { &domain.columns }.clone()]);
         vector_extents.extend(contiguous_along(vector_var).flat_map(|access| periods(&access.offset, vector_var)));
 
+        vector_extents.extend(contiguous_along(vector_var).flat_map(|access| symbolic_strides(&access.offset)));
         let narrowest = contiguous_along(vector_var).map(|access| access.dtype.bytes()).min().unwrap_or(4);
         let gathers = loads.iter().filter(|load| load.bytes > L1_RESIDENT_BYTES && is_random_access(&load.offset));
         let widest = if is_map && gathers.count() >= MANY_GATHERS { 1 } else { MAX_VECTOR_WIDTH };
@@ -237,6 +238,14 @@ fn has_separate_axes(body: &Body, first: usize, max_variables: usize) -> bool {
     body.iter().skip(first).all(|(_, value)| match &value.expr {
         Expr::NonNegative(_) => false,
         expr => expr.sizes().into_iter().all(is_simple),
+    })
+}
+
+/// The strides of `offset` that have symbols in them. A vector is aligned only if they are whole vectors.
+fn symbolic_strides(offset: &Size) -> impl Iterator<Item = Size> {
+    offset.terms().iter().map(|term| {
+        let symbols = term.factors.iter().filter(|atom| matches!(atom, Atom::Symbol(_)));
+        symbols.map(|symbol| Size::from(symbol.clone())).product::<Size>() * term.coefficient
     })
 }
 

@@ -69,12 +69,11 @@ fn small_ragged_inputs_are_not() {
 }
 
 #[test]
-fn rows_of_f32_are_padded_for_tf32_alone() {
-    let copies = |tf32, k| {
-        let report = explain_with(&graph(|g| of_inputs(g, F32, [2048, 2048, k])), |options| options.tf32 = tf32);
-        report.launches - 1
-    };
-    assert_eq!([copies(true, 1001), copies(true, 1004), copies(false, 1001)], [2, 0, 0]);
+fn rows_of_f32_are_padded_only_for_the_tensor_cores() {
+    let launches = |change, k| explain_with(&graph(|g| of_inputs(g, F32, [2048, 2048, k])), change).launches;
+    let [tf32, strict]: [fn(&mut symfuse_compiler::options::Options); 2] =
+        [|options| options.tf32 = true, |options| options.strict = true];
+    assert_eq!([launches(tf32, 1001), launches(tf32, 1004), launches(strict, 1001)], [3, 1, 1]);
 }
 
 #[test]
@@ -99,7 +98,7 @@ fn windows_are_copied_as_far_as_a_run_reaches() {
         let report = generated(|g| {
             let (x, w) =
                 (g.input("x", BF16, [32, channels, 224, 224]), g.weight("w", BF16, [64, channels, side, side]));
-            [x.conv(w, None, Conv::new().stride(2).padding(side / 2))]
+            [x.conv(w, None, Conv::new().stride(2).padding(side / 2)).permute([0, 2, 3, 1])]
         });
         assert!(!computes_operands(&report), "{report}");
         assert_eq!((report.launches, stores(&report, copy)), (2, 1), "{report}");

@@ -1,3 +1,4 @@
+use symfuse_compiler::StepReport;
 use symfuse_compiler::dtype::DType::*;
 use symfuse_compiler::graph::{Conv, Tensor};
 
@@ -55,7 +56,8 @@ fn few_long_rows_whose_elements_lie_apart_are_split_too() {
             let image = g.input("x", F16, [2, 300, 212, 32]).permute([0, 3, 1, 2]);
             [image.tanh().group_norm(groups, None, None, 1e-5).permute([0, 2, 3, 1])]
         });
-        assert!(report.boundaries.iter().any(|it| it.reason == "one kernel would be slower"), "{report}");
+        let blocks = |step: &StepReport| step.extent.split(' ').next().unwrap().parse::<u32>().unwrap();
+        assert!(report.steps.iter().all(|step| step.bytes < 1 << 20 || blocks(step) >= 132), "{report}");
     }
 }
 
@@ -102,7 +104,7 @@ fn a_small_product_takes_its_epilogue_through_a_transpose() {
 #[test]
 fn the_library_takes_batched_and_transposed_operands_without_a_copy() {
     let g =
-        graph(|g| [g.input("a", F32, [8, 512, 256]).t().matmul(g.input("b", F32, [8, 640, 512]).slice(1, 128..).t())]);
+        graph(|g| [g.input("a", F64, [8, 512, 256]).t().matmul(g.input("b", F64, [8, 640, 512]).slice(1, 128..).t())]);
     let report = explain_with(&g, |_| ());
     assert_eq!((report.launches, report.kernels, report.arena_bytes), (1, 0, 0));
     assert_eq!(explain_with(&g, |options| options.libraries = false).kernels, 1);

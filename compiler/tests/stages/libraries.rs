@@ -33,8 +33,8 @@ fn cudnn_reads_whole_tensors_where_they_lie() {
         ["[8, 64, 56, 57] * [32, 64, 3, 3], stride [2, 1], padding [1, 2], dilation [1, 2], channels last"]
     );
     let first = with_cudnn(|g| {
-        let x = g.input("x", F32, (1, 256, g.size("height").hint(50), g.size("width").hint(60)));
-        x.conv(g.input("w", F32, [128, 64, 3, 3]), None, Conv::new().padding(1).groups(4)).relu()
+        let x = g.input("x", F64, (1, 256, g.size("height").hint(50), g.size("width").hint(60)));
+        x.conv(g.input("w", F64, [128, 64, 3, 3]), None, Conv::new().padding(1).groups(4)).relu()
     });
     assert_eq!(first[0], "[1, 256, 50, 60] * [128, 64, 3, 3], padding [1, 1], channels first");
     let unread_end = with_cudnn(|g| {
@@ -81,10 +81,11 @@ fn cudnn_is_the_default_only_for_large_convolutions_off_the_tensor_cores() {
         });
         explain_with(&g, change).steps.iter().any(|step| step.name == "cudnnConvolutionForward")
     };
-    assert!(is_default(F32, 32, |_| ()) && is_default(F64, 32, |_| ()));
-    assert!(!is_default(F32, 1, |_| ()) && !is_default(F16, 32, |_| ()));
+    let strict = |options: &mut Options| options.strict = true;
+    assert!(is_default(F32, 32, strict) && is_default(F64, 32, |_| ()));
+    assert!(!is_default(F32, 1, strict) && !is_default(F16, 32, |_| ()) && !is_default(F32, 32, |_| ()));
     assert!(!is_default(F32, 32, |options| options.tf32 = true));
-    assert!(!is_default(F32, 32, |options| options.libraries = false));
+    assert!(!is_default(F64, 32, |options| options.libraries = false));
 }
 
 /// What cuBLASLt does of `after`, which is given a product, a vector and a matrix. `None` if a kernel follows it.

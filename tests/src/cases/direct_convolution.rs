@@ -17,6 +17,14 @@ fn channels_last(x: Tensor<'_>) -> Tensor<'_> {
 }
 
 pub fn cases(s: &mut Suite) {
+    let few_outputs = |t: &Case<'_>, images: usize| {
+        let x = t.random(F16, [images, 30, 31, 64]).permute([0, 3, 1, 2]);
+        t.is_right(x.conv(t.random(F16, [3, 64, 3, 3]), t.random(F16, [3]), Conv::new().padding(1)).tanh());
+        let planar = t.random(BF16, [images, 48, 30, 31]);
+        t.is_right(planar.conv(t.random(BF16, [1, 48, 3, 5]), None, Conv::new().padding([2, 0]).dilation([2, 1])));
+    };
+    s.twins("few_outputs", move |t| few_outputs(t, 1));
+    s.large_twins("few_outputs_of_many_images", move |t| few_outputs(t, 40));
     s.case("windows_of_an_enlarged_image", |t| {
         let x = t.random(F16, [2, 8, 9, 11]);
         let enlarged = [2, 3].into_iter().fold(x, |x, axis| x.take(t.arange(x.dim(axis) * 2).floor_div(2), axis));

@@ -21,6 +21,7 @@ topics!(
     accuracy,
     algebra,
     alignment,
+    bf16x6,
     concatenation,
     debugging,
     direct_convolution,

@@ -2,6 +2,7 @@
 
 use symfuse::prelude::*;
 
+use super::INF;
 use crate::case::Case;
 use crate::suite::Suite;
 
@@ -34,6 +35,35 @@ pub fn cases(s: &mut Suite) {
         t.is_right(q.attention_with(k, v, Attention::new().mask(t.random(F32, (2, 1, length, length)).gt(-1.5))));
         t.is_right(k.attention_with(q, v, Attention::new().mask(shown)));
         [150, 16, 1].into_iter().for_each(|length| t.at([("length", length)]));
+    });
+    for (dtype, hidden) in [(F16, -65504.0), (BF16, -1e30), (F32, -INF)] {
+        s.twins(format!("a_bias_of_{dtype}_hides_tiles_in_the_middle"), move |t| {
+            let [q, k] = [150, 600].map(|rows| t.random(dtype, [2, 8, rows, 32]));
+            let shows = |at: usize| at % 600 < 128 || (384..400 + at / 600).contains(&(at % 600));
+            let bias = t.data(Bool, &[2, 1, 150, 600], (0..2 * 150 * 600).map(shows)).select(t.zeros(dtype, ()), hidden);
+            t.is_right((q.matmul(k.t()) * 0.125 + bias).softmax(-1).matmul(t.random(dtype, [2, 8, 600, 32])));
+        });
+    }
+    s.case("hidden_tiles_are_never_read", |t| {
+        t.options(|options| options.architecture = Some(80));
+        let [q, k] = [70, 512].map(|rows| t.random(F16, [8, rows, 32]));
+        let is_shown = |key: usize| !(128..384).contains(&key);
+        let v = t.data(F16, &[512, 32], (0..512 * 32).map(|at| if is_shown(at / 32) { 1.0 } else { f64::NAN }));
+        let v = v * t.filled(F16, &[8, 1, 1], 1.0);
+        let bias = t.data(F16, &[512], (0..512).map(|key| if is_shown(key) { 0.0 } else { -65504.0 }));
+        t.near((q.matmul(k.t()) * 0.125 + bias).softmax(-1).matmul(v), vec![1.0; 8 * 70 * 32]);
+    })
+    .only_rewritten();
+    s.twins("a_row_that_a_finite_bias_hides_in_full_reads_every_key", |t| {
+        let [q, k, v] = [(); 3].map(|()| t.random(BF16, (2, 8, t.size("length").hint(512), 32)));
+        // The first queries of a sample that is padded on the left see no key through both masks.
+        let real = t.arange(t.size("length")).ge(t.list(I64, [0, 200]).reshape([2, 1, 1, 1]));
+        let causal = t.ones(Bool, (t.size("length"), t.size("length"))).tril(0);
+        let scores = causal.select(q.cast(F32).matmul(k.t().cast(F32)) * 0.125, -INF) + real.select(t.zeros(F32, ()), -1e30);
+        t.is_right(scores.softmax(-1).cast(BF16).matmul(v));
+        let loss = q.attention_with(k, v, Attention::new().mask(real | t.eye(Bool, t.size("length")))).cast(F32).sin().sum(..);
+        loss.grads(vec![q, k, v]).into_iter().for_each(|gradient| t.is_right(gradient));
+        [300, 3].into_iter().for_each(|length| t.at([("length", length)]));
     });
     for dtype in [BF16, F32] {
         s.twins(format!("scores_of_{dtype}_without_a_softmax_are_not_stored"), move |t| {

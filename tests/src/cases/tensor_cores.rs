@@ -94,6 +94,18 @@ pub fn cases(s: &mut Suite) {
         t.equals(fine.matmul(eye.t()), vec![1.0 + 2f64.powi(-10); 64 * 64]);
     })
     .only_rewritten();
+    for dtype in [F16, BF16] {
+        s.twins(format!("an_operand_of_{dtype}_is_decoded_as_it_loads"), move |t| {
+            let x = t.random(dtype, (t.size("images").hint(256), 7, 9, 88)).permute([0, 3, 1, 2]);
+            let [scale, shift] = [(); 2].map(|()| t.random(dtype, [88, 1, 1]));
+            let gate = t.random(dtype, (t.size("images"), 88, 1, 1));
+            for activated in [(x * scale + shift).relu(), x * gate] {
+                t.is_right(activated.conv(t.random(dtype, [40, 88, 1, 1]), None, Conv::new()).permute([0, 2, 3, 1]));
+            }
+            t.launches(2);
+            [1, 5].into_iter().for_each(|images| t.at([("images", images)]));
+        });
+    }
     s.twins("two_products_share_an_epilogue", |t| {
         let x = t.random(BF16, (t.size("rows"), 136));
         let [gate, up] = [(); 2].map(|()| x.linear(t.random(BF16, [200, 136]), None));

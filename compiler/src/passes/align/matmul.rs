@@ -2,6 +2,7 @@
 
 use super::operand::ViewedOperand;
 use crate::cost::{Alignment, Costs, GEMV_ROWS, Library, MatmulExtents};
+use crate::dtype::DType;
 use crate::ir::{Core, Kind, NodeId};
 use crate::patterns::{tensor_core_dtype, unrolled_length};
 use crate::target::InstructionFamily;
@@ -16,7 +17,8 @@ impl AlignableMatmul {
     /// The node `id`, if it is a matmul for the tensor cores whose rows have known lengths.
     pub fn of(core: &Core, id: NodeId, costs: Costs<'_>) -> Option<AlignableMatmul> {
         let (Kind::Matmul(_), &[left, right]) = (&core[id].kind, &core[id].args[..]) else { return None };
-        tensor_core_dtype(core, id, costs)?;
+        let is_bf16x6 = tensor_core_dtype(core, id, costs)? == DType::F32 && costs.allows_bf16x6();
+        (!is_bf16x6 || costs.suits_bf16x6(&MatmulExtents::of(core, id).map(|size| costs.count(size)))).then_some(())?;
         let operands = [ViewedOperand::of(core, left, false)?, ViewedOperand::of(core, right, true)?];
         let is_alignable = |operand: &ViewedOperand| {
             // A symbolic length may well be aligned when it is known, and cuBLASLt is then quick as it is.
@@ -50,7 +52,10 @@ impl AlignableMatmul {
         // TMA gives zeros past the end of a row, but a GEMV does not use it.
         let family = costs.instruction_family(self.operands[0].stored.dtype);
         let zero_fills = family.is_some_and(InstructionFamily::has_tma) && self.extents(costs).m > GEMV_ROWS;
-        self.operands.each_ref().map(|operand| operand.alignment(zero_fills))
+        // BF16x6 copies the right operand in any case, to split it.
+        let is_copied =
+            |operand: &ViewedOperand| operand.is_right && operand.stored.dtype == DType::F32 && costs.allows_bf16x6();
+        self.operands.each_ref().map(|it| if is_copied(it) { Alignment::Rows } else { it.alignment(zero_fills) })
     }
 
     /// The seconds that it takes if its operands have these `alignments`, less the traffic that it has in any case.

@@ -6,10 +6,12 @@ use std::collections::BTreeSet;
 
 use super::weights::is_early;
 use crate::cost::Work;
+use crate::dtype::DType;
 use crate::ir::{Casts, Element, Kind, NodeId, View};
 use crate::rewrite::cost_analysis::Known;
 use crate::rewrite::rewriter::Rewriter;
 use crate::rewrite::rule::{Rule, proposal};
+use crate::scalar::Func;
 use crate::size::{Size, Var};
 
 /// The most matmuls that become one, and the most nodes of each one's epilogue that are looked at.
@@ -116,7 +118,16 @@ fn has_epilogue(rw: &Rewriter<'_>, mut node: NodeId) -> bool {
     while let Some(next) = rw.successor(node).filter(|&next| rw.beneath(next, Casts::Widening).is_some()) {
         node = next;
     }
-    rw.is_result(node) || rw.successor(node).is_some_and(|next| matches!(rw[next].kind, Kind::Map(_)))
+    // A constant scale of `f16` on the way to another matmul is that of queries or keys, which their scores take over.
+    let is_score_scale = |map: NodeId| {
+        let is_scale = rw[map].kind == Kind::Map(Func::Mul)
+            && rw[map].args.iter().any(|&arg| matches!(rw[arg].kind, Kind::Fill(..)));
+        let mut later = std::iter::successors(rw.successor(map), |&next| rw.successor(next));
+        let reader = later.find(|&next| !matches!(rw[next].kind, Kind::View(_)));
+        is_scale && rw[map].ty.dtype == DType::F16 && reader.is_some_and(|reader| rw[reader].kind.is_matmul())
+    };
+    rw.is_result(node)
+        || rw.successor(node).is_some_and(|next| matches!(rw[next].kind, Kind::Map(_)) && !is_score_scale(next))
 }
 
 /// Takes one more step that all of `ends` take alike, such as adding a bias. `merged` is them side by side.

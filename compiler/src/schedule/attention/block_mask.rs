@@ -3,9 +3,11 @@
 //! A comparison of expressions that are linear in the row and the key holds throughout a rectangle if it holds at the four
 //! corners. A kernel evaluates such comparisons there, and this analysis gives it the formulas that draw the conclusions.
 //! For the causal `where(key <= row, score, -inf)`, a tile is empty if the comparison holds at no corner, and is skipped.
-//! It is full if it holds at all four, and then needs no masking.
+//! It is full if it holds at all four, and then needs no masking. The flags of a [mask that is data](crate::passes) are decided
+//! in the same way, since a tile has at most two by two of its blocks.
 
 use crate::dtype::DType;
+use crate::patterns::is_constant_in_blocks;
 use crate::scalar::{Approximation, Body, Expr, Func, ValueId, Variable};
 use crate::schedule::{Condition, INNER, Known, ROW, Slot, parameters};
 use crate::size::Size;
@@ -70,8 +72,12 @@ impl MaskAnalysis {
         let degrees = degrees(body);
         let mut analysis = MaskAnalysis::default();
         for (id, value) in body.iter() {
+            let is_decided_at_corners = match &value.expr {
+                Expr::Apply(Func::Lt | Func::Le, args) => args.iter().all(|arg| degrees[arg.index()] <= 1),
+                _ => is_flag(body, id),
+            };
             let facts = match &value.expr {
-                Expr::Apply(Func::Lt | Func::Le, args) if args.iter().all(|arg| degrees[arg.index()] <= 1) => {
+                _ if is_decided_at_corners => {
                     let corners = |name| Variable::new(name).index(analysis.comparisons.len());
                     let is = [Condition::Is(corners("somewhere"), false), Condition::Is(corners("everywhere"), true)];
                     analysis.comparisons.push(id);
@@ -134,6 +140,10 @@ impl MaskAnalysis {
     /// Notes a selection between a constant and something else, whose condition can be decided for a whole tile.
     fn note_selection(&mut self, body: &Body, args: &[ValueId]) {
         let is_constant = |at: usize| matches!(body[args[at]].expr, Expr::Const(_));
+        // A mask's plain blocks choose the bare scores, which leaves all the selections so far unused.
+        if is_flag(body, args[0]) && !is_constant(1) && !is_constant(2) {
+            self.unmasked = vec![Unmasked { condition: args[0], truth: true }];
+        }
         let masks_if_true = is_constant(1) && self.facts[args[1].index()].is_minus_infinity.is_some();
         let truth = is_constant(2) && !masks_if_true;
         let is_new = self.unmasked.iter().all(|known| known.condition != args[0]);
@@ -163,10 +173,40 @@ impl MaskAnalysis {
         }
     }
 
+    /// For each value of `body`, whether `modified` needs it in a full tile.
+    pub fn needed_in_full_tiles(&self, body: &Body, modified: &[ValueId]) -> Vec<bool> {
+        let mut needed = vec![false; self.facts.len()];
+        let mut pending = modified.to_vec();
+        while let Some(id) = pending.pop() {
+            match &body[id].expr {
+                _ if std::mem::replace(&mut needed[id.index()], true) => {}
+                Expr::Apply(Func::Select, args)
+                    if let Some(known) = self.unmasked.iter().find(|it| it.condition == args[0]) =>
+                {
+                    pending.push(args[if known.truth { 1 } else { 2 }]);
+                }
+                expr => pending.extend(expr.operands()),
+            }
+        }
+        needed
+    }
+
     /// What is known in a full tile.
     pub fn known_in_full_tiles(&self) -> impl Iterator<Item = (ValueId, Known)> {
         self.unmasked.iter().map(|unmasked| (unmasked.condition, Known::Truth(unmasked.truth)))
     }
+}
+
+/// Whether what is loaded at `offset` is the same throughout each block of a mask.
+pub fn is_block_flag(offset: &Size) -> bool {
+    is_constant_in_blocks(offset, ROW) && is_constant_in_blocks(offset, INNER)
+}
+
+fn is_flag(body: &Body, id: ValueId) -> bool {
+    let expr = &body[id].expr;
+    body[id].dtype == DType::Bool
+        && expr.operands().is_empty()
+        && matches!(expr, Expr::Load(load) if is_block_flag(&load.offset))
 }
 
 /// The degree of each value as a polynomial of the row and the key, where 2 stands for anything else.

@@ -15,7 +15,7 @@ use super::{Builder, COLUMN, INNER, Instance, Job, ROW, Task};
 use crate::dtype::DType;
 use crate::fuse::AttentionProblem;
 use crate::ir::{Core, NodeId};
-use crate::patterns::{Score, matrix_index};
+use crate::patterns::{Score, is_large_enough_to_split, matrix_index};
 use crate::scalar::{ValueId, Variable};
 use crate::size::Size;
 
@@ -26,16 +26,25 @@ pub enum AttentionStrategy {
 }
 
 pub fn candidates(job: Job<'_>, problem: &AttentionProblem) -> Vec<AttentionStrategy> {
+    let tensor_core = || tensor_core::candidates(job, problem).into_iter().map(AttentionStrategy::TensorCore);
+    let simt = || simt::candidates(job, problem).into_iter().map(AttentionStrategy::Simt);
+    // Pieces are not worth making for the few queries that split-KV is for.
+    let should_split = || {
+        problem.flash.suits_bf16x6
+            && is_large_enough_to_split(&job.fused.core, problem.lead, job.costs)
+            && problem.kv_splits(job, 64).next().is_none()
+    };
     match problem.flash.half {
-        Some(_) => tensor_core::candidates(job, problem).into_iter().map(AttentionStrategy::TensorCore).collect(),
-        None => simt::candidates(job, problem).into_iter().map(AttentionStrategy::Simt).collect(),
+        Some(_) => tensor_core().collect(),
+        None if should_split() => tensor_core().chain(simt()).collect(),
+        None => simt().collect(),
     }
 }
 
 pub fn build(builder: Builder<'_>, problem: &AttentionProblem, strategy: &AttentionStrategy) -> Vec<Task> {
     match strategy {
         AttentionStrategy::TensorCore(config) => tensor_core::build(builder, problem, config),
-        AttentionStrategy::Simt(config) => simt::build(builder, problem, config),
+        AttentionStrategy::Simt(config) => simt::build(builder, problem, config, None),
     }
 }
 
@@ -45,6 +54,8 @@ struct ScoreOperands {
     stationary: MatrixRequest,
     /// The one whose rows stream past.
     streamed: MatrixRequest,
+    /// Whether the stationary one is the right operand of its matmul.
+    is_transposed: bool,
 }
 
 impl AttentionProblem {
@@ -79,6 +90,7 @@ impl AttentionProblem {
             ScoreOperands {
                 stationary: operand(is_transposed.into(), &self.queries),
                 streamed: operand((!is_transposed).into(), &self.keys),
+                is_transposed,
             }
         };
         self.flash.scores.iter().map(operands).collect()

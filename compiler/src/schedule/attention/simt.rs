@@ -7,7 +7,7 @@ use crate::fuse::AttentionProblem;
 use crate::scalar::Variable;
 use crate::schedule::analysis::runs_along;
 use crate::schedule::matmul::matrices::MatrixRequest;
-use crate::schedule::{Builder, COLUMN, Instance, Job, Slot, Task, Template, parameters};
+use crate::schedule::{Builder, COLUMN, Instance, Job, Slot, Stored, Task, Template, Tensor, parameters};
 use crate::size::Size;
 
 /// The side of the square of threads in a block, and the terms of a matmul that are in shared memory at once.
@@ -33,6 +33,8 @@ parameters! {
         runs: u32,
         vector_width: u32,
         splits: u32,
+        /// For each row, whether to compute it, if a kernel on the tensor cores has done the others.
+        failed_rows: Option<Tensor>,
         mask: BlockMask,
         scores: Vec<SimtScore>,
         /// Replaces `scores0[at]` by the logit or the probability at `row` and `inner`.
@@ -104,7 +106,18 @@ pub fn candidates(job: Job<'_>, problem: &AttentionProblem) -> Vec<SimtFlashConf
     split.chain(own_rows.iter().map(|&own_rows| SimtFlashConfig { own_rows, splits: 1 })).collect()
 }
 
-pub fn build(mut builder: Builder<'_>, problem: &AttentionProblem, config: &SimtFlashConfig) -> Vec<Task> {
+/// The task that computes the `failed_rows` which BF16x6 has left. It seldom has anything to do.
+pub fn build_fallback(builder: Builder<'_>, problem: &AttentionProblem, failed_rows: &Stored) -> Task {
+    let config = SimtFlashConfig { own_rows: 2, splits: 1 };
+    Task { flops: Size::ZERO, ..build(builder, problem, &config, Some(failed_rows)).remove(0) }
+}
+
+pub fn build(
+    mut builder: Builder<'_>,
+    problem: &AttentionProblem,
+    config: &SimtFlashConfig,
+    failed_rows: Option<&Stored>,
+) -> Vec<Task> {
     let SimtFlashConfig { own_rows, splits } = *config;
     let core = builder.core();
     // The mask is read off the body while that holds nothing but the score function.
@@ -141,6 +154,7 @@ pub fn build(mut builder: Builder<'_>, problem: &AttentionProblem, config: &Simt
         runs,
         vector_width,
         splits,
+        failed_rows: failed_rows.map(|rows| rows.read_by(&mut builder)),
         mask,
         scores,
         score_function: Slot::new(1).assign(Variable::new("scores").numbered(0).at("at"), modified),

@@ -36,13 +36,7 @@ impl Span {
 
 /// The kernel for a fusion of maps, or for the maps after a library call.
 pub fn build(builder: Builder<'_>) -> Task {
-    let core = builder.core();
-    let fusion = builder.job.fusion;
-    // An unrolled reduction evaluates its terms at more points than the fusion has.
-    let mut nodes = fusion.members.iter().map(|member| &core[member.node]);
-    let unrolled = nodes.find(|node| matches!(node.kind, Kind::Reduce(..)));
-    let points = unrolled.map_or(fusion.domain.rows.clone(), |node| core[node.args[0]].ty.shape.elements());
-
+    let points = evaluated_points(&builder);
     let traversal = Traversal::choose(&builder);
     spans(builder, &traversal.steps(), &points, |builder, step| {
         traversal.positions(step).iter().flat_map(|position| builder.stores_at(position)).collect()
@@ -113,6 +107,14 @@ fn copy_into(
         let value = builder.lowering.read(node, &index);
         vec![builder.store(place, ty, offset(&shape, index), value)]
     })
+}
+
+/// How many places the fusion is evaluated at. An unrolled reduction, such as a window's taps, has more than its result.
+pub fn evaluated_points(builder: &Builder<'_>) -> Size {
+    let (core, fusion) = (builder.core(), builder.job.fusion);
+    let mut nodes = fusion.members.iter().map(|member| &core[member.node]);
+    let unrolled = nodes.find(|node| matches!(node.kind, Kind::Reduce(..)));
+    unrolled.map_or(fusion.domain.rows.clone(), |node| core[node.args[0]].ty.shape.elements())
 }
 
 /// The kernel that makes the `stores` of each of `count` positions, and evaluates its body at `points` places in all.

@@ -167,7 +167,8 @@ pub fn build(mut builder: Builder<'_>, waves: u32) -> Task {
         prefetch_distance: PREFETCH_DISTANCE,
         stages,
     };
-    builder.finish(Instance::of(parameters), blocks, THREADS, &job.fusion.domain.rows)
+    let points = super::map::evaluated_points(&builder);
+    builder.finish(Instance::of(parameters), blocks, THREADS, &points)
 }
 
 /// Lowers the stage of `node`, which reads the windows of earlier stages.

@@ -20,10 +20,9 @@ const LARGE_FLOPS: f64 = 1e9;
 /// With fewer terms to a sum than this, as in a network's first layer, the generated kernel is the quicker.
 const LARGE_TERMS: f64 = 512.0;
 
-/// Whether the library is used without tuning. The generated kernels are quicker wherever they have the tensor cores.
+/// Whether the library is likely to beat a generated kernel that does without the tensor cores.
 pub fn is_default(job: Job<'_>, problem: &MatmulProblem) -> bool {
-    problem.tensor_core_dtype.is_none()
-        && !job.fused.core[problem.nodes[0]].ty.dtype.is_half()
+    !job.fused.core[problem.nodes[0]].ty.dtype.is_half()
         && job.costs.count(&problem.flops()) >= LARGE_FLOPS
         && job.costs.count(&problem.extents.k) >= LARGE_TERMS
 }

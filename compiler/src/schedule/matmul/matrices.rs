@@ -4,6 +4,7 @@ use crate::dtype::DType;
 use crate::ir::{Core, NodeId, Type};
 use crate::lower::{Place, PlainLoad};
 use crate::patterns::{MatrixLayout, vector_width};
+use crate::scalar::ValueId;
 use crate::schedule::{
     Builder, COLUMN, Job, PART, Position, ROW, Task, Tensor, TensorMap, TensorMapAxis, map, parameters,
 };
@@ -31,6 +32,7 @@ parameters! {
 }
 
 /// Matrices that a kernel needs.
+#[derive(PartialEq)]
 pub struct MatrixRequest {
     pub node: NodeId,
     /// The element of `node` that is at `ROW` and `COLUMN` of matrix `PART`.
@@ -67,19 +69,39 @@ impl MatrixRequest {
 
     /// As [`MatrixRequest::find`], or else the copy that a new task makes in `scratch`.
     pub fn find_or_copy(&self, builder: &Builder<'_>, scratch: Place, tasks: &mut Vec<Task>) -> AlignedMatrices {
-        self.find(builder.job).unwrap_or_else(|| {
-            let ty = Type { dtype: self.dtype, shape: [&self.batch, &self.rows, &self.columns].into_iter().collect() };
-            let count = ty.shape.elements();
-            tasks.push(map::spans(builder.restarted(), &count, &count, |builder, position| {
-                let at = ty.shape.unflatten(position);
-                // By the numbers of `ROW`, `COLUMN`, `ELEMENT` and `PART`.
-                let point = [at[1].clone(), at[2].clone(), Size::ZERO, at[0].clone()];
-                let index: Vec<_> = self.index.iter().map(|size| size.at(&point)).collect();
-                let value = builder.lowering.read(self.node, &index);
-                vec![builder.store(scratch, &ty, position.clone(), value)]
-            }));
-            self.at(scratch, ty, Size::index(PART, &self.batch) * &self.rows * &self.columns, self.columns.clone())
-        })
+        self.find(builder.job)
+            .unwrap_or_else(|| self.copy(builder, self.dtype, &[scratch], tasks, |_, value| vec![value]).remove(0))
+    }
+
+    /// Adds a task that writes to each of `places` one of the values that `convert` makes of an element, as `dtype`.
+    ///
+    /// Rows are padded with zeros to whole vectors, and a matrix that the whole batch shares is written once.
+    pub fn copy(
+        &self,
+        builder: &Builder<'_>,
+        dtype: DType,
+        places: &[Place],
+        tasks: &mut Vec<Task>,
+        convert: fn(&mut Builder<'_>, ValueId) -> Vec<ValueId>,
+    ) -> Vec<AlignedMatrices> {
+        let mut probe = builder.restarted().lowering;
+        probe.read(self.node, &self.index);
+        let is_shared = !probe.body.iter().flat_map(|(_, value)| value.expr.sizes()).any(|size| size.uses(PART));
+        let batch = if is_shared { Size::ONE } else { self.batch.clone() };
+        let row_stride = self.columns.ceil_div(&vector_width(dtype).into()) * vector_width(dtype);
+        let ty = Type { dtype, shape: [&batch, &self.rows, &row_stride].into_iter().collect() };
+        let count = ty.shape.elements();
+        tasks.push(map::spans(builder.restarted(), &count, &count, |builder, position| {
+            let at = ty.shape.unflatten(position);
+            // By the numbers of `ROW`, `COLUMN`, `ELEMENT` and `PART`.
+            let point = [at[1].clone(), at[2].clone(), Size::ZERO, at[0].clone()];
+            let index: Vec<_> = self.index.iter().map(|size| size.at(&point)).collect();
+            let value = builder.lowering.read_or_zero(self.node, &index, &(&self.columns - 1 - &at[2]));
+            let values = places.iter().zip(convert(builder, value));
+            values.map(|(&place, value)| builder.store(place, &ty, position.clone(), value)).collect()
+        }));
+        let start = Size::index(PART, &batch) * &self.rows * &row_stride;
+        places.iter().map(|&place| self.at(place, ty.clone(), start.clone(), row_stride.clone())).collect()
     }
 
     fn at(&self, place: Place, ty: Type, start: Size, row_stride: Size) -> AlignedMatrices {

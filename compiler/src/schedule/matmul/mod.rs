@@ -2,11 +2,12 @@
 //!
 //! | Strategy | For |
 //! | --- | --- |
-//! | `tensor_core` | halves and TF32, with any views of the operands and any epilogue |
+//! | `tensor_core` | halves, TF32 and BF16x6, with any views of the operands and any epilogue |
 //! | `gemv` | halves with few rows, whose time is that of reading the right operand |
 //! | `simt` | any other dtype |
 //! | `cublaslt`, `cudnn` | large plain matmuls and convolutions, where the libraries are installed |
 
+pub mod bf16x6;
 mod cublaslt;
 mod cublaslt_epilogue;
 mod cudnn;
@@ -24,12 +25,18 @@ pub use cublaslt::strided_operand;
 
 use super::{Builder, Job, Task};
 use crate::cost::{Costs, GEMV_ROWS, MatmulExtents};
+use crate::dtype::DType;
 use crate::fuse::MatmulProblem;
 
-/// Symbolic rows fall into four ranges, so that there are no more variants than that. These are samples of each, which
-/// ends at its greatest. The first sample is typical.
-const ROW_RANGES: [&[f64]; 4] =
-    [&[GEMV_ROWS], &[128.0, 64.0, 256.0], &[640.0, 384.0, 1024.0, 1536.0], &[8192.0, 2048.0, 3072.0, 5120.0]];
+/// Symbolic rows fall into ranges, each of which has at most two kernels. These are samples of each, which ends at its
+/// greatest. The first sample is typical.
+const ROW_RANGES: [&[f64]; 5] = [
+    &[GEMV_ROWS],
+    &[128.0, 64.0, 256.0],
+    &[640.0, 384.0, 1024.0, 1536.0],
+    &[8192.0, 2048.0, 2560.0, 3072.0, 4096.0, 5120.0, 6144.0, 7168.0, 10_000.0, 12_288.0, 14_336.0],
+    &[100_000.0, 16_384.0, 20_000.0, 25_000.0, 32_768.0, 50_000.0],
+];
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum MatmulStrategy {
@@ -52,12 +59,22 @@ pub type CandidateCache = HashMap<u64, Vec<MatmulStrategy>>;
 
 pub fn candidates(job: Job<'_>, problem: &MatmulProblem, cache: &mut CandidateCache) -> Vec<MatmulStrategy> {
     let as_matmul = cache.entry(job.analysis.signature).or_insert_with(|| match problem.tensor_core_dtype {
-        Some(_) => tensor_core_candidates(job, problem),
-        None => simt_candidates(job, problem),
+        Some(_) if !is_bf16x6(job, problem) => tensor_core_candidates(job, problem),
+        Some(_) if job.costs.suits_bf16x6(&typical_extents(problem, job.costs)) => {
+            let tiled = tensor_core::candidates(job, problem).configs.into_iter().map(MatmulStrategy::TensorCore);
+            tiled.chain(simt_candidates(job, problem)).collect()
+        }
+        _ => simt_candidates(job, problem),
     });
     let mut cudnn = cudnn::candidates(job, problem).into_iter().peekable();
-    let first = cudnn.next_if(|_| cudnn::is_default(job, problem));
+    let has_tensor_cores = matches!(as_matmul[0], MatmulStrategy::TensorCore(_));
+    let first = cudnn.next_if(|_| !has_tensor_cores && cudnn::is_default(job, problem));
     first.into_iter().chain(as_matmul.iter().cloned()).chain(cudnn).collect()
+}
+
+/// Whether the tensor cores would take the operands of `problem` in pieces.
+fn is_bf16x6(job: Job<'_>, problem: &MatmulProblem) -> bool {
+    problem.tensor_core_dtype == Some(DType::F32) && job.costs.allows_bf16x6()
 }
 
 fn simt_candidates(job: Job<'_>, problem: &MatmulProblem) -> Vec<MatmulStrategy> {
@@ -111,7 +128,7 @@ fn likely_rows(problem: &MatmulProblem, costs: Costs<'_>) -> Vec<f64> {
     if problem.extents.m.symbols().is_empty() {
         return vec![m];
     }
-    ROW_RANGES.into_iter().find(|rows| rows.iter().any(|&most| m <= most)).unwrap_or(ROW_RANGES[3]).to_vec()
+    ROW_RANGES.into_iter().find(|rows| rows.iter().any(|&most| m <= most)).unwrap_or(ROW_RANGES[4]).to_vec()
 }
 
 /// The extents that a kernel is chosen by.

@@ -31,6 +31,12 @@ impl<'a> MatmulOperand<'a> {
         [operand(problem.nodes[0], false)].into_iter().chain(rights).collect()
     }
 
+    /// The tensor that it is decoded from, or else itself.
+    pub fn undecoded(self) -> MatmulOperand<'a> {
+        let source = self.problem.decoded.as_ref().filter(|_| !self.is_right).map(|decoded| &decoded.source);
+        MatmulOperand { node: source.map_or(self.node, |source| source.node), ..self }
+    }
+
     pub fn transposed(self) -> MatmulOperand<'a> {
         MatmulOperand { is_transposed: true, ..self }
     }
@@ -51,12 +57,15 @@ impl<'a> MatmulOperand<'a> {
 
     /// Its index in matrix `PART`, at `position` of line `ROW`.
     pub fn index(&self, core: &Core, position: Size) -> Vec<Size> {
-        let shape = &core[self.node].ty.shape;
+        let shape = &core[self.problem.nodes[0]].ty.shape;
         let mut index =
             Shape::from(&shape[..shape.len() - 2]).unflatten(&Size::index(PART, &self.problem.extents.batch));
         let line = Size::index(ROW, self.lines());
         index.extend(if self.is_transposed == self.is_right { [line, position] } else { [position, line] });
-        index
+        match &self.problem.decoded {
+            Some(decoded) if !self.is_right && decoded.source.node == self.node => decoded.source.at(&index).index,
+            _ => index,
+        }
     }
 
     /// Its lines, as the rows of a batch of matrices.

@@ -7,7 +7,7 @@ use crate::size::Size;
 ///
 /// The template declares the variables that they use: `row`, `column`, `part`, `inner` and any [`Variable`]. For a vector
 /// they have their own loop over `element`, and load and store whole vectors where those are contiguous and aligned.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Slot {
     /// The extent of [`ELEMENT`](crate::schedule::ELEMENT).
     pub vector_width: u32,
@@ -72,16 +72,7 @@ impl Condition {
 impl Slot {
     /// Statements that do nothing yet.
     pub fn new(vector_width: u32) -> Slot {
-        Slot {
-            vector_width,
-            values: Vec::new(),
-            indices: Vec::new(),
-            known: Vec::new(),
-            stores: Vec::new(),
-            predicates: Vec::new(),
-            prefetches: Vec::new(),
-            during_loads: None,
-        }
+        Slot { vector_width, ..Slot::default() }
     }
 
     /// These statements and `target = value`.

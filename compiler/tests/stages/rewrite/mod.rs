@@ -66,8 +66,11 @@ fn siblings_merge_with_their_biases_when_the_rows_are_symbolic() {
 fn a_depthwise_convolution_stays_a_sum_over_its_taps() {
     for (dtype, side) in [(F32, 7), (F16, 3)] {
         let report = explain(|g| {
-            let (x, taps) = (g.input("x", dtype, [32, 96, 56, 56]), g.weight("taps", dtype, [96, 1, side, side]));
-            [x.conv(taps, None, Conv::new().padding(side / 2).groups(96))]
+            let (x, taps) = (
+                g.input("x", dtype, [32, 56, 56, 96]).permute([0, 3, 1, 2]),
+                g.weight("taps", dtype, [96, 1, side, side]),
+            );
+            [x.conv(taps, None, Conv::new().padding(side / 2).groups(96)).permute([0, 2, 3, 1])]
         });
         assert_eq!((report.launches, report.arena_bytes), (1, 0));
     }

@@ -1,5 +1,6 @@
 //! Chains of two or three common layers on a batch of images, each made from a seed.
 
+use anyhow::Result;
 use symfuse::prelude::*;
 use symfuse_tests::generator::mix;
 
@@ -125,9 +126,24 @@ impl Chain {
         }
     }
 
+    /// The order of the axes of its input and its output.
+    fn order(&self) -> [usize; 4] {
+        if self.channels_last { [0, 2, 3, 1] } else { [0, 1, 2, 3] }
+    }
+
+    /// Random images in `[-1, 1]`. They repeat, since drawing each element would take longer than all else.
+    pub fn images(&self) -> Result<Array> {
+        let period = Array::from(Vec::from_iter((0..4099).map(|at| (mix(0, at) % 2001) as f32 / 1000.0 - 1.0)))
+            .cast(self.dtype)?;
+        let bytes = self.shape.iter().product::<usize>() * self.dtype.bytes();
+        let mut repeated = period.as_bytes().repeat(bytes.div_ceil(period.as_bytes().len()));
+        repeated.truncate(bytes);
+        Ok(Array::from_bytes(self.dtype, self.order().map(|axis| self.shape[axis]), repeated)?)
+    }
+
     pub fn graph(&self) -> Graph {
         let g = Graph::new();
-        let order = if self.channels_last { [0, 2, 3, 1] } else { [0, 1, 2, 3] };
+        let order = self.order();
         let back = if self.channels_last { [0, 3, 1, 2] } else { [0, 1, 2, 3] };
         let mut x = g.input("x", self.dtype, order.map(|axis| self.shape[axis])).range(-1.0, 1.0).permute(back);
         for (depth, (_, layer)) in self.layers.iter().enumerate() {

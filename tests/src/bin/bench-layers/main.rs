@@ -1,17 +1,20 @@
 //! Times chains of common layers as planned, without fusion and beside their roofline, to find plans that are far too slow.
 //!
-//! It prints one JSON line for each chain, and then on standard error a summary and the worst.
+//! It prints one JSON line for each chain, and then on standard error a summary, the worst, and the constants of the cost
+//! model that fit the times best.
 
+mod fit;
 mod layers;
 
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Parser;
 use rayon::prelude::*;
 use serde::Serialize;
 use symfuse::prelude::*;
 use symfuse::{Feed, Program, Target};
+use symfuse_compiler::cost::KernelWork;
 
 use crate::layers::Chain;
 
@@ -52,6 +55,8 @@ struct Row {
     bytes: u64,
     /// The step that is furthest behind its own roofline.
     slowest: String,
+    /// What fusion priced the kernels of each plan by, if it prices all their work.
+    work: Vec<Option<Vec<KernelWork>>>,
 }
 
 /// A chain whose kernels are built, with and without fusion.
@@ -59,14 +64,16 @@ struct Ready {
     seed: u64,
     inputs: Vec<(String, Array)>,
     programs: Vec<Program>,
+    work: Vec<Option<Vec<KernelWork>>>,
 }
 
 impl Ready {
     fn new(device: &Device, seed: u64) -> Result<Ready> {
         let graph = Chain::new(seed).graph();
         let mut feed = Feed::new(&graph)?;
+        feed.set("x", Chain::new(seed).images()?)?;
         feed.randomize(0)?;
-        let mut ready = Ready { seed, inputs: Vec::new(), programs: Vec::new() };
+        let mut ready = Ready { seed, inputs: Vec::new(), programs: Vec::new(), work: Vec::new() };
         for fuse in [true, false] {
             let mut options = Options::default();
             options.fuse = fuse;
@@ -74,6 +81,8 @@ impl Ready {
             ready.inputs = feed.load(&mut program)?;
             program.prepare(&Sizes::new())?;
             ready.programs.push(program);
+            let target = device.target().context("the device has no target")?;
+            ready.work.push(symfuse_compiler::compile(&graph.core()?, &options, target)?.priced_work(&Sizes::new()));
         }
         Ok(ready)
     }
@@ -89,6 +98,7 @@ impl Ready {
         let slowest = (0..steps.len()).max_by(|a, b| lag(a).total_cmp(&lag(b))).map(|at| &steps[at]);
         Ok(Row {
             seed: self.seed,
+            work: self.work,
             chain: Chain::new(self.seed).to_string(),
             us: profiles[0].microseconds,
             us_unfused: profiles[1].microseconds,
@@ -129,6 +139,10 @@ fn main() -> Result<()> {
     summarise("without fusion", rows.iter().collect(), |row| row.us / row.us_unfused, FUSION_SLACK, arguments.worst);
     let large = rows.iter().filter(is_large).collect();
     summarise("their roofline", large, |row| row.us / row.us_roofline, ROOFLINE_SLACK, arguments.worst);
+    let plans = rows.iter().flat_map(|row| row.work.iter().zip([row.us, row.us_unfused]).map(|plan| (row.seed, plan)));
+    let samples =
+        plans.filter_map(|(seed, (work, us))| Some(fit::Sample { seed, kernels: work.clone()?, seconds: 1e-6 * us }));
+    fit::report(samples.collect(), device.target().context("the device has no target")?);
     Ok(())
 }
 

@@ -115,6 +115,13 @@ fn separable<'g>(m: &Maker<'g>, x: Tensor<'g>) -> Tensor<'g> {
     x.conv(weight, optional(m, x, m.g.dim(groups * outputs)), options)
 }
 
+/// A convolution from many channels to very few.
+fn head<'g>(m: &Maker<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    let x = stem(m, x, 64);
+    let shape = [m.g.dim(m.between(1, 4)), x.dim(1)].into_iter().chain((2..x.rank()).map(|_| m.g.dim(3)));
+    x.conv(m.weight(x.dtype(), &Vec::from_iter(shape)), None, Conv::new().padding(each(m, x, &[1, 2])))
+}
+
 /// Layers that each read the concat of all those before.
 fn dense_block<'g>(m: &Maker<'g>, x: Tensor<'g>) -> Tensor<'g> {
     let mut layers = vec![images(m, x)];
@@ -138,6 +145,7 @@ pub const WINDOWS: Family = &[
     |m, x| convolution(m, convolution(m, x).relu()),
     |m, x| batch_norm(m, convolution(m, x)),
     separable,
+    head,
     dense_block,
     |m, x| stem(m, x, 8).group_norm(m.pick([2, 4, 8]), None, None, 1e-3).tanh(),
     |m, x| with(images(m, x), |x| x.max_pool(pool(m, x))),

@@ -38,7 +38,22 @@ fn layer<'g>(m: &Maker<'g>, x: Tensor<'g>, units: Dim<'g>) -> Tensor<'g> {
     x.linear(m.weight(x.dtype(), &[units, x.dim(-1)]), m.flag().then(|| m.weight(x.dtype(), &[units])))
 }
 
+/// Leaves `x` as it is, and now and then adds a product of its own that is large enough for the tensor cores, in f32
+/// too. Its left operand may be scaled and activated, for the kernel to do as it loads.
+fn large_product<'g>(m: &Maker<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    if m.one_in(3) {
+        let dtype = m.pick([F32, F32, F16, BF16]);
+        let [rows, inner, columns] =
+            [384..=600, 160..=200, 88..=140].map(|it| m.g.dim(m.between(*it.start(), *it.end())));
+        let left = m.source(dtype, &[rows, inner]);
+        let left = if m.flag() { (left * m.weight(dtype, &[inner]) + m.weight(dtype, &[inner])).relu() } else { left };
+        m.keep(layer(m, left, columns).slice(0, ..40));
+    }
+    x
+}
+
 pub const PRODUCTS: Family = &[
+    large_product,
     times,
     times,
     times_from_the_left,
@@ -121,7 +136,22 @@ fn scores<'g>(m: &Maker<'g>, q: Tensor<'g>, k: Tensor<'g>) -> Tensor<'g> {
     }
 }
 
+/// Leaves `x` as it is, and now and then adds an attention of its own whose heads share a mask that hides whole tiles.
+fn padded_attention<'g>(m: &Maker<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    if m.one_in(3) {
+        let dtype = m.pick([F16, BF16, F32]);
+        let [heads, queries, keys, width] = [8, m.between(20, 70), m.between(256, 330), 16].map(|size| m.g.dim(size));
+        let [q, k, v] = [queries, keys, keys].map(|rows| tame(m, m.source(dtype, &[heads, rows, width])));
+        let is_seen = m.g.arange(keys).le(m.labels(keys, &[])).select(m.source(Bool, &[queries, keys]), false);
+        let hidden = m.pick([f64::NEG_INFINITY, -65000.0]);
+        let bias = is_seen.select(m.source(dtype, &[keys]), hidden);
+        m.keep((q.matmul(k.t()) * 0.125 + bias).softmax(-1).matmul(v));
+    }
+    x
+}
+
 pub const ATTENTION: Family = &[
+    padded_attention,
     |m, x| {
         let [q, k, v] = heads(m, x);
         let options = match m.below(4) {

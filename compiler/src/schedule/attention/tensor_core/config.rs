@@ -2,6 +2,8 @@
 
 use crate::fuse::AttentionProblem;
 use crate::schedule::Job;
+use crate::schedule::attention::DType;
+use crate::schedule::matmul::bf16x6::PIECES;
 use crate::schedule::matmul::matrices::{CHUNK, TILE_ALIGNMENT};
 use crate::size::Size;
 use crate::target::InstructionFamily;
@@ -21,6 +23,8 @@ const WGMMA_TILES: &[FlashTile] = &[
     FlashTile { warpgroups: 1, n: 64, resident: 2, ping_pong: false },
 ];
 const MMA_SYNC_TILES: &[FlashTile] = &[FlashTile { warpgroups: 1, n: 64, resident: 2, ping_pong: false }];
+/// What `wgmma` has beside those for long heads in pieces.
+const BF16X6_TILE: FlashTile = FlashTile { warpgroups: 2, n: 32, resident: 1, ping_pong: true };
 /// For either family, where the heads are too long for those.
 const SMALL_TILES: &[FlashTile] = &[
     FlashTile { warpgroups: 1, n: 64, resident: 1, ping_pong: false },
@@ -50,7 +54,7 @@ pub struct FlashConfig {
 }
 
 pub fn family(job: Job<'_>, problem: &AttentionProblem) -> InstructionFamily {
-    let family = problem.flash.half.and_then(|half| job.costs.instruction_family(half));
+    let family = job.costs.instruction_family(problem.tensor_core_dtype());
     family.expect("only what the tensor cores take is scheduled on them")
 }
 
@@ -64,10 +68,23 @@ pub fn tile_bytes(head_dim: u32, rows: u32) -> u32 {
     head_dim.next_multiple_of(CHUNK) * rows * 2
 }
 
+impl AttentionProblem {
+    pub(super) fn tensor_core_dtype(&self) -> DType {
+        self.flash.half.unwrap_or(DType::BF16)
+    }
+
+    /// Those of each operand.
+    pub(super) fn pieces(&self) -> u32 {
+        if self.flash.half.is_some() { 1 } else { PIECES }
+    }
+}
+
 impl FlashTile {
     /// The registers that a thread has left beside its scores, probabilities and sums, if those fit.
     pub fn spare_registers(&self, problem: &AttentionProblem) -> Option<u32> {
-        let per_end = problem.head_dim.next_multiple_of(CHUNK) + self.n / 2;
+        // BF16x6 has each tile's partial sums beside the totals.
+        let per_end =
+            problem.head_dim.next_multiple_of(CHUNK) * problem.pieces().min(2) + self.n / 2 * problem.pieces();
         REGISTERS.checked_sub((problem.ends.len() as u32 * per_end + problem.flash.scores.len() as u32 * self.n) / 2)
     }
 }
@@ -75,6 +92,7 @@ impl FlashTile {
 pub fn candidates(job: Job<'_>, problem: &AttentionProblem) -> Vec<FlashConfig> {
     let target = job.costs.target;
     let operands = problem.score_operands(&job.fused.core);
+    let tile_bytes = |head_dim, rows| problem.pieces() * tile_bytes(head_dim, rows);
     let score_bytes = |rows| operands.iter().map(|it| tile_bytes(head_dim(&it.stationary.columns), rows)).sum::<u32>();
     let config = |tile: &FlashTile| {
         tile.spare_registers(problem)?;
@@ -88,7 +106,9 @@ pub fn candidates(job: Job<'_>, problem: &AttentionProblem) -> Vec<FlashConfig> 
 
     let mut tiles = match family(job, problem) {
         InstructionFamily::MmaSync => MMA_SYNC_TILES.to_vec(),
-        InstructionFamily::Wgmma => WGMMA_TILES.to_vec(),
+        InstructionFamily::Wgmma => {
+            WGMMA_TILES.iter().copied().chain((problem.pieces() > 1).then_some(BF16X6_TILE)).collect()
+        }
     };
     // Two warpgroups pay only if their larger tiles still fill the GPU. A fused dK/dV has no softmax to hide behind the
     // other's matmuls, and gains more from two blocks that overlap.

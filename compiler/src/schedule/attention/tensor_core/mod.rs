@@ -1,4 +1,7 @@
-//! Flash attention of halves on the tensor cores. Like the GEMM, the kernel is persistent and warp-specialised.
+//! Flash attention on the tensor cores. Like the GEMM, the kernel is persistent and warp-specialised.
+//!
+//! `f32` is multiplied [in pieces](crate::schedule::matmul::bf16x6). The rows whose sums are then not finite are left to a
+//! second kernel.
 
 mod config;
 mod score_function;
@@ -9,12 +12,17 @@ use score_function::{HeldFragments, HeldLoad, ScoreFunction};
 
 use super::block_mask::BlockMask;
 use super::output::{Ending, Output, Softmax, SplitPartials};
+use super::simt;
 use crate::dtype::DType;
 use crate::fuse::AttentionProblem;
+use crate::ir::Type;
 use crate::lower::Place;
+use crate::schedule::matmul::bf16x6::{Product, Scales, products};
 use crate::schedule::matmul::matrices::{AlignedMatrices, CHUNK, MatrixRequest, MatrixSource, TILE_ALIGNMENT};
 use crate::schedule::matmul::warpgroup::{RegisterSplit, WARPGROUP, WgmmaShape};
-use crate::schedule::{Builder, Instance, SharedMemory, Slot, Task, Template, TensorMap, WARP, parameters};
+use crate::schedule::{
+    Builder, Instance, SharedMemory, Slot, Stored, Task, Template, Tensor, TensorMap, WARP, parameters,
+};
 use crate::size::Size;
 use crate::target::InstructionFamily;
 
@@ -47,13 +55,16 @@ parameters! {
         stationary: Vec<HeadTile>,
         streamed: Vec<HeadTile>,
         scores: Vec<ScoreMatmul>,
-        /// For each end, where in a stage its values are.
-        values: Vec<u32>,
+        /// For each end, the products of a piece of its probabilities with the values at an offset in a stage.
+        values: Vec<Vec<Product>>,
+        pieces: u32,
+        bf16x6: Option<Bf16x6>,
         mask: BlockMask,
         masked: Slot,
         unmasked: Slot,
         by_row: Vec<HeldLoad>,
         by_key: Vec<HeldLoad>,
+        by_block: Vec<HeldLoad>,
         fragments: Vec<HeldFragments>,
         softmax: Option<Softmax>,
         output: Option<Output>,
@@ -87,10 +98,15 @@ parameters! {
         source: MatrixSource,
     }
 
+    struct Bf16x6 => {
+        scales: Scales,
+        /// For each row, whether it is left to the second kernel.
+        failed_rows: Tensor,
+    }
+
     struct ScoreMatmul => {
-        /// The offsets of its stationary operand and of its streamed one.
-        left: u32,
-        right: u32,
+        /// The offsets of its stationary operand and of its streamed one, or of each pair of their pieces.
+        products: Vec<Product>,
         /// The runs of 16 terms in a head.
         steps: u32,
     }
@@ -108,7 +124,11 @@ impl TileSet {
         TileSet { rows, memory: SharedMemory::default(), tiles: Vec::new() }
     }
 
-    /// The offset of the tile of `matrices`.
+    /// The offset of the tile of each of `pieces`.
+    fn place_all(&mut self, pieces: Vec<AlignedMatrices>) -> Vec<u32> {
+        pieces.into_iter().map(|matrices| self.place(matrices)).collect()
+    }
+
     fn place(&mut self, matrices: AlignedMatrices) -> u32 {
         if let Some((_, offset)) = self.tiles.iter().find(|(known, _)| *known == matrices) {
             return *offset;
@@ -137,24 +157,43 @@ pub fn build(mut builder: Builder<'_>, problem: &AttentionProblem, config: &Flas
     let job = builder.job;
     let core = builder.core();
     let family = family(job, problem);
-    let dtype = problem.flash.half.unwrap_or(DType::F16);
+    let dtype = problem.tensor_core_dtype();
+    let pieces = problem.pieces();
 
     // The operands. One that does not lie in aligned rows is copied first.
     let mut tasks = Vec::new();
-    let mut scratch = 1;
-    let mut find = |request: &MatrixRequest| {
-        scratch += 1;
-        request.find_or_copy(&builder, Place::Scratch(problem.lead, scratch), &mut tasks)
+    let mut found = Vec::<(MatrixRequest, Vec<AlignedMatrices>)>::new();
+    let mut find = |request: MatrixRequest| {
+        if let Some((_, known)) = found.iter().find(|(known, _)| *known == request) {
+            return known.clone();
+        }
+        let scratch = 2 + found.len() * pieces as usize;
+        let matrices = match pieces {
+            1 => vec![request.find_or_copy(&builder, Place::Scratch(problem.lead, scratch), &mut tasks)],
+            _ => request.split(&builder, problem.lead, scratch, &mut tasks),
+        };
+        found.push((request, matrices.clone()));
+        matrices
     };
     let mut stationary = TileSet::new(WARPGROUP_ROWS);
     let mut streamed = TileSet::new(tile.n);
-    let scores = problem.score_operands(core).into_iter().map(|operands| ScoreMatmul {
-        left: stationary.place(find(&operands.stationary)),
-        right: streamed.place(find(&operands.streamed)),
-        steps: head_dim(&operands.stationary.columns).div_ceil(16),
+    let scores = problem.score_operands(core).into_iter().map(|operands| {
+        let steps = head_dim(&operands.stationary.columns).div_ceil(16);
+        let lefts = stationary.place_all(find(operands.stationary));
+        let rights = streamed.place_all(find(operands.streamed));
+        // A score has the same bits whichever of its operands is stationary.
+        let placed = |Product { left, right }| {
+            let [left, right] = if operands.is_transposed { [right, left] } else { [left, right] };
+            Product { left: lefts[left as usize], right: rights[right as usize] }
+        };
+        ScoreMatmul { products: products(pieces).into_iter().map(placed).collect(), steps }
     });
     let scores = scores.collect();
-    let values = problem.ends.iter().map(|&end| streamed.place(find(&problem.values(core, end)))).collect();
+    let values = problem.ends.iter().map(|&end| {
+        let offsets = streamed.place_all(find(problem.values(core, end)));
+        products(pieces).into_iter().map(|it| Product { right: offsets[it.right as usize], ..it }).collect()
+    });
+    let values = values.collect();
     let mut tensor_maps = Vec::new();
     let stationary_loads = stationary.loads(&mut builder, family.has_tma().then_some(&mut tensor_maps));
     let streamed_loads = streamed.loads(&mut builder, family.has_tma().then_some(&mut tensor_maps));
@@ -174,9 +213,13 @@ pub fn build(mut builder: Builder<'_>, problem: &AttentionProblem, config: &Flas
     };
 
     let spare_registers = tile.spare_registers(problem).unwrap_or(0);
-    let ScoreFunction { scale, mask, masked, unmasked, by_row, by_key, fragments } =
+    let ScoreFunction { scale, mask, masked, unmasked, by_row, by_key, by_block, fragments } =
         ScoreFunction::new(&mut builder, problem, tile.n, spare_registers);
     let Ending { output, partials, combine } = problem.ending(&mut builder, splits, VECTOR_WIDTH, scale);
+    let flags = Type { dtype: DType::Bool, shape: [&problem.batch * &problem.queries].into() };
+    let failed_rows = Stored { place: Place::Scratch(problem.lead, 1), ty: flags };
+    let fallback = (pieces > 1).then(|| simt::build_fallback(builder.restarted(), problem, &failed_rows));
+
     let tile_m = tile.warpgroups * WARPGROUP_ROWS;
     let padded_head_dim = problem.head_dim.next_multiple_of(CHUNK);
     let flash = TensorCoreFlash {
@@ -200,11 +243,15 @@ pub fn build(mut builder: Builder<'_>, problem: &AttentionProblem, config: &Flas
         streamed: streamed_loads,
         scores,
         values,
+        pieces,
+        bf16x6: (pieces > 1)
+            .then(|| Bf16x6 { scales: Scales::new(), failed_rows: failed_rows.written_by(&mut builder) }),
         mask,
         masked,
         unmasked,
         by_row,
         by_key,
+        by_block,
         fragments,
         softmax: problem.scaled_softmax(scale),
         output,
@@ -215,7 +262,7 @@ pub fn build(mut builder: Builder<'_>, problem: &AttentionProblem, config: &Flas
         InstructionFamily::Wgmma => {
             let wgmmas = vec![WgmmaShape::new(tile.n, dtype, false), WgmmaShape::new(padded_head_dim, dtype, true)];
             let registers = match tile {
-                _ if tile.warpgroups > 1 => Some(RegisterSplit::WITH_TMA),
+                _ if tile.warpgroups > 1 => Some(RegisterSplit::new(tile.warpgroups, false)),
                 _ => (tile.resident > 1).then_some(RegisterSplit::TWO_BLOCKS),
             };
             Instance::extending(flash, WgmmaFlash { wgmmas, ping_pong: tile.ping_pong, registers })
@@ -225,6 +272,6 @@ pub fn build(mut builder: Builder<'_>, problem: &AttentionProblem, config: &Flas
     let items = &problem.batch * problem.queries.ceil_div(&tile_m.into()) * splits;
     let blocks = items.minimum(&job.per_multiprocessor(tile.resident).into());
     tasks.push(problem.task(builder, instance, blocks, tile.warpgroups * WARPGROUP + family.producer_threads()));
-    tasks.extend(combine);
+    tasks.extend(combine.or(fallback));
     tasks
 }

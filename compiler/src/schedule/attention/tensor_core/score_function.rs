@@ -4,7 +4,7 @@ use crate::dtype::DType;
 use crate::fuse::AttentionProblem;
 use crate::patterns::FRAGMENT_SIDE;
 use crate::scalar::{Approximation, Body, Expr, Func, ValueId, Variable};
-use crate::schedule::attention::block_mask::{BlockMask, MaskAnalysis};
+use crate::schedule::attention::block_mask::{BlockMask, MaskAnalysis, is_block_flag};
 use crate::schedule::{Builder, COLUMN, ELEMENT, INNER, Known, ROW, Slot, Tensor, parameters};
 use crate::size::{Atom, Size, Var};
 
@@ -12,12 +12,15 @@ parameters! {
     /// A load that a thread makes before it waits for its scores, into an array.
     pub struct HeldLoad => {
         dtype: DType,
+        /// Whether a full tile does without it.
+        only_if_masked: bool,
         work: Slot,
     }
 
     /// The same for a tensor in fragment order, of which it loads a vector for every 16 keys.
     pub struct HeldFragments => {
         dtype: DType,
+        only_if_masked: bool,
         tensor: Tensor,
         /// Sets `offset` to the start of block `row` of the rows and `inner` of the keys.
         work: Slot,
@@ -35,6 +38,8 @@ pub struct ScoreFunction {
     /// The loads that depend only on the row, and those that depend only on the key.
     pub by_row: Vec<HeldLoad>,
     pub by_key: Vec<HeldLoad>,
+    /// Those that are the same throughout a block of a mask.
+    pub by_block: Vec<HeldLoad>,
     pub fragments: Vec<HeldFragments>,
 }
 
@@ -50,7 +55,7 @@ impl ScoreFunction {
         let body = &mut builder.lowering.body;
         let mut scale = 1.0;
         if problem.softmax.is_none() {
-            modified.iter_mut().for_each(|probability| *probability = unrounded(body, *probability));
+            modified.iter_mut().filter(|_| problem.flash.half.is_some()).for_each(|it| *it = unrounded(body, *it));
         } else if let Some(unscaled) = without_scale(body, modified[0]) {
             modified[0] = unscaled.logit;
             scale = unscaled.scale;
@@ -61,11 +66,17 @@ impl ScoreFunction {
             masked = masked.assign(Variable::new("modified").index(end), value);
         }
 
-        let mut holder = Holder { body, spare_registers, known: &mut masked.known };
+        let mut holder = Holder {
+            body,
+            spare_registers,
+            in_full_tiles: analysis.needed_in_full_tiles(body, &modified),
+            known: &mut masked.known,
+        };
+        let by_block = holder.hold("by_block", "block", 2, |offset| offset.uses(INNER) && is_block_flag(offset));
         let by_row = holder.hold("by_row", "side", 2, |offset| !offset.uses(INNER));
         let by_key = holder.hold("by_key", "own_key", tile_n / 4, |offset| offset.uses(INNER) && !offset.uses(ROW));
         let fragments = holder.hold_fragments(problem, tile_n);
-        let known = analysis.known_in_full_tiles().chain(masked.known.clone()).collect();
+        let known = masked.known.iter().cloned().chain(analysis.known_in_full_tiles()).collect();
         ScoreFunction {
             scale,
             mask: analysis.block_mask(&modified, problem.softmax.is_some()),
@@ -73,6 +84,7 @@ impl ScoreFunction {
             masked,
             by_row,
             by_key,
+            by_block,
             fragments,
         }
     }
@@ -82,6 +94,8 @@ impl ScoreFunction {
 struct Holder<'a> {
     body: &'a Body,
     spare_registers: u32,
+    /// By value, whether a full tile needs it.
+    in_full_tiles: Vec<bool>,
     known: &'a mut Vec<(ValueId, Known)>,
 }
 
@@ -98,12 +112,19 @@ impl Holder<'_> {
             |expr: &Expr| matches!(expr, Expr::Load(load) if wanted(&load.offset) && expr.operands().is_empty());
         let mut held = Vec::new();
         for (id, value) in self.body.iter().filter(|(_, value)| is_wanted(&value.expr)) {
+            if self.known.iter().any(|(known, _)| *known == id) {
+                continue;
+            }
             let dtype = value.dtype.computed_as();
             let Some(left) = self.spare_registers.checked_sub(length * dtype.bytes().div_ceil(4) as u32) else { break };
             self.spare_registers = left;
             let variable = Variable::new(array).numbered(held.len()).at(counter);
             self.known.push((id, Known::Variable(variable.clone())));
-            held.push(HeldLoad { dtype, work: Slot::new(1).assign(variable, id) });
+            held.push(HeldLoad {
+                dtype,
+                only_if_masked: !self.in_full_tiles[id.index()],
+                work: Slot::new(1).assign(variable, id),
+            });
         }
         held
     }
@@ -118,7 +139,12 @@ impl Holder<'_> {
             self.spare_registers = left;
             self.known.push((id, Known::Variable(Variable::new("fragment").numbered(held.len()))));
             let work = Slot::new(1).locate(Variable::new("offset"), start);
-            held.push(HeldFragments { dtype: value.dtype, tensor: Tensor::Read(load.slot), work });
+            held.push(HeldFragments {
+                dtype: value.dtype,
+                only_if_masked: !self.in_full_tiles[id.index()],
+                tensor: Tensor::Read(load.slot),
+                work,
+            });
         }
         held
     }
@@ -174,6 +200,7 @@ fn without_scale(body: &mut Body, logit: ValueId) -> Option<Unscaled> {
             args[shown] = inner.logit;
             Unscaled { logit: body.add(Expr::Apply(Func::Select, args), DType::F32), ..inner }
         }
+        Expr::Apply(Func::Cast(DType::F32), from) if body[from[0]].dtype == DType::F32 => without_scale(body, from[0])?,
         Expr::Apply(Func::Mul, args) => {
             (0..2).find_map(|at| Some(Unscaled { logit: args[1 - at], scale: constant(body, args[at])? }))?
         }

@@ -5,8 +5,11 @@ use crate::ir::Core;
 use crate::lower::{Lowering, PlainLoad};
 use crate::patterns::{vector_start, vector_width};
 use crate::scalar::{ValueId, Variable};
-use crate::schedule::matmul::matrices::{CHUNK, LINE_BYTES, MatrixSource};
+use crate::schedule::SharedMemory;
+use crate::schedule::matmul::is_bf16x6;
+use crate::schedule::matmul::matrices::{AlignedMatrices, CHUNK, LINE_BYTES, MatrixSource};
 use crate::schedule::matmul::operand::MatmulOperand;
+use crate::schedule::matmul::tensor_core::{DType, InstructionFamily};
 use crate::schedule::{Builder, COLUMN, ELEMENT, Job, Slot, Tensor, TensorMap, parameters};
 use crate::size::Size;
 
@@ -26,7 +29,7 @@ impl LoadMethod {
     pub fn line_cycles(self) -> f64 {
         match self {
             LoadMethod::Tma => 0.0,
-            LoadMethod::CpAsync => 7.0,
+            LoadMethod::CpAsync => 3.8,
             LoadMethod::Registers => 40.0,
         }
     }
@@ -40,9 +43,15 @@ parameters! {
         lines: u32,
         /// The runs of 128 bytes in a line.
         chunks: u32,
+        /// The type of the elements, and how many are in 16 bytes.
+        dtype: DType,
+        vector_width: u32,
         /// The template's variables that say where in the operand it starts.
         first_line: Variable,
         first_element: Variable,
+        is_right: bool,
+        /// Whether its lines run across the inner axis.
+        is_transposed: bool,
     }
 
     pub struct TmaLoad => {
@@ -64,50 +73,70 @@ parameters! {
     }
 }
 
+#[derive(Clone)]
 pub struct OperandLoad<'a> {
     pub operand: MatmulOperand<'a>,
     pub method: LoadMethod,
+    /// In BF16x6, the piece of the right operand that is loaded in its place.
+    piece: Option<AlignedMatrices>,
 }
 
 impl<'a> OperandLoad<'a> {
     /// The quickest ways to load the left operand and then the right ones, which must all be transposed alike. The tensor
-    /// cores can transpose only halves.
+    /// cores cannot transpose TF32.
     pub fn all(job: Job<'_>, problem: &'a MatmulProblem) -> Vec<OperandLoad<'a>> {
         let operands = MatmulOperand::all(problem, &job.fused.core);
         let slowest = |loads: &[OperandLoad<'_>]| loads.iter().map(|load| load.method).max();
         let best = |operands: &[MatmulOperand<'a>]| {
             let plain: Vec<_> = operands.iter().map(|&operand| OperandLoad::new(job, operand)).collect();
-            let halves = operands.iter().filter(|operand| operand.dtype.is_half());
+            let halves = operands.iter().filter(|operand| operand.dtype.is_half() || job.costs.allows_bf16x6());
             let transposed: Vec<_> = halves.map(|operand| OperandLoad::new(job, operand.transposed())).collect();
             if !transposed.is_empty() && slowest(&transposed) < slowest(&plain) { transposed } else { plain }
         };
-        best(&operands[..1]).into_iter().chain(best(&operands[1..])).collect()
+        let mut loads = [best(&[operands[0].undecoded()]), best(&operands[1..])].concat();
+        if is_bf16x6(job, problem) {
+            // The pieces lie as the operand does, but in aligned rows.
+            loads[1].method = if has_tma(job, DType::BF16) { LoadMethod::Tma } else { LoadMethod::CpAsync };
+            loads[1].operand.is_transposed &= problem.extents.n.as_constant().is_none_or(|n| n >= CHUNK.into());
+        }
+        loads
     }
 
     fn new(job: Job<'_>, operand: MatmulOperand<'a>) -> OperandLoad<'a> {
-        let has_tma = job.costs.instruction_family(operand.dtype).is_some_and(|family| family.has_tma());
-        let method = if has_tma && operand.aligned(job).is_some() {
+        let method = if has_tma(job, operand.dtype) && operand.aligned(job).is_some() {
             LoadMethod::Tma
         } else if whole_vector(job, &mut job.fused.lowering(job.fusion), operand).is_some() {
             LoadMethod::CpAsync
         } else {
             LoadMethod::Registers
         };
-        OperandLoad { operand, method }
+        OperandLoad { operand, method, piece: None }
     }
 
-    /// The terms in a stage.
-    pub fn tile_k(&self) -> u32 {
-        LINE_BYTES / self.operand.dtype.bytes() as u32
+    /// The load of one `piece` of the operand.
+    pub fn of_piece(&self, piece: AlignedMatrices) -> OperandLoad<'a> {
+        let mut load = OperandLoad { piece: Some(piece), ..self.clone() };
+        load.operand.dtype = DType::BF16;
+        load
     }
 
-    /// Its part of a stage, at `offset`, if a tile has `side` of its rows or columns.
-    pub fn stage_tile(&self, side: u32, offset: u32) -> StageTile {
-        let outer = Variable::new(if self.operand.is_right { "first_column" } else { "first_row" });
-        let inner = Variable::new("first_term");
-        match self.operand.is_transposed {
-            false => StageTile { offset, lines: side, chunks: 1, first_line: outer, first_element: inner },
-            true => StageTile { offset, lines: CHUNK, chunks: side / CHUNK, first_line: inner, first_element: outer },
+    /// Its part of a stage of `tile_k` terms, placed in `stage`, if a tile has `side` of its rows or columns.
+    pub fn stage_tile(&self, side: u32, tile_k: u32, stage: &mut SharedMemory) -> StageTile {
+        let MatmulOperand { dtype, is_right, is_transposed, .. } = self.operand;
+        let mut axes = [(side, if is_right { "first_column" } else { "first_row" }), (tile_k, "first_term")];
+        axes.rotate_left(is_transposed.into());
+        let [(lines, first_line), (length, first_element)] = axes;
+        let chunks = length * dtype.bytes() as u32 / LINE_BYTES;
+        StageTile {
+            offset: stage.allocate(lines * chunks * LINE_BYTES),
+            lines,
+            chunks,
+            dtype,
+            vector_width: vector_width(dtype),
+            is_right,
+            is_transposed,
+            first_line: Variable::new(first_line),
+            first_element: Variable::new(first_element),
         }
     }
 
@@ -120,16 +149,19 @@ impl<'a> OperandLoad<'a> {
         maps: &mut Vec<TensorMap<Size>>,
     ) -> Option<TmaLoad> {
         let box_rows = tile.lines / sharing;
-        let source = self.operand.aligned(builder.job)?.tma_source(builder, box_rows, maps);
+        let source =
+            self.piece.clone().or_else(|| self.operand.aligned(builder.job))?.tma_source(builder, box_rows, maps);
         Some(TmaLoad { tile, source, multicast_lines: (sharing > 1).then_some(box_rows) })
     }
 
     /// Its load by the producers' own threads.
     pub fn by_threads(&self, builder: &mut Builder<'_>, tile: StageTile) -> ThreadLoad {
         let operand = self.operand;
-        let copied =
-            (self.method == LoadMethod::CpAsync).then(|| whole_vector(builder.job, &mut builder.lowering, operand));
-        let vector = copied.flatten();
+        let vector = match &self.piece {
+            Some(piece) => piece.clone().vector(),
+            None if self.method == LoadMethod::CpAsync => whole_vector(builder.job, &mut builder.lowering, operand),
+            None => None,
+        };
         let work = match &vector {
             Some(vector) => {
                 let located = Slot::new(1).locate(Variable::new("offset"), vector.offset.clone());
@@ -143,6 +175,10 @@ impl<'a> OperandLoad<'a> {
         let tensor = vector.map(|vector| builder.reads(vector.place, &vector.ty));
         ThreadLoad { tile, lines: operand.lines().clone(), length: operand.length().clone(), tensor, work }
     }
+}
+
+fn has_tma(job: Job<'_>, dtype: DType) -> bool {
+    job.costs.instruction_family(dtype).is_some_and(InstructionFamily::has_tma)
 }
 
 /// The index of `operand` at `ELEMENT` of vector `COLUMN` of line `ROW`. Past the end, it is that of the last element.

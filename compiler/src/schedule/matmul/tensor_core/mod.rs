@@ -1,4 +1,4 @@
-//! Schedules GEMMs of halves and of TF32 on the tensor cores, with any views of their operands and any epilogue.
+//! Schedules GEMMs of halves, of TF32 and of [`f32` in pieces](super::bf16x6) on the tensor cores, with any views of their operands and any epilogue.
 //!
 //! The kernel is persistent and warp-specialised. Producer warps fill a ring of stages in shared memory, and consumer
 //! warpgroups multiply from it and then do the epilogue. `relu(x @ w + b)` at 4096 cubed on an H100 gets tiles of 128 by
@@ -6,20 +6,22 @@
 
 mod config;
 mod epilogue;
+mod fragments;
 mod loads;
 
+use super::is_bf16x6;
+use crate::schedule::SharedMemory;
 pub use config::GemmConfig;
 use config::{GemmSharedMemory, Schedule, TileSearch};
+use fragments::{Bf16x6, LeftFragments};
 use loads::{LoadMethod, OperandLoad, ThreadLoad, TmaLoad};
 
-use super::matrices::LINE_BYTES;
 use super::split_k::Partials;
 use super::warpgroup::{RegisterSplit, WARPGROUP, WgmmaShape};
 use super::{likely_rows, typical_extents};
 use crate::cost::MatmulExtents;
 use crate::dtype::DType;
 use crate::fuse::MatmulProblem;
-use crate::patterns::vector_width;
 use crate::schedule::{Builder, Instance, Job, Slot, Task, Template, parameters};
 use crate::size::Size;
 use crate::target::InstructionFamily;
@@ -34,27 +36,34 @@ parameters! {
         m: Size,
         n: Size,
         k: Size,
-        /// The type of the operands, and their elements in 16 bytes.
+        /// The type that the tensor cores multiply.
         dtype: DType,
-        vector_width: u32,
+        /// How the consumers get the left operand, if it passes through their registers.
+        left: Option<LeftFragments>,
+        bf16x6: Option<Bf16x6>,
         /// Those that share the left operand.
         matmuls: u32,
         tile_m: u32,
         /// The columns that each matmul has in a tile.
         tile_n: u32,
         tile_k: u32,
+        /// The quarters of a stage that hold any terms. Each is one instruction deep.
+        inners: u32,
         band_tiles: u32,
         cluster: u32,
         split_k: u32,
         resident: u32,
         stages: u32,
+        /// Whether the right operand is loaded only in the first lap of the ring.
+        keeps_right: bool,
         shared: GemmSharedMemory,
         /// The threads that load, and the warps that multiply.
         producers: u32,
         consumer_warps: u32,
-        /// The runs of 64 rows that a warpgroup has, and how many rows after the first's those of the second start.
+        /// The warpgroups that share a tile. Each has so many runs of 64 rows, and of each matmul so many columns.
+        team: u32,
         strips: u32,
-        warpgroup_stride: u32,
+        own_columns: u32,
         /// The arrivals that fill a stage, and those that release it.
         full_arrivals: u32,
         empty_arrivals: u32,
@@ -78,8 +87,8 @@ parameters! {
         ping_pong: bool,
         registers: Option<RegisterSplit>,
         tma_loads: Vec<TmaLoad>,
-        /// What those bring to a stage.
-        tma_bytes: u32,
+        /// What those bring to a stage, of the left operand and of the right ones.
+        tma_bytes: Vec<u32>,
     }
 }
 
@@ -95,14 +104,30 @@ fn family(job: Job<'_>, loads: &[OperandLoad<'_>]) -> InstructionFamily {
 
 pub fn candidates(job: Job<'_>, problem: &MatmulProblem) -> GemmCandidates {
     let loads = OperandLoad::all(job, problem);
+    let core = &job.fused.core;
+    let stored = job.fusion.members.iter().map(|member| member.node).filter(|&node| job.fused.is_stored(node));
+    let tensors = stored.chain(job.fusion.inputs()).map(|node| &core[node].ty);
+    let extents = typical_extents(problem, job.costs);
+    let bytes: f64 = tensors.map(|ty| job.costs.bytes(ty.dtype, &ty.shape.elements())).sum();
+    let constant =
+        |size: &Size| u32::try_from(size.as_constant()?).ok().filter(|&it| it < 1 << 20 && problem.extents.batch == 1);
     let search = TileSearch {
+        bytes: bytes * extents.m / job.costs.count(&problem.extents.m).max(1.0),
+        right_shape: constant(&problem.extents.k).zip(constant(&problem.extents.n)).map(Into::into),
         costs: job.costs,
         family: family(job, &loads),
-        extents: typical_extents(problem, job.costs),
+        extents,
         loads: &loads,
         epilogue_instructions: job.analysis.instructions,
+        is_bf16x6: is_bf16x6(job, problem),
+        is_decoded: problem.decoded.is_some(),
+        streams_in_epilogue: job
+            .analysis
+            .loads
+            .iter()
+            .any(|load| load.bytes >= job.costs.count(&job.fusion.domain.rows)),
     };
-    let configs = search.best(&likely_rows(problem, job.costs));
+    let configs = search.best(&likely_rows(problem, job.costs), job.costs.count(&problem.extents.m));
     let is_quick = loads.iter().all(|load| load.method != LoadMethod::Registers);
     let seconds = configs.first().filter(|_| is_quick).map(|best| search.seconds(best, search.extents.m));
     GemmCandidates { configs, seconds }
@@ -110,10 +135,17 @@ pub fn candidates(job: Job<'_>, problem: &MatmulProblem) -> GemmCandidates {
 
 pub fn build(mut builder: Builder<'_>, problem: &MatmulProblem, config: &GemmConfig) -> Vec<Task> {
     let job = builder.job;
-    let GemmConfig { tile, cluster, split_k } = *config;
-    let loads = OperandLoad::all(job, problem);
+    let GemmConfig { tile, cluster, split_k, kept_steps } = *config;
+    let mut loads = OperandLoad::all(job, problem);
     let family = family(job, &loads);
-    let dtype = loads[0].operand.dtype;
+    let mut tasks = Vec::new();
+    if tile.is_bf16x6 {
+        let right = loads.remove(1);
+        let pieces = right.operand.request(builder.core()).split(&builder, problem.nodes[0], 1, &mut tasks);
+        loads.extend(pieces.into_iter().map(|piece| right.of_piece(piece)));
+    }
+    let dtype = loads[1].operand.dtype;
+    let tile_k = tile.k(loads[0].operand.dtype);
     let matmuls = problem.nodes.len() as u32;
     let tile_n = tile.n / matmuls;
 
@@ -121,70 +153,80 @@ pub fn build(mut builder: Builder<'_>, problem: &MatmulProblem, config: &GemmCon
     let mut tensor_maps = Vec::new();
     let mut tma_loads = Vec::new();
     let mut thread_loads = Vec::new();
-    let mut tma_bytes = 0;
-    let mut offset = 0;
+    let mut tma_bytes = vec![0; 2];
+    let mut stage = SharedMemory::default();
     for load in &loads {
         let side = if load.operand.is_right { tile_n } else { tile.m };
-        let stage_tile = load.stage_tile(side, offset);
-        offset += side * LINE_BYTES;
+        let stage_tile = load.stage_tile(side, tile_k, &mut stage);
         if load.method == LoadMethod::Tma {
             let sharing = if load.operand.is_right { cluster } else { 1 };
             tma_loads.extend(load.by_tma(&mut builder, stage_tile, sharing, &mut tensor_maps));
-            tma_bytes += side * LINE_BYTES;
+            tma_bytes[usize::from(load.operand.is_right)] += side * tile_k * load.operand.dtype.bytes() as u32;
         } else {
             thread_loads.push(load.by_threads(&mut builder, stage_tile));
         }
     }
+    let bf16x6 = tile.is_bf16x6.then(|| Bf16x6::new(&mut builder, problem));
+    let left = LeftFragments::of(&mut builder, problem, tile);
     builder.share_reads();
     let uses = |method| loads.iter().any(|load| load.method == method);
-    let split = if thread_loads.is_empty() { RegisterSplit::WITH_TMA } else { RegisterSplit::WITH_THREAD_LOADS };
-    let registers = (tile.warpgroups > 1).then_some(split);
-    let producers = family.producer_threads();
+    let registers = (tile.warpgroups > 1).then(|| RegisterSplit::new(tile.warpgroups, !thread_loads.is_empty()));
+    let producers = family.gemm_producer_threads(tile.warpgroups);
 
     // The consumers' part.
     let ping_pong = tile.schedule == Schedule::PingPong;
     let stored = job.fusion.members.iter().filter(|member| job.fused.is_stored(member.node)).count();
-    let epilogue_tensors = job.fusion.inputs().len().saturating_sub(loads.len()) + stored;
-    let spans = tile.epilogue_spans(matmuls, epilogue_tensors as u32, registers);
-    let strips = tile.warpgroup_rows() / 64;
+    let epilogue_tensors = job.fusion.inputs().len().saturating_sub(1 + problem.nodes.len()) + stored;
+    let spans = tile.epilogue_spans(
+        matmuls,
+        epilogue_tensors as u32,
+        family.consumer_registers(tile.warpgroups, !thread_loads.is_empty()),
+    );
+    let [own_rows, own_columns] = tile.share();
+    let strips = own_rows / 64;
     let partials = Partials::new(problem, DType::F32, split_k);
     let epilogue = epilogue::work(&mut builder, problem, spans, partials.as_ref());
 
     let target = job.costs.target;
-    let (shared, shared_bytes) = tile.shared_memory(target);
+    let (shared, shared_bytes) = tile.shared_memory(config.stages(target));
     let MatmulExtents { batch, m, n, k } = problem.extents.clone();
     let tiles = &batch * m.ceil_div(&(tile.m * cluster).into()) * n.ceil_div(&tile_n.into()) * split_k;
     let blocks = tiles.minimum(&(job.per_multiprocessor(tile.resident(target)) / cluster).into()) * cluster;
+    let inners = k.as_constant().map_or(4, |k| (k.clamp(1, tile_k.into()) as u32).div_ceil(tile_k / 4));
     let gemm = TensorCoreGemm {
+        inners,
         batch,
         m,
         n,
         k,
         dtype,
-        vector_width: vector_width(dtype),
+        left,
+        bf16x6,
         matmuls,
         tile_m: tile.m,
         tile_n,
-        tile_k: loads[0].tile_k(),
-        band_tiles: BAND_TILES / cluster,
+        tile_k,
+        band_tiles: if kept_steps.is_some() { 1 } else { BAND_TILES / cluster },
         cluster,
         split_k,
         resident: tile.resident(target),
-        stages: tile.stages(target),
+        stages: config.stages(target),
+        keeps_right: kept_steps.is_some(),
         shared,
         producers,
         consumer_warps: 4 * tile.warpgroups,
         strips,
-        warpgroup_stride: if ping_pong { 0 } else { tile.warpgroup_rows() },
+        team: tile.team(),
+        own_columns: own_columns / matmuls,
         full_arrivals: u32::from(uses(LoadMethod::Tma))
             + producers * (u32::from(uses(LoadMethod::CpAsync)) + u32::from(uses(LoadMethod::Registers))),
-        empty_arrivals: family.warpgroup_arrivals() * cluster * if ping_pong { 1 } else { tile.warpgroups },
+        empty_arrivals: family.warpgroup_arrivals() * cluster * tile.team(),
         thread_loads,
         uses_cp_async: uses(LoadMethod::CpAsync),
         uses_registers: uses(LoadMethod::Registers),
         transposed_a: loads[0].operand.is_transposed.into(),
         transposed_b: loads[1].operand.is_transposed.into(),
-        patches: strips * tile_n / (32 * spans),
+        patches: strips * own_columns / matmuls / (32 * spans),
         spans,
         has_partial_vectors: epilogue::has_partial_vectors(problem),
         prefetches: epilogue::prefetches(&mut builder),
@@ -193,7 +235,7 @@ pub fn build(mut builder: Builder<'_>, problem: &MatmulProblem, config: &GemmCon
     let instance = match family {
         InstructionFamily::MmaSync => Instance::extending(gemm, MmaSyncGemm {}),
         InstructionFamily::Wgmma => {
-            let wgmmas = vec![WgmmaShape::new(tile.n, dtype, false)];
+            let wgmmas = vec![WgmmaShape::new(tile.n, dtype, gemm.left.is_some())];
             Instance::extending(gemm, WgmmaGemm { wgmmas, ping_pong, registers, tma_loads, tma_bytes })
         }
     };
@@ -203,5 +245,5 @@ pub fn build(mut builder: Builder<'_>, problem: &MatmulProblem, config: &GemmCon
     builder.lowering.computed.extend(&problem.nodes);
     builder.flops = problem.flops();
     let task = builder.finish(instance, blocks, tile.warpgroups * WARPGROUP + producers, &job.fusion.domain.rows);
-    [task].into_iter().chain(reduction).collect()
+    tasks.into_iter().chain([task]).chain(reduction).collect()
 }
