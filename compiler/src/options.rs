@@ -3,7 +3,8 @@
 use crate::size::Sizes;
 
 /// Settings for compiling a graph. The default is right for most uses.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Deserialize)]
+#[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Options {
     /// Sizes that will always have these values, which then become constants in the kernels.

@@ -18,8 +18,8 @@
 //!
 //! The features `onnx` and `html` add the import of ONNX models, and a plan as a web page.
 //!
-//! All that this documentation shows keeps working in later releases. What it hides serves the `symfuse` command and
-//! the project's tests, and may change in any.
+//! All that this documentation shows keeps working in later releases. What it hides serves the `symfuse` command, the
+//! Python package and the project's tests, and may change in any.
 
 mod batches;
 mod buffer;
@@ -61,6 +61,8 @@ pub use half::{bf16, f16};
 pub use inspect::html;
 pub use inspect::{Profile, Timing};
 pub use ndarray;
+#[doc(hidden)]
+pub use program::Launcher;
 pub use program::{Call, Footprint, NO_INPUTS, Outputs, Program, Trial};
 pub use symfuse_compiler::array::{Array, Element};
 pub use symfuse_compiler::dtype::DType;
@@ -79,7 +81,7 @@ pub use symfuse_compiler::size::{Shape, Size, Sizes};
 pub use symfuse_compiler::target::Target;
 pub use symfuse_compiler::{Bound, BoundaryReport, Explanation, KernelSource, RuleUse, StepReport};
 #[doc(hidden)]
-pub use toolchain::{assemble, ptx};
+pub use toolchain::{assemble, ptx, search_site_packages};
 
 /// What most programs need, the names of the dtypes included.
 pub mod prelude {

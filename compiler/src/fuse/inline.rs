@@ -197,7 +197,8 @@ impl Inliner<'_> {
                 total.bytes = 0.0;
                 total.flops = unrolled_length(self.core, id).unwrap_or(0) as f64;
             }
-            Kind::Gather(_) => total.flops += 2.0 * LOAD_FLOPS,
+            // Its load waits for that of its index.
+            Kind::Gather(_) if earlier[node.args[0].index()].loads > 0 => total.flops += 2.0 * LOAD_FLOPS,
             Kind::Concat(_) => total.bytes /= node.args.len() as f64,
             Kind::View(view) => {
                 // Substituting one index map into another multiplies their weights, at worst.

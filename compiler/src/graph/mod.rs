@@ -29,7 +29,7 @@ pub use args::{Axes, Axis, Operand, Span};
 pub use compose::{Called, Callee};
 pub use dim::Dim;
 use indexmap::IndexMap;
-pub use op::Op;
+pub use op::{Field, Op};
 pub use ops::CustomCall;
 pub use ops::{Attention, Between, ClassLoss, Combine, Conv, Loop, Optimizer, Outside, PerAxis, Pool, Reduction, Step};
 pub use owned::{Argument, GraphHandle, TensorHandle};

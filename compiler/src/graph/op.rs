@@ -16,13 +16,17 @@ pub struct Op {
     /// The public method that takes all its fields, as in `Tensor::softmax`, if there is one.
     pub method: Option<&'static str>,
     pub(super) fields: fn() -> Vec<Field>,
+    pub(super) results: fn() -> Option<usize>,
     pub(super) expand: for<'g> fn(&'g Graph, &[Value]) -> Result<Vec<Tensor<'g>>>,
 }
 
 /// One argument of an [`Op`].
-pub(super) struct Field {
+pub struct Field {
+    /// Its name in RON.
     pub name: &'static str,
-    pub form: Form,
+    /// Its type, as the operation's declaration spells it.
+    pub rust_type: &'static str,
+    pub(super) form: Form,
     /// The RON text that stands in when a file leaves the field out.
     pub default: Option<&'static str>,
 }
@@ -50,6 +54,16 @@ impl Op {
         })
     }
 
+    /// Its arguments, in order.
+    pub fn fields(&self) -> Vec<Field> {
+        (self.fields)()
+    }
+
+    /// How many results it has, unless its arguments decide that.
+    pub fn result_count(&self) -> Option<usize> {
+        (self.results)()
+    }
+
     /// The RON spelling with every field, as in `Softmax(x, axis: -1)`.
     pub fn signature(&self) -> String {
         let spelled = (self.fields)().into_iter().filter(|field| field.form != Form::Name);
@@ -62,7 +76,8 @@ impl Op {
         (self.fields)().iter().any(|field| field.form == Form::Name)
     }
 
-    pub(super) fn snake_name(&self) -> String {
+    /// Its name as reports and Python spell it, as in `log_softmax`.
+    pub fn snake_name(&self) -> String {
         let mut name = String::new();
         for letter in self.name.chars() {
             if letter.is_ascii_uppercase() && !name.is_empty() {
@@ -151,6 +166,8 @@ impl Graph {
 
 /// What an operation can return.
 pub(super) trait Results<'g> {
+    const COUNT: Option<usize>;
+
     fn into_list(self) -> Vec<Tensor<'g>>;
 
     /// `list` is too short after a mistake.
@@ -158,6 +175,8 @@ pub(super) trait Results<'g> {
 }
 
 impl<'g> Results<'g> for () {
+    const COUNT: Option<usize> = Some(0);
+
     fn into_list(self) -> Vec<Tensor<'g>> {
         Vec::new()
     }
@@ -166,6 +185,8 @@ impl<'g> Results<'g> for () {
 }
 
 impl<'g> Results<'g> for Tensor<'g> {
+    const COUNT: Option<usize> = Some(1);
+
     fn into_list(self) -> Vec<Tensor<'g>> {
         vec![self]
     }
@@ -176,6 +197,8 @@ impl<'g> Results<'g> for Tensor<'g> {
 }
 
 impl<'g, const N: usize> Results<'g> for [Tensor<'g>; N] {
+    const COUNT: Option<usize> = Some(N);
+
     fn into_list(self) -> Vec<Tensor<'g>> {
         self.into()
     }
@@ -186,6 +209,8 @@ impl<'g, const N: usize> Results<'g> for [Tensor<'g>; N] {
 }
 
 impl<'g> Results<'g> for Vec<Tensor<'g>> {
+    const COUNT: Option<usize> = None;
+
     fn into_list(self) -> Vec<Tensor<'g>> {
         self
     }
@@ -284,9 +309,15 @@ macro_rules! operations {
             fn fields<'g>() -> Vec<Field> {
                 vec![$(Field {
                     name: stringify!($field),
+                    rust_type: stringify!($type),
                     form: <$type as Param<'g>>::FORM,
                     default: operations!(@default $($default)?),
                 }),*]
+            }
+
+            #[allow(clippy::extra_unused_lifetimes)]
+            fn results<'g>() -> Option<usize> {
+                <$results as Results<'g>>::COUNT
             }
 
             #[allow(clippy::too_many_arguments, clippy::needless_lifetimes)]
@@ -299,7 +330,7 @@ macro_rules! operations {
             }
 
             let method = if matches!(stringify!($vis).as_bytes(), b"pub" | b"pub ") { Some($method) } else { None };
-            $crate::graph::Op { name: stringify!($op), doc: concat!($($doc),*), method, fields, expand }
+            $crate::graph::Op { name: stringify!($op), doc: concat!($($doc),*), method, fields, results, expand }
         };
     };
 }

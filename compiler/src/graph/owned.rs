@@ -69,9 +69,11 @@ pub enum Argument {
 /// A graph, and the edits that have made it.
 ///
 /// An operation that fails may have changed the graph in any way by then. It is undone by making the earlier edits
-/// again in an empty graph, which gives every tensor the same id as before, and costs nothing until a call fails.
+/// again from the start, which gives every tensor the same id as before, and costs nothing until a call fails.
 #[derive(Default)]
 struct Journal {
+    /// What the first edit was made to.
+    start: Graph,
     graph: Graph,
     edits: Vec<Arc<Edit>>,
 }
@@ -143,6 +145,12 @@ impl GraphHandle {
     }
 }
 
+impl From<Graph> for GraphHandle {
+    fn from(graph: Graph) -> GraphHandle {
+        GraphHandle(Arc::new(Mutex::new(Journal { start: graph.clone(), graph, edits: Vec::new() })))
+    }
+}
+
 impl TensorHandle {
     /// Its dtype and shape.
     pub fn ty(&self) -> &Type {
@@ -163,7 +171,7 @@ impl Journal {
     /// Goes back to the graph that the first `count` edits made.
     fn keep_first(&mut self, count: usize) {
         self.edits.truncate(count);
-        self.graph = Graph::new();
+        self.graph = self.start.clone();
         self.edits.iter().for_each(|edit| edit(&self.graph));
     }
 
@@ -217,7 +225,7 @@ impl Journal {
                 return Err(misuse(format!("the field `{name}` is given twice")));
             }
         }
-        let value = |(Field { name, form, default }, given)| match (given, default) {
+        let value = |(Field { name, form, default, .. }, given)| match (given, default) {
             (Some(argument), _) => self.value(argument, form),
             (None, _) if let Some(body) = body.filter(|_| form == Form::Region) => Ok(Value::Region(body)),
             (None, Some(default)) => ron::default_value(default, form),

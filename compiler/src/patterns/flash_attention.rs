@@ -19,7 +19,7 @@ use super::{INNER, ROW, half_of, matrix_index};
 use crate::cost::{Costs, MatmulExtents};
 use crate::dtype::DType;
 use crate::ir::{Core, Kind, NodeId, Type};
-use crate::patterns::Var;
+use crate::patterns::{Func, Var};
 use crate::size::{Atom, Shape, Size};
 
 /// The rows and the keys of a block of scores, of which each lane of a warp has 8 on the tensor cores.
@@ -149,8 +149,18 @@ impl FlashAttentions {
 pub fn recomputed_probabilities(core: &Core) -> Vec<bool> {
     elementwise_functions(core, |id| match core[id].kind {
         Kind::TupleElement(1.., _) => matches!(core[core[id].args[0]].kind, Kind::Attention(_)),
+        Kind::Map(Func::Exp) => subtracts_saved_statistic(core, core[id].args[0]),
         _ => false,
     })
+}
+
+/// Whether `id` is `x - s`, where the caller gives one `s` for each row of a batch of matrices. So does a backward pass
+/// that is a graph of its own get an attention's log-sum-exp.
+fn subtracts_saved_statistic(core: &Core, id: NodeId) -> bool {
+    let (Kind::Map(Func::Sub), &[_, statistic]) = (&core[id].kind, &core[id].args[..]) else { return false };
+    let (Kind::View(view), rank @ 3..) = (&core[statistic].kind, core[id].ty.shape.len()) else { return false };
+    let varies = |axis: usize| view.index.iter().any(|at| at.uses(Var::new(axis)));
+    matches!(core[core[statistic].args[0]].kind, Kind::Source(..)) && varies(rank - 2) && !varies(rank - 1)
 }
 
 /// For each node, whether it is an elementwise function of a node that `is_source`.

@@ -90,6 +90,12 @@ impl Device {
 }
 
 impl Buffer {
+    /// Where its elements start, for a library that orders its own work after ours.
+    #[doc(hidden)]
+    pub fn address(&self) -> Result<u64> {
+        self.device().gpu().map(|_| self.memory().address())
+    }
+
     /// The tensor in another library's memory, which is neither copied nor freed. `address` must be a multiple of 16.
     ///
     /// # Safety

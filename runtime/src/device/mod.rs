@@ -171,6 +171,11 @@ impl Device {
         self.context().into_iter().for_each(Context::forget_kernels);
     }
 
+    /// Its number, if it is a GPU.
+    pub fn ordinal(&self) -> Option<usize> {
+        if let Id::Cuda(ordinal) = self.0.id { Some(ordinal) } else { None }
+    }
+
     pub(crate) fn context(&self) -> Option<&'static Context> {
         self.0.context.as_ref()
     }

@@ -8,6 +8,7 @@ mod dead_ranges;
 mod fallback;
 mod folded;
 mod fuzzing;
+mod launcher;
 mod lru;
 mod out_of_memory;
 mod outputs;
@@ -25,10 +26,11 @@ mod watched;
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 
 pub use call::Call;
+pub use launcher::Launcher;
 pub use outputs::Outputs;
 use runner::Runner;
 use symfuse_compiler::Compiled;
@@ -71,11 +73,13 @@ pub struct Program {
     inherited: Checkpoint,
     /// Whether a run has used the weights.
     frozen: AtomicBool,
+    /// What ends a run of its launchers on a GPU.
+    stop: OnceLock<Arc<launcher::Stop>>,
     engine: Engine,
 }
 
 enum Engine {
-    Reference(Box<Core>),
+    Reference(Arc<Core>),
     /// The runner only asks `compiled` for plans. The rest of it serves reports and `prepare_all`.
     Planned {
         runner: Box<Runner>,
@@ -110,7 +114,7 @@ impl Program {
         let target = newer.as_ref().or(context.map(|context| &context.target));
         let CompiledProgram { interface, outputs, updated, may_hold, code } = compile_program(core, options, target)?;
         let engine = match code {
-            Code::Interpreted(core) => Engine::Reference(core),
+            Code::Interpreted(core) => Engine::Reference(core.into()),
             Code::Planned(compiled) => {
                 let compiled = Arc::<Compiled>::from(compiled);
                 Engine::Planned { runner: Box::new(Runner::new(device.gpu()?, compiled.clone())?), compiled }
@@ -131,6 +135,7 @@ impl Program {
             state: ids.map(|_| state::Slot::default()).collect(),
             frozen: AtomicBool::new(false),
             interface: Arc::new(interface),
+            stop: OnceLock::new(),
             engine,
         })
     }

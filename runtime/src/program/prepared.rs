@@ -77,6 +77,11 @@ impl Prepared {
         &self.executable
     }
 
+    /// Keeps its kernels from ever being unloaded.
+    pub fn keep_kernels_loaded(&self) {
+        self.kernels.iter().cloned().for_each(std::mem::forget);
+    }
+
     /// Whether a run has nothing to do.
     pub fn is_empty(&self) -> bool {
         self.executable.plan.steps.is_empty()

@@ -6,6 +6,7 @@ mod lines;
 pub(crate) mod nvrtc;
 pub(crate) mod search;
 
+pub use search::search_site_packages;
 use std::fs;
 use std::path::Path;
 use std::sync::Arc;

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 use std::{env, fs};
 
 /// Beneath the user's home, where the commands that `doctor` prints install wheels.
@@ -16,6 +16,13 @@ pub struct Folder {
     pub path: PathBuf,
     /// What led to it, such as `CUDA_HOME`.
     pub reason: &'static str,
+}
+
+static SITE_PACKAGES: OnceLock<Vec<PathBuf>> = OnceLock::new();
+
+/// Names the folders of packages of the Python that has loaded this library. It counts before the first search.
+pub fn search_site_packages(folders: Vec<PathBuf>) {
+    SITE_PACKAGES.get_or_init(|| folders);
 }
 
 /// The folders to look in, best first. They all exist.
@@ -43,6 +50,7 @@ fn folders_from(variables: &dyn Fn(&str) -> Vec<PathBuf>, root: &Path) -> Vec<Fo
 
     let groups = [
         ("SYMFUSE_CUDA_PATH", paths("SYMFUSE_CUDA_PATH")),
+        ("this Python's wheels", under(SITE_PACKAGES.get().map_or(&[], Vec::as_slice), &["nvidia/*/lib"])),
         ("installed as `doctor` said", under(&under(&paths("HOME"), &[OUR_WHEELS]), &["*/nvidia/*/lib"])),
         ("LD_LIBRARY_PATH", paths("LD_LIBRARY_PATH")),
         ("CUDA_HOME", under(&paths("CUDA_HOME"), &toolkit)),

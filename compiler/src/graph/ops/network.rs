@@ -54,39 +54,17 @@ operations! {
             q: Tensor<'g>, k: Tensor<'g>, v: Tensor<'g>,
             mask: Option<Tensor<'g>> = None, causal: bool = false, scale: Option<f64> = None, grouped: bool = false,
         ) {
-            let g = q.graph;
-            let dtype = common_dtype(&[q, k, v])?;
-            if [q, k, v].iter().any(|x| x.rank() < 2) {
-                let error = Error::new(format!("attention needs matrices, but was given {q:?}, {k:?} and {v:?}"));
-                return Err(error.help("each must be [.., length, width]"));
-            }
-            let shared = if grouped { [share_heads(k, q)?, share_heads(v, q)?] } else { [k, v] };
-            // With one query each, the heads that share keys become the rows of one product, which reads them once.
-            let run = if grouped { single_queries(q, k, v) } else { 1 };
-            let [k, v] = if run > 1 { [k, v] } else { shared };
-            let wide = dtype.computed_as();
-            let scores = as_heads(as_rows(q.widened("attention")?, run).matmul(k.cast(wide).t()), run);
-            let mut scores = match scale {
-                Some(scale) => scores * scale,
-                None => scores / g.size_value(wide, Size::from(q.dim(-1)).maximum(&Size::ONE)).sqrt(),
-            };
-            if let Some(mask) = mask {
-                let fitted = mask.broadcast_to(scores.extents());
-                scores = match mask.dtype() {
-                    DType::Bool => fitted.select(scores, f64::NEG_INFINITY),
-                    other if other.is_float() => scores + fitted.cast(wide),
-                    _ => {
-                        let error = Error::new(format!("a mask must be bool or floats, but this is {mask:?}"));
-                        return Err(error.help("`cast` a mask of ones and zeros to Bool"));
-                    }
-                };
-            }
-            if causal {
-                let [queries, keys] = [q, k].map(|x| Size::from(x.dim(-2)));
-                let lead = g.iota(&[&queries, &keys].into(), |index| &index[0] - &queries + &keys - &index[1]);
-                scores = lead.ge(0).select(scores, f64::NEG_INFINITY);
-            }
-            Ok(as_heads(attend(as_rows(scores, run), v)?, run))
+            Ok(attention([q, k, v], Attention { mask, causal, scale, grouped })?[0])
+        }
+
+        /// Two results: `Attention`, and for each query the logarithm of the sum of the exponentials of its scores, or 0
+        /// if it sees no key. With that, attentions over parts of the keys can be merged. In Rust,
+        /// `q.attention_with_logsumexp(k, v, options)`.
+        AttentionWithLogsumexp: fn new_attention_with_logsumexp(
+            q: Tensor<'g>, k: Tensor<'g>, v: Tensor<'g>,
+            mask: Option<Tensor<'g>> = None, causal: bool = false, scale: Option<f64> = None, grouped: bool = false,
+        ) -> [Tensor<'g>; 2] {
+            attention([q, k, v], Attention { mask, causal, scale, grouped })
         }
     }
 }
@@ -135,11 +113,56 @@ impl<'g> Tensor<'g> {
         self.attention_with(k, v, Attention::new())
     }
 
+    /// [`attention_with`](Self::attention_with), and the log-sum-exp of each query's scores.
+    #[track_caller]
+    pub fn attention_with_logsumexp(self, k: Tensor<'g>, v: Tensor<'g>, options: Attention<'g>) -> [Tensor<'g>; 2] {
+        self.new_attention_with_logsumexp(k, v, options.mask, options.causal, options.scale, options.grouped)
+    }
+
     /// [`attention`](Self::attention) with a mask, another scale or shared heads. A query that sees no key gives zeros.
     #[track_caller]
     pub fn attention_with(self, k: Tensor<'g>, v: Tensor<'g>, options: Attention<'g>) -> Tensor<'g> {
         self.new_attention(k, v, options.mask, options.causal, options.scale, options.grouped)
     }
+}
+
+/// An attention's result, and the log-sum-exp of each query's scores.
+fn attention<'g>([q, k, v]: [Tensor<'g>; 3], options: Attention<'g>) -> Result<[Tensor<'g>; 2]> {
+    let Attention { mask, causal, scale, grouped } = options;
+    let g = q.graph;
+    let dtype = common_dtype(&[q, k, v])?;
+    if [q, k, v].iter().any(|x| x.rank() < 2) {
+        let error = Error::new(format!("attention needs matrices, but was given {q:?}, {k:?} and {v:?}"));
+        return Err(error.help("each must be [.., length, width]"));
+    }
+    let shared = if grouped { [share_heads(k, q)?, share_heads(v, q)?] } else { [k, v] };
+    // With one query each, the heads that share keys become the rows of one product, which reads them once.
+    let run = if grouped { single_queries(q, k, v) } else { 1 };
+    let [k, v] = if run > 1 { [k, v] } else { shared };
+    let wide = dtype.computed_as();
+    let scores = as_heads(as_rows(q.widened("attention")?, run).matmul(k.cast(wide).t()), run);
+    let mut scores = match scale {
+        Some(scale) => scores * scale,
+        None => scores / g.size_value(wide, Size::from(q.dim(-1)).maximum(&Size::ONE)).sqrt(),
+    };
+    if let Some(mask) = mask {
+        let fitted = mask.broadcast_to(scores.extents());
+        scores = match mask.dtype() {
+            DType::Bool => fitted.select(scores, f64::NEG_INFINITY),
+            other if other.is_float() => scores + fitted.cast(wide),
+            _ => {
+                let error = Error::new(format!("a mask must be bool or floats, but this is {mask:?}"));
+                return Err(error.help("`cast` a mask of ones and zeros to Bool"));
+            }
+        };
+    }
+    if causal {
+        let [queries, keys] = [q, k].map(|x| Size::from(x.dim(-2)));
+        let lead = g.iota(&[&queries, &keys].into(), |index| &index[0] - &queries + &keys - &index[1]);
+        scores = lead.ge(0).select(scores, f64::NEG_INFINITY);
+    }
+    let [mixed, logsumexp] = attend(as_rows(scores, run), v)?;
+    Ok([as_heads(mixed, run), as_heads(logsumexp.unsqueeze(-1), run).squeeze(-1)])
 }
 
 /// The view of `x` in which each head is repeated, so that there are as many as `q` has.
@@ -184,13 +207,13 @@ fn regrouped(x: Tensor<'_>, run: i64, sizes: impl FnOnce(&Size) -> [Size; 2]) ->
     x.view(View::reshape(&shape, outer.iter().chain(&sizes(heads)).chain([width]).collect()))
 }
 
-/// `softmax(logits) @ v`, with zeros for a row that is all `-inf`.
-fn attend<'g>(logits: Tensor<'g>, v: Tensor<'g>) -> Result<Tensor<'g>> {
+/// `softmax(logits) @ v` and `logsumexp(logits)`, with zeros for a row that is all `-inf`.
+fn attend<'g>(logits: Tensor<'g>, v: Tensor<'g>) -> Result<[Tensor<'g>; 2]> {
     let g = v.graph;
     let scores = logits.extents();
     let values = v.extents();
     g.check()?;
-    let ([outer @ .., queries, keys], [other @ .., _, width]) = (&*scores, &*values) else { return Ok(logits) };
+    let ([outer @ .., queries, keys], [other @ .., _, width]) = (&*scores, &*values) else { return Ok([logits; 2]) };
     let error = || {
         Error::new(format!("the values {values} do not fit the scores {scores}"))
             .help("there must be one value for each key, and the other sizes must broadcast")
@@ -199,7 +222,10 @@ fn attend<'g>(logits: Tensor<'g>, v: Tensor<'g>) -> Result<Tensor<'g>> {
     let stacked = |rows: &Size, columns: &Size| batch.iter().chain([rows, columns]).collect();
     let v = v.conform(&values.with(other.len(), keys.clone()), error)?.stretch(&stacked(keys, width));
     let whole = g.node(Kind::Attention(MaskedRow::Zero), &[logits.stretch(&stacked(queries, keys)), v]);
-    Ok(g.node(Kind::TupleElement(0, Type { dtype: v.dtype(), shape: stacked(queries, width) }), &[whole]))
+    let mixed = g.node(Kind::TupleElement(0, Type { dtype: v.dtype(), shape: stacked(queries, width) }), &[whole]);
+    let per_query = Type { dtype: logits.dtype(), shape: batch.iter().chain([queries]).collect() };
+    let [greatest, log_sum] = [1, 2].map(|element| g.node(Kind::TupleElement(element, per_query.clone()), &[whole]));
+    Ok([mixed, greatest + log_sum])
 }
 
 /// `log(sum(exp(shifted)))` along `axis`, where the greatest is 0. The 1 that it contributes is kept out of the sum,

@@ -175,7 +175,7 @@ impl<'a> Text<'a> {
         let fields = (op.fields)();
         let spelled: Vec<_> = fields.iter().filter(|field| field.form != Form::Name).map(|field| field.name).collect();
         let mut given = self.arguments(name, list, &spelled, &|| op.signature())?.into_iter();
-        let args = fields.into_iter().map(|Field { name, form, default }| {
+        let args = fields.into_iter().map(|Field { name, form, default, .. }| {
             if form == Form::Name {
                 return Ok(Arg::Value(form, Value::Text(names.first().cloned().unwrap_or_default())));
             }

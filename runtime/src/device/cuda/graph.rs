@@ -38,9 +38,9 @@ impl Graph {
         unsafe {
             let captured = loop {
                 // The capture has streams of its own, so other threads may go on using, and waiting for, all the rest.
-                let count = commands.iter().map(|command| command.branch + 1).max().unwrap_or(1);
-                let branches = (0..count).map(|_| Branch::new(gpu)).collect::<Result<Vec<_>>>()?;
-                let origin = stream(branches[0].1);
+                let owned = (0..branch_count(commands)).map(|_| Branch::new(gpu)).collect::<Result<Vec<_>>>()?;
+                let branches: Vec<_> = owned.iter().map(|branch| branch.1).collect();
+                let origin = stream(branches[0]);
                 let mut events = Vec::new();
                 // The relaxed mode forbids no call to any thread: libraries load their kernels as they first use them.
                 call!(cuStreamBeginCapture_v2(origin, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED))?;
@@ -67,27 +67,33 @@ fn texture(command: &Command) -> Option<Arc<Texture>> {
     if let Operation::Sample { texture, .. } = &command.operation { Some(texture.clone()) } else { None }
 }
 
+pub(super) fn branch_count(commands: &[Command]) -> usize {
+    commands.iter().map(|command| command.branch + 1).max().unwrap_or(1)
+}
+
 /// Forks the branches from the first, issues the commands, and joins the branches again.
 ///
 /// # Safety
 /// As for [`Gpu::enqueue`].
-unsafe fn issue<'g>(
+pub(super) unsafe fn issue<'g>(
     gpu: &'g Gpu,
     commands: &[Command],
-    branches: &[Branch<'g>],
+    branches: &[RawStream],
     events: &mut Vec<Event<'g>>,
 ) -> Result<()> {
-    let origin = branches[0].1;
+    let origin = branches[0];
     let sides = &branches[1..];
     let awaited: HashSet<usize> = commands.iter().flat_map(|command| command.waits.iter().copied()).collect();
     let mut event_of: HashMap<usize, usize> = HashMap::new();
     let mut follows_kernel = vec![false; branches.len()];
     // SAFETY: the streams are alive and of the current context, and the caller vouches for the commands.
     unsafe {
-        events.push(Event::after(gpu, origin)?);
-        sides.iter().try_for_each(|side| events[0].hold_up(side.1))?;
+        if !sides.is_empty() {
+            events.push(Event::after(gpu, origin)?);
+            sides.iter().try_for_each(|&side| events[0].hold_up(side))?;
+        }
         for (position, Command { operation, branch, waits, .. }) in commands.iter().enumerate() {
-            let on = branches[*branch].1;
+            let on = branches[*branch];
             waits.iter().try_for_each(|wait| events[event_of[wait]].hold_up(on))?;
             // Overlap is only defined between a kernel and the one kernel before it in its stream.
             gpu.enqueue(stream(on), operation, follows_kernel[*branch] && waits.is_empty())?;
@@ -103,8 +109,8 @@ unsafe fn issue<'g>(
                 events.push(Event::after(gpu, on)?);
             }
         }
-        for side in sides {
-            events.push(Event::after(gpu, side.1)?);
+        for &side in sides {
+            events.push(Event::after(gpu, side)?);
             events[events.len() - 1].hold_up(origin)?;
         }
     }

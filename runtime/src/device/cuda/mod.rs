@@ -14,6 +14,7 @@ mod properties;
 mod storage;
 mod tensor_map;
 
+use std::collections::HashMap;
 use std::ffi::c_int;
 use std::ptr;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -31,6 +32,7 @@ use super::Context;
 use super::driver::{
     Address, Command, Driver, Launch, Module, Operation, PreparedRoutine, RawStream, Recording, RoutineRequest,
 };
+use crate::sync::lock;
 use crate::toolchain::Toolchain;
 use crate::toolchain::nvrtc::Nvrtc;
 use crate::{Error, Result, Target};
@@ -53,6 +55,7 @@ pub(super) fn open(ordinal: usize) -> Result<(String, Context)> {
         nvrtc: OnceLock::new(),
         libraries: Libraries::new(target.architecture()),
         capture: Mutex::new(()),
+        side_streams: Mutex::default(),
     };
     Ok((properties.name, Context::new(gpu, target)))
 }
@@ -115,6 +118,8 @@ struct Gpu {
     libraries: Libraries,
     /// Held during a capture, and during the calls that may synchronise the whole context, which would spoil one.
     capture: Mutex<()>,
+    /// For each stream of another library's, those that run a plan's other branches. They join its captures.
+    side_streams: Mutex<HashMap<usize, Vec<RawStream>>>,
 }
 
 impl Gpu {
@@ -276,5 +281,19 @@ impl Driver for Gpu {
     unsafe fn record(&'static self, commands: Vec<Command>) -> Result<Box<dyn Recording>> {
         // SAFETY: the caller vouches for the commands.
         Ok(Box::new(unsafe { graph::Graph::capture(self, &commands)? }))
+    }
+
+    unsafe fn issue_all(&'static self, stream: RawStream, commands: Vec<Command>) -> Result<()> {
+        let _current = self.make_current()?;
+        let sides = graph::branch_count(&commands) - 1;
+        let mut all = lock(&self.side_streams);
+        let known = all.entry(stream.0).or_default();
+        while known.len() < sides {
+            known.push(self.create_stream()?);
+        }
+        // A library's handle serves one stream at a time.
+        let _alone = lock(&self.capture);
+        // SAFETY: the caller vouches for its stream and the commands, and the others are never destroyed.
+        unsafe { graph::issue(self, &commands, &[&[stream], &known[..sides]].concat(), &mut Vec::new()) }
     }
 }

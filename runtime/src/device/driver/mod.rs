@@ -151,6 +151,12 @@ pub(crate) trait Driver: Events + Storage + Send + Sync {
 
     /// Gathers `commands` into one thing to queue, and runs none of them.
     unsafe fn record(&'static self, commands: Vec<Command>) -> Result<Box<dyn Recording>>;
+
+    /// Queues `commands` once. The stream may be another library's, and may be in a capture.
+    unsafe fn issue_all(&'static self, stream: RawStream, commands: Vec<Command>) -> Result<()> {
+        // SAFETY: the caller vouches for the stream and the commands.
+        unsafe { self.record(commands)?.replay(stream) }
+    }
 }
 
 /// Loaded kernels. No stream may be running them when it is dropped.

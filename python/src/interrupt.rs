@@ -1,0 +1,35 @@
+//! Long work that leaves the interpreter free, and that Ctrl-C can leave.
+
+use std::panic::resume_unwind;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use pyo3::prelude::*;
+
+use crate::error::OrRaise;
+
+const POLL: Duration = Duration::from_millis(50);
+/// That of a process's main thread, which the compiler's limits are set for.
+const STACK_BYTES: usize = 8 << 20;
+
+/// Does `work` on another thread. If a signal's handler raises meanwhile, the work ends unheeded.
+pub fn interruptible<T: Send + 'static>(
+    py: Python<'_>,
+    work: impl FnOnce() -> symfuse::Result<T> + Send + 'static,
+) -> PyResult<T> {
+    let (sender, receiver) = mpsc::channel();
+    let worker = thread::Builder::new().stack_size(STACK_BYTES).spawn(move || drop(sender.send(work())))?;
+    py.detach(move || {
+        loop {
+            match receiver.recv_timeout(POLL) {
+                Err(RecvTimeoutError::Timeout) => Python::attach(|py| py.check_signals())?,
+                received => {
+                    // Once it has ended, the next worker takes over its stream and arenas.
+                    worker.join().unwrap_or_else(|panic| resume_unwind(panic));
+                    return received.expect("a worker that does not panic sends its result").or_raise();
+                }
+            }
+        }
+    })
+}

@@ -1,0 +1,96 @@
+"""Pools, and their gradients."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import symfuse as sf
+from symfuse import DType, Tensor
+
+from ..registry import Call, Unsupported, lowers
+from .common import along, per_axis, pulled_back, widened
+
+_MAX_TAPS = 256
+
+
+def batched(x: Tensor, axes: int) -> Tensor:
+    """PyTorch lets the batch be left out."""
+    return x.unsqueeze(0) if x.ndim == axes + 1 else x
+
+
+def windows(axes: int, kernel: Sequence[Any], stride: Sequence[Any], *others: Sequence[Any]) -> list[list[Any]]:
+    return [per_axis(values, axes) for values in (kernel, stride or kernel, *others)]
+
+
+def greatest_positions(x: Tensor, counts: Sequence[Any], geometry: Sequence[Sequence[int]]) -> Tensor:
+    """For each window, where in its channel the first of its greatest elements is, or its last NaN."""
+    kernel, stride, padding, dilation = geometry
+    if math.prod(kernel) > _MAX_TAPS:
+        raise Unsupported("its window is too large to tell positions in")
+    padded = x
+    for axis, count in enumerate(counts):
+        reach = (count - 1) * stride[axis] + (kernel[axis] - 1) * dilation[axis] + 1
+        padded = padded.pad(axis + 2, padding[axis], sf.Size.max(reach - padding[axis] - x.shape[axis + 2], 0))
+    shape = [*x.shape[:2], *counts]
+    best, found = sf.zeros(x.dtype, shape), sf.full(DType.I64, shape, -1)
+    for tap in itertools.product(*map(range, kernel)):
+        value, is_inside, position = padded, sf.ones(DType.Bool, []), sf.zeros(DType.I64, [])
+        for axis, count in enumerate(counts):
+            first, extent = tap[axis] * dilation[axis], x.shape[axis + 2]
+            value = value.slice(axis + 2, first, None, stride[axis]).narrow(axis + 2, 0, count)
+            at = along(sf.arange(count) * stride[axis] + (first - padding[axis]), axis + 2, x.ndim)
+            is_inside, position = is_inside & (at >= 0) & (at < extent), position * extent + at
+        is_better = (value > best) | (found < 0)
+        is_better = is_inside & (is_better | value.isnan() if x.dtype.is_float else is_better)
+        best, found = is_better.where(value, best), is_better.where(position, found)
+    return found
+
+
+def declare(axes: int) -> None:
+    """The pools over that many spatial `axes`."""
+
+    @lowers(f"max_pool{axes}d_with_indices")
+    def max_pool(call: Call, x: Tensor, *fields: Any) -> list[Any]:
+        x, geometry = batched(x, axes), windows(axes, *fields[:4])
+        return [x.max_pool(*geometry, fields[4]), lambda: greatest_positions(x, call.shape[-axes:], geometry)]
+
+    @lowers(f"max_pool{axes}d_with_indices_backward adaptive_max_pool{axes}d_backward")
+    def max_pool_backward(_: Call, dy: Tensor, x: Tensor, *fields: Any) -> Tensor:
+        dy, positions = widened(dy).flatten(-axes), fields[-1].flatten(-axes)
+        zeros = sf.zeros(dy.dtype, [*x.shape[:-axes], math.prod(x.shape[-axes:])])
+        return zeros.scatter_along_axis(positions, dy, -1, "Add").reshape(x.shape)
+
+    @lowers(f"avg_pool{axes}d")
+    def avg_pool(_: Call, x: Tensor, *fields: Any) -> Tensor:
+        kernel, stride, padding = windows(axes, *fields[:3])
+        ceil_mode, counts_padding, divisor = fields[3:]
+        x = batched(x, axes)
+        if divisor is None:
+            return x.avg_pool(kernel, stride, padding, 1, ceil_mode, count_include_pad=counts_padding)
+        # Padded for real, and so far that no window hangs over, every window has all its taps.
+        x = widened(x)
+        for axis, count in enumerate(x.avg_pool(kernel, stride, padding, 1, ceil_mode).shape[2:]):
+            reach = (count - 1) * stride[axis] + kernel[axis]
+            x = x.pad(axis + 2, padding[axis], kernel[axis] + stride[axis]).narrow(axis + 2, 0, reach)
+        return x.avg_pool(kernel, stride) * (math.prod(kernel) / divisor)
+
+    @lowers(f"_adaptive_avg_pool{axes}d")
+    def adaptive_avg_pool(call: Call, x: Tensor, size: Sequence[Any]) -> Tensor:
+        return batched(x, axes).adaptive_avg_pool(size)
+
+    @lowers(f"avg_pool{axes}d_backward")
+    def avg_pool_backward(call: Call, dy: Tensor, x: Tensor, *fields: Any) -> Tensor:
+        return transposed(lambda x: avg_pool(call, x, *fields), x, dy)
+
+    @lowers(f"_adaptive_avg_pool{axes}d_backward")
+    def adaptive_avg_pool_backward(call: Call, dy: Tensor, x: Tensor) -> Tensor:
+        return transposed(lambda x: adaptive_avg_pool(call, x, dy.shape[-axes:]), x, dy)
+
+
+def transposed(linear: Callable[[Tensor], Tensor], x: Tensor, dy: Tensor) -> Tensor:
+    return pulled_back(linear, [x], dy)[0]
+
+
+declare(2)
+declare(3)

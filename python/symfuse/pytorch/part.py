@@ -1,0 +1,106 @@
+"""The graph of one part: a run of operators on one device, which becomes one program."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Node
+
+import symfuse as sf
+
+from ..indexing import strided
+from .launch import Launch, Signature
+from .layout import dense_order, inverse
+from .lowering import Lowerer, require_plain
+from .registry import Unsupported
+from .settings import Settings
+from .symbols import Sizes, evaluator, expression
+
+
+@dataclass
+class Source:
+    """A tensor that PyTorch hands to a part."""
+
+    argument: Node
+    """In the graph that PyTorch runs."""
+    fake: torch.Tensor
+    declared: sf.Tensor
+    is_checked: bool
+    """Whether its strides may turn out other than those of `fake`."""
+    is_frozen: bool
+
+
+class Part:
+    def __init__(self, device: torch.device, symbols: Container[sympy.Symbol], fake_mode: Any) -> None:
+        self.device = device
+        self.graph = sf.Graph()
+        self.sizes = Sizes(self.graph, symbols)
+        self.lowerer = Lowerer(self.sizes, fake_mode)
+        self.values: dict[Node, Any] = {}
+        """For the nodes of AOTAutograd's graph that it computes or has been given."""
+        self.sources: dict[Node, Source] = {}
+        self.outputs: list[torch.Tensor] = []
+        self.updated: list[Node] = []
+        self.call: Node | None = None
+        """Where PyTorch calls it, once it takes no more operators."""
+
+    def order_of(self, fake: torch.Tensor) -> list[int] | None:
+        return dense_order([*map(self.sizes.of, fake.shape)], [*map(self.sizes.of, fake.stride())])
+
+    def declare(self, node: Node, argument: Node, fake: torch.Tensor, role: Any, is_checked: bool) -> sf.Tensor:
+        """Makes `node` a source in the `role` of `sf.input`, `sf.variable` or `sf.weight`, and returns its value."""
+        require_plain(fake)
+        shape, strides = [*map(self.sizes.of, fake.shape)], [*map(self.sizes.of, fake.stride())]
+        stored = [1 if stride == 0 and 0 not in shape else extent for extent, stride in zip(shape, strides, strict=True)]
+        order = dense_order(stored, strides)
+        if order is None:
+            span = 1 + sum((extent - 1) * stride for extent, stride in zip(stored, strides, strict=True))
+            declared = role(node.name, fake.dtype, [sf.Size.max(span, 0)])
+        else:
+            declared = role(node.name, fake.dtype, [stored[axis] for axis in order])
+        self.sources[node] = Source(argument, fake, declared, is_checked, role is sf.weight)
+        value = strided(declared, stored, strides) if order is None else _permuted(declared, inverse(order))
+        return value if stored == shape else value.broadcast_to(shape)
+
+    def update(self, node: Node, value: sf.Tensor) -> None:
+        """Overwrites the variable `node` at the end of each run."""
+        source = self.sources[node]
+        order = self.order_of(source.fake)
+        if order is None or node in self.updated:
+            raise Unsupported("it writes to a tensor with gaps")
+        whole = value.cast(source.declared.dtype).broadcast_to([*map(self.sizes.of, source.fake.shape)])
+        source.declared.update(_permuted(whole, order))
+        self.updated.append(node)
+
+    def output(self, node: Node) -> int:
+        """Stores the value of `node` as PyTorch would lay it out, and returns its position among the results."""
+        fake = node.meta["val"]
+        self.graph.output(node.name, _permuted(self.values[node], self.order_of(fake) or []))
+        self.outputs.append(fake)
+        return len(self.outputs) - 1
+
+    def compile(self, settings: Settings) -> Launch:
+        """What PyTorch calls, with the values of `self.sizes.symbols` and then the tensors of `self.sources`."""
+        device = settings.host if self.device.type == "cpu" else str(self.device)
+        program = self.graph.compile(device, **settings.compiler_options(self.lowerer.has_convolutions))
+        sources = list(self.sources.values())
+        layouts = [[[*map(expression, fake.shape)], [*map(expression, fake.stride())]] for fake in self.outputs]
+        strides = [[*map(expression, source.fake.stride())] for source in sources]
+        signature = Signature(
+            device=self.device,
+            symbol_count=len(self.sizes.symbols),
+            size_names=[str(size) for size in self.sizes.formulas.values()],
+            evaluate=evaluator([*self.sizes.symbols], [[*self.sizes.formulas], strides, layouts]),
+            source_names=[node.name for node in self.sources],
+            output_dtypes=[fake.dtype for fake in self.outputs],
+            checked=[position for position, source in enumerate(sources) if source.is_checked],
+            frozen=[position for position, source in enumerate(sources) if source.is_frozen],
+            updated=[position for position, node in enumerate(self.sources) if node in self.updated],
+        )
+        return Launch(program, signature)
+
+
+def _permuted(x: sf.Tensor, order: list[int]) -> sf.Tensor:
+    return x if order == sorted(order) else x.permute(order)
