@@ -1,9 +1,10 @@
 //! Long work that leaves the interpreter free, and that Ctrl-C can leave.
 
 use std::panic::resume_unwind;
+use std::sync::OnceLock;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread;
 use std::time::Duration;
+use std::{process, thread};
 
 use pyo3::prelude::*;
 
@@ -19,7 +20,8 @@ pub fn interruptible<T: Send + 'static>(
     work: impl FnOnce() -> symfuse::Result<T> + Send + 'static,
 ) -> PyResult<T> {
     let (sender, receiver) = mpsc::channel();
-    let worker = thread::Builder::new().stack_size(STACK_BYTES).spawn(move || drop(sender.send(work())))?;
+    let worker =
+        thread::Builder::new().stack_size(STACK_BYTES).spawn(move || drop(sender.send(with_live_pool(work))))?;
     py.detach(move || {
         loop {
             match receiver.recv_timeout(POLL) {
@@ -32,4 +34,13 @@ pub fn interruptible<T: Send + 'static>(
             }
         }
     })
+}
+
+/// A child that `multiprocessing` has forked lacks the threads of its parent's pool, and would wait for them for ever.
+fn with_live_pool<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    static FIRST_USER: OnceLock<u32> = OnceLock::new();
+    if *FIRST_USER.get_or_init(process::id) == process::id() {
+        return work();
+    }
+    rayon::ThreadPoolBuilder::new().stack_size(STACK_BYTES).build().expect("threads can be started").install(work)
 }

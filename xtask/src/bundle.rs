@@ -11,7 +11,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use crate::{cargo, run};
+use crate::{cargo, python, run};
 
 const LIMIT: u64 = 48 << 20;
 
@@ -37,6 +37,10 @@ pub fn bundle() -> Result<()> {
     // The fastest preset, with a dictionary that reaches back to the executable before.
     tar.env("XZ_OPT", "--threads=1 --lzma2=preset=0,dict=64MiB,mf=hc4,depth=2");
     run(tar.args(["--sort=name", "-cJf"]).arg(&archive).arg("-C").arg(&packed).arg("."))?;
+
+    python::wheel(&bundle)?;
+    copy(&cargo::root().join("python/tests"), &bundle.join("python/tests"), &["py"])?;
+    copy(&cargo::root().join("tests/conformance"), &bundle.join("tests/conformance"), &["py"])?;
 
     let mut version = DefaultHasher::new();
     fs::read(&archive)?.hash(&mut version);

@@ -1,27 +1,51 @@
-//! ONNX's node tests, which its Python package generates into `target/`, and the cases of `reported.py`.
+//! The tests that others wrote: ONNX's node tests, PyTorch's operator samples, and models of Transformers.
 
 use std::ffi::OsString;
-use std::fs;
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use crate::{cargo, nvrtc};
+use crate::{cargo, nvrtc, python};
 
-/// Judges the command on every case. `arguments` go to `onnx_cases.py run`.
+/// The arguments of `opinfo.py` for each row of the table in `docs/pytorch.md` that needs no GPU.
+const OPINFO_SWEEPS: [&[&str]; 6] = [
+    &[],
+    &["--gradients"],
+    &["--dtype", "bfloat16"],
+    &["--dtype", "bfloat16", "--gradients"],
+    &["--dtype", "int64"],
+    &["--options", r#"{"device": "emulated"}"#],
+];
+
+/// Runs the suite that the first of `arguments` names on the others. ONNX's needs no name, and with no arguments all run.
 pub fn run(arguments: &[OsString]) -> Result<()> {
-    let symfuse = cargo::build(&["build", "--release", "--package", "symfuse-cli"])?.binary("symfuse")?;
-    let (source, folder) = (cargo::root().join("tests/conformance"), cargo::target()?.join("conformance"));
-    let (script, python, cases) = (source.join("onnx_cases.py"), folder.join("bin/python"), folder.join("cases"));
+    let Some((suite, rest)) = arguments.split_first() else {
+        return ["onnx", "opinfo", "transformers"].into_iter().try_for_each(|suite| run(&[suite.into()]));
+    };
+    match suite.to_str() {
+        Some("opinfo") if rest.is_empty() => {
+            OPINFO_SWEEPS.iter().try_for_each(|sweep| with_pytorch("opinfo.py", sweep))
+        }
+        Some("opinfo") => with_pytorch("opinfo.py", rest),
+        Some("transformers") => with_pytorch("transformers_models.py", rest),
+        Some("onnx") => onnx(rest),
+        _ => onnx(arguments),
+    }
+}
 
-    // The copy of the requirements is written last, so it marks cases that are complete and of those versions.
-    let (requirements, installed) = (source.join("requirements.txt"), folder.join("requirements.txt"));
-    if fs::read(&installed).ok() != Some(fs::read(&requirements)?) {
-        crate::run(Command::new("python3").args(["-m", "venv", "--clear"]).arg(&folder))?;
-        crate::run(Command::new(&python).args(["-m", "pip", "install", "--quiet", "--requirement"]).arg(&requirements))
-            .context("cannot fetch ONNX's package, which takes Python 3.11 or later and a network")?;
-        crate::run(Command::new(&python).arg(&script).arg("export").arg(&cases))?;
-        fs::copy(requirements, installed)?;
+fn with_pytorch(script: &str, arguments: &[impl AsRef<std::ffi::OsStr>]) -> Result<()> {
+    crate::run(python::with_package("release")?.arg(format!("tests/conformance/{script}")).args(arguments))
+}
+
+/// Judges the command on the cases that ONNX's package generates, and on those of `reported.py`.
+fn onnx(arguments: &[OsString]) -> Result<()> {
+    let symfuse = cargo::build(&["build", "--release", "--package", "symfuse-cli"])?.binary("symfuse")?;
+    let python = python::environment("conformance", "tests/conformance/requirements.txt")?;
+    let (source, folder) = (cargo::root().join("tests/conformance"), cargo::target()?.join("conformance"));
+    let (script, cases, partial) = (source.join("onnx_cases.py"), folder.join("cases"), folder.join("partial"));
+    if !cases.exists() {
+        crate::run(Command::new(&python).arg(&script).arg("export").arg(&partial))?;
+        std::fs::rename(partial, &cases)?;
     }
     crate::run(Command::new(&python).arg(source.join("reported.py")).arg(&cases))?;
     let mut judge = nvrtc::Found::by(&symfuse)?.command(python)?;

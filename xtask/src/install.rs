@@ -17,6 +17,12 @@ const CRATES: [&str; 6] =
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
+const FINDS_THE_BACK_END: &str = "
+import importlib.metadata, importlib.resources
+[back_end] = importlib.metadata.entry_points(group='torch_dynamo_backends', name='symfuse')
+assert importlib.resources.files('symfuse').joinpath('pytorch/aten/views.py').is_file(), back_end
+";
+
 pub fn check() -> Result<()> {
     let scratch = tempfile::tempdir()?;
     let home = Home { path: scratch.path(), target: cargo::target()?.join("check-install") };
@@ -45,6 +51,11 @@ pub fn check() -> Result<()> {
     let url = format!("file://{}", clone.display());
     run(home.command("cargo", home.path)?.args(install).args(["--locked", "--git", &url, "symfuse-cli"]))?;
     home.run_a_graph(&clone)?;
+
+    for (name, source) in [("a clone", clone.display().to_string()), ("git", format!("git+{url}"))] {
+        eprintln!("== pip install, from {name}");
+        home.use_the_wheel(&clone, &source)?;
+    }
 
     eprintln!("== the README's example, in a new crate that depends on the packages");
     let user = User::new(&home, packages.join("readme"))?;
@@ -76,6 +87,19 @@ impl Home<'_> {
         command.env("SYMFUSE_CACHE_DIR", self.path.join("cache")).env("CARGO_INSTALL_ROOT", self.path);
         command.env("CARGO_TARGET_DIR", &self.target).env("CARGO_PROFILE_DEV_DEBUG", "false");
         Ok(command)
+    }
+
+    /// Installs the package from `source` into an empty environment, and uses all that it gives there.
+    fn use_the_wheel(&self, clone: &Path, source: &str) -> Result<()> {
+        let folder = tempfile::tempdir()?;
+        let command =
+            |program: &str| self.command(&format!("{}/bin/{program}", folder.path().display()), folder.path());
+        run(Command::new("python3").args(["-m", "venv"]).arg(folder.path()))?;
+        run(command("pip")?.env("MATURIN_PEP517_ARGS", "--profile dev").args(["install", "--quiet", source]))?;
+        let graph = clone.join("graphs/mlp.ron");
+        Outcome::of(command("symfuse")?.arg("run").arg(graph).args(["--device", "cpu"]))?.is("device: cpu")?;
+        let examples = Page::read(clone, "docs/python.md")?.snippets.into_iter().map(|snippet| snippet.text);
+        run(command("python")?.arg("-c").arg(String::from_iter(examples) + FINDS_THE_BACK_END))
     }
 
     /// Has the installed command run a graph on each device, in a folder that holds nothing else, and check the answer.

@@ -6,6 +6,7 @@ mod codegen;
 mod conformance;
 mod install;
 mod nvrtc;
+mod python;
 
 use std::ffi::OsString;
 use std::process::{Command, ExitCode};
@@ -24,10 +25,10 @@ enum Task {
     },
     /// Run every test, and name what could not be run here
     Test {
-        /// Run only the tests whose names contain this
+        /// Run only the tests whose names contain this. `python` runs those of the Python package
         filter: Option<String>,
     },
-    /// Run ONNX's own node tests. Takes --device, --only GLOB, --jobs and --json FILE
+    /// Run the suites of others, or one of `onnx`, `opinfo` and `transformers` with its script's arguments
     Conformance {
         #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
         arguments: Vec<OsString>,
@@ -82,13 +83,22 @@ fn test(filter: Option<String>) -> Result<()> {
     let mut tests = found.command(cargo::CARGO)?;
     // The tests' kernels stay out of the user's cache, and go with `cargo clean`.
     tests.current_dir(cargo::root()).env("SYMFUSE_CACHE_DIR", cargo::target()?.join("kernel-cache"));
-    let outcome = run(tests.args(["test", "--workspace", "--no-fail-fast", "--quiet"]).args(filter));
+    let outcome = run(tests.args(["test", "--workspace", "--no-fail-fast", "--quiet"]).args(&filter));
+    let outcome = outcome.and(test_python(filter));
     if !found.has("driver") {
         eprintln!(
             "not run: the end-to-end cases on cuda, the libraries included, because there is no GPU (see `bundle`)"
         );
     }
     outcome
+}
+
+/// With a filter, only if that is `python`: it takes long to set up for nothing.
+fn test_python(filter: Option<String>) -> Result<()> {
+    match filter.is_none_or(|filter| filter == "python") {
+        true => run(python::with_package("dev")?.args(["-m", "pytest", "--quiet"])),
+        false => Ok(()),
+    }
 }
 
 fn fuzz(arguments: &[OsString]) -> Result<()> {

@@ -187,6 +187,9 @@ impl Journal {
         let location = location.clone();
         let (ids, owner) = self.edit(move |g| {
             let results = g.apply(op, args.clone(), Some(location.clone()));
+            if let (true, [Value::Text(name), ..], [source]) = (op.is_source(), &args[..], &results[..]) {
+                source.named(name);
+            }
             Vec::from_iter(results.into_iter().map(|result| result.id))
         })?;
         let handle = |id| TensorHandle { id, ty: Tensor { graph: &self.graph, id }.ty(), owner: owner.clone() };

@@ -132,10 +132,13 @@ impl Biased {
             false => Size::ZERO,
         };
         let spread = View::new(ty.shape.clone(), |index| index.into_iter().enumerate().map(block).collect());
-        let visible = by_blocks(builder, Reducer::Max, is_visible, rank - 2)?;
-        let visible = builder.view(visible, spread.clone())?;
-        let plain = by_blocks(builder, Reducer::Min, is_plain, rank - 2)?;
-        let plain = builder.view(plain, spread)?;
+        // A kernel knows a flag by its load, so one that no reduction stores is copied.
+        let mut flags = |reducer: Reducer, of_rows: NodeId| {
+            let reduced = by_blocks(builder, reducer, of_rows, rank - 2)?;
+            let stored = if reduced == of_rows { builder.copy(reduced)? } else { reduced };
+            builder.view(stored, spread.clone())
+        };
+        let (visible, plain) = (flags(Reducer::Max, is_visible)?, flags(Reducer::Min, is_plain)?);
         let written = builder.add(site.node.kind.clone(), &site.args)?;
         let hidden = builder.fill(ty.dtype, ty.shape.clone(), f64::NEG_INFINITY)?;
         let masked = builder.map(Func::Select, &[visible, written, hidden])?;

@@ -29,10 +29,14 @@ pub fn scale_scores(graph: &Graph<'_>) -> Result<Option<Core>> {
     let is_own = |at: &Element| users.count(at.node) == 1;
     let unscaled = |operand: NodeId| {
         let scaled = Some(core.peel(core.element(operand), Casts::None)).filter(is_own)?;
-        let [first, second] = core.operands(&scaled, Func::Mul, Casts::None)?;
+        // A scale that `f16` does not hold is applied in `f32`, as PyTorch does.
+        let is_narrowed = core[scaled.node].kind == Kind::Map(Func::Cast(DType::F16));
+        let product = if is_narrowed { scaled.of(core[scaled.node].args[0]) } else { scaled };
+        let [first, second] = core.operands(&product, Func::Mul, Casts::None)?;
         [[&first, &second], [&second, &first]].into_iter().find_map(|[value, scale]| {
             let Kind::Fill(scale, _) = core[scale.node].kind else { return None };
-            Some((value.clone(), scale.number().to_f64())).filter(|(_, scale)| scale.is_normal())
+            Some((core.peel(value.clone(), Casts::Widening), scale.number().to_f64()))
+                .filter(|(value, scale)| scale.is_normal() && core[value.node].ty.dtype == DType::F16)
         })
     };
     let scores: BTreeSet<_> =

@@ -103,8 +103,12 @@ pub struct FlashAttentions(pub BTreeMap<NodeId, Arc<FlashAttention>>);
 impl FlashAttentions {
     /// The matches of `core` whose interiors nothing else needs.
     pub fn find(core: &Core, costs: Costs<'_>) -> FlashAttentions {
-        let may_end_one = |id: NodeId| matches!(core[id].kind, Kind::Attention(_)) || has_large_scores(core, id, costs);
-        if !core.ids().any(may_end_one) {
+        let is_sign_of_one = |id: NodeId| {
+            matches!(core[id].kind, Kind::Attention(_))
+                || has_large_scores(core, id, costs)
+                || uses_saved_statistic(core, id)
+        };
+        if !core.ids().any(is_sign_of_one) {
             return FlashAttentions::default();
         }
         let matcher = Matcher {
@@ -149,15 +153,15 @@ impl FlashAttentions {
 pub fn recomputed_probabilities(core: &Core) -> Vec<bool> {
     elementwise_functions(core, |id| match core[id].kind {
         Kind::TupleElement(1.., _) => matches!(core[core[id].args[0]].kind, Kind::Attention(_)),
-        Kind::Map(Func::Exp) => subtracts_saved_statistic(core, core[id].args[0]),
-        _ => false,
+        _ => uses_saved_statistic(core, id),
     })
 }
 
-/// Whether `id` is `x - s`, where the caller gives one `s` for each row of a batch of matrices. So does a backward pass
+/// Whether `id` is `exp(x - s)`, where the caller gives one `s` for each row of a batch of matrices. So does a backward pass
 /// that is a graph of its own get an attention's log-sum-exp.
-fn subtracts_saved_statistic(core: &Core, id: NodeId) -> bool {
-    let (Kind::Map(Func::Sub), &[_, statistic]) = (&core[id].kind, &core[id].args[..]) else { return false };
+fn uses_saved_statistic(core: &Core, id: NodeId) -> bool {
+    let (Kind::Map(Func::Exp), &[shifted]) = (&core[id].kind, &core[id].args[..]) else { return false };
+    let (Kind::Map(Func::Sub), &[_, statistic]) = (&core[shifted].kind, &core[shifted].args[..]) else { return false };
     let (Kind::View(view), rank @ 3..) = (&core[statistic].kind, core[id].ty.shape.len()) else { return false };
     let varies = |axis: usize| view.index.iter().any(|at| at.uses(Var::new(axis)));
     matches!(core[core[statistic].args[0]].kind, Kind::Source(..)) && varies(rank - 2) && !varies(rank - 1)
@@ -188,6 +192,7 @@ impl Matcher<'_> {
         let &[left, values] = core[end].args.first_chunk()?;
         let has_softmax = match core[end].kind {
             Kind::Attention(_) => true,
+            _ if !self.costs.options.fuse || self.costs.options.strict => return None,
             Kind::Matmul(_) if self.is_recomputed[left.index()] || has_large_scores(core, end, self.costs) => false,
             _ => return None,
         };
@@ -256,9 +261,7 @@ fn has_large_scores(core: &Core, id: NodeId, costs: Costs<'_>) -> bool {
         return false;
     };
     let rows = costs.count(&shape[..shape.len() - 1].iter().product());
-    costs.options.fuse
-        && !costs.options.strict
-        && dtype.is_float()
+    dtype.is_float()
         && costs.bytes(*dtype, &shape.elements()) > costs.target.cache_bytes as f64
         && costs.count(&shape[shape.len() - 1]) >= MIN_KEYS_PER_HEAD_DIM * head_dim as f64
         && costs.count(&shape[shape.len() - 2]) >= f64::from(MIN_QUERIES)

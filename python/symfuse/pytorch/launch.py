@@ -1,6 +1,7 @@
 """Runs a part on PyTorch's tensors: in memory from its allocator, and on its current stream."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ class Signature:
     """From the symbols: the named sizes, the strides of each source, and the shape and strides of each output."""
     source_names: list[str]
     output_dtypes: list[torch.dtype]
+    gapped: list[int]
+    """The outputs whose strides leave gaps. The program writes them row-major."""
     checked: list[int]
     """The sources whose strides nothing has guarded."""
     frozen: list[int]
@@ -39,6 +42,8 @@ class _Plan:
     arena_bytes: int
     source_strides: Sequence[tuple[int, ...]]
     outputs: list[tuple[Sequence[int], Sequence[int], torch.dtype]]
+    """As the program writes them."""
+    gapped_strides: dict[int, Sequence[int]]
 
 
 class Launch:
@@ -85,6 +90,8 @@ class Launch:
             addresses = addresses + [tensor.data_ptr() for tensor in owners[-1]]
         outputs = [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in plan.outputs]
         _launch(plan.launcher, plan.arena_bytes, device, addresses, outputs, owners)
+        for position, strides in plan.gapped_strides.items():
+            outputs[position] = restrided(outputs[position], strides)
         return outputs
 
 
@@ -92,7 +99,11 @@ def _plan(program: Program, signature: Signature, *symbols: int) -> _Plan:
     sizes, source_strides, layouts = signature.evaluate(*symbols)
     launcher = program.native.launcher(dict(zip(signature.size_names, sizes, strict=True)))
     outputs = [(*layout, dtype) for layout, dtype in zip(layouts, signature.output_dtypes, strict=True)]
-    return _Plan(launcher, launcher.arena_bytes, source_strides, outputs)
+    for position in signature.gapped:
+        shape, _, dtype = outputs[position]
+        outputs[position] = shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))], dtype
+    gapped_strides = {position: layouts[position][1] for position in signature.gapped}
+    return _Plan(launcher, launcher.arena_bytes, source_strides, outputs, gapped_strides)
 
 
 def _launch(

@@ -75,7 +75,7 @@ class Part:
         self.updated.append(node)
 
     def output(self, node: Node) -> int:
-        """Stores the value of `node` as PyTorch would lay it out, and returns its position among the results."""
+        """Stores the value of `node`, as PyTorch would lay it out unless that leaves gaps. Returns its position among the results."""
         fake = node.meta["val"]
         self.graph.output(node.name, _permuted(self.values[node], self.order_of(fake) or []))
         self.outputs.append(fake)
@@ -95,6 +95,7 @@ class Part:
             evaluate=evaluator([*self.sizes.symbols], [[*self.sizes.formulas], strides, layouts]),
             source_names=[node.name for node in self.sources],
             output_dtypes=[fake.dtype for fake in self.outputs],
+            gapped=[position for position, fake in enumerate(self.outputs) if self.order_of(fake) is None],
             checked=[position for position, source in enumerate(sources) if source.is_checked],
             frozen=[position for position, source in enumerate(sources) if source.is_frozen],
             updated=[position for position, node in enumerate(self.sources) if node in self.updated],

@@ -31,6 +31,8 @@ aten = torch.ops.aten
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _SIZE_QUERIES = set(operators("sym_size.int sym_stride.int sym_numel sym_storage_offset"))
 _SCALAR_CHECKS = set(operators("_assert_scalar sym_constrain_range sym_constrain_range_for_size"))
+_UNDECLARED_VIEWS = set(operators("_unsafe_view unsafe_split.Tensor unsafe_split_with_sizes"))
+_BY_STORAGE = set(operators("as_strided as_strided_copy as_strided_scatter"))
 _TRANSFERS = set(operators("_to_copy copy copy_ prims.device_put"))
 _MAX_CONSTANT_ELEMENTS = 64
 _LAST_FRAME = re.compile(r'File "([^"]+)", line (\d+)(?!.*File ")', re.DOTALL)
@@ -110,7 +112,7 @@ class Partitioner:
         results = [it for it in tree_leaves(node.meta.get("val")) if isinstance(it, torch.Tensor)]
         if not isinstance(node.target, torch._ops.OpOverload) or not results or _is_transfer(node):
             raise Unsupported("it has no lowering")
-        if node.target is aten.as_strided.default and _base(node) not in self.owners:
+        if node.target in _BY_STORAGE and _base(node.all_input_nodes[0]) not in self.owners:
             raise Unsupported("only PyTorch knows what lies around its input")
         device = results[0].device
         if device not in self.open:
@@ -120,8 +122,8 @@ class Partitioner:
             if node.target is aten.copy_.default:
                 self._update(part, node)
                 return
-            if not _is_view(node) and any(part.order_of(result) is None for result in results):
-                raise Unsupported("its result has gaps")
+            for result in results:
+                part.order_of(result)  # the part must be given the symbols of any result that it may come to store
             self._compute(part, node)
             # An element that cannot be lowered must be known of now, while the whole can still be left to PyTorch.
             for user in node.users:
@@ -241,7 +243,7 @@ class Partitioner:
 def _is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return _is_view(node.all_input_nodes[0])
-    return node.target is aten._unsafe_view.default or getattr(node.target, "is_view", False)
+    return node.target in _UNDECLARED_VIEWS or getattr(node.target, "is_view", False)
 
 
 def _base(node: Node) -> Node:

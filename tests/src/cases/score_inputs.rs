@@ -44,6 +44,19 @@ pub fn cases(s: &mut Suite) {
             t.is_right((q.matmul(k.t()) * 0.125 + bias).softmax(-1).matmul(t.random(dtype, [2, 8, 600, 32])));
         });
     }
+    s.twins("the_gradient_of_the_values_from_a_saved_logsumexp", |t| {
+        let [q, k, dy] = heads(t, BF16, t.size("length").hint(256));
+        let logsumexp = t.random(F32, (2, 3, t.size("length"), 1));
+        let probabilities = (q.cast(F32).matmul(k.cast(F32).t()) * 0.125 - logsumexp).exp();
+        t.is_right(probabilities.cast(BF16).t().matmul(dy));
+        t.launches(1);
+        [150, 1].into_iter().for_each(|length| t.at([("length", length)]));
+    });
+    s.twins("a_scale_of_the_queries_in_f32_needs_no_kernel", |t| {
+        let [q, k, v] = heads(t, F16, t.size("length").hint(128));
+        t.is_right((q.cast(F32) * 0.17).cast(F16).matmul(k.t()).softmax(-1).matmul(v));
+        t.launches(1);
+    });
     s.case("hidden_tiles_are_never_read", |t| {
         t.options(|options| options.architecture = Some(80));
         let [q, k] = [70, 512].map(|rows| t.random(F16, [8, rows, 32]));

@@ -1,8 +1,7 @@
 """The lowerings of ATen's operators, by family. `registry.lowers` says how to add one."""
 
-from . import attention, convolution, creation, elementwise, indexing, matmul, norms, pooling, random, reductions, views
+import importlib
+import pkgutil
 
-__all__ = [
-    "attention", "convolution", "creation", "elementwise", "indexing", "matmul", "norms", "pooling", "random",
-    "reductions", "views",
-]  # fmt: skip
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

@@ -115,7 +115,11 @@ def rsub(call: Call, x: Any, y: Any, alpha: Any) -> Tensor:
 
 @lowers("div.Tensor_mode div.Scalar_mode")
 def div(call: Call, x: Any, y: Any, rounding: str | None) -> Tensor:
-    return {None: sf.div, "floor": sf.floor_div, "trunc": sf.trunc_div}[rounding](*wide(call, x, y))
+    x, y = wide(call, x, y)
+    if rounding == "trunc":
+        # PyTorch truncates the quotient as it has been rounded.
+        return cast(x / y, call.dtype).trunc() if call.dtype.is_float else x.trunc_div(y)
+    return x // y if rounding == "floor" else x / y
 
 
 @lowers("pow.Tensor_Scalar")
@@ -164,6 +168,18 @@ def isfinite(_: Call, x: Tensor) -> Tensor:
 @lowers("signbit prims.signbit")
 def signbit(_: Call, x: Tensor) -> Tensor:
     return x.signbit() if x.dtype.is_float else ordered(x) < 0
+
+
+_BITS = {DType.F16: DType.I16, DType.BF16: DType.I16, DType.F32: DType.I32, DType.F64: DType.I64}
+
+
+@lowers("nextafter prims.nextafter")
+def nextafter(call: Call, x: Tensor, towards: Tensor) -> Tensor:
+    x, towards = exactly(call, x, towards)
+    integer = _BITS[x.dtype]
+    stepped = (x.bitcast(integer) + ((towards > x) == (x > 0)).cast(integer) * 2 - 1).bitcast(x.dtype)
+    least = (towards.signbit().cast(integer) << (8 * call.result.element_size() - 1) | 1).bitcast(x.dtype)
+    return (x.isnan() | towards.isnan()).where(math.nan, (x == towards).where(towards, (x == 0).where(least, stepped)))
 
 
 @lowers("gelu")

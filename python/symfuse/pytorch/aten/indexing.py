@@ -90,6 +90,17 @@ def embedding_backward(call: Call, dy: Tensor, ids: Tensor, _: Any, padding: Any
     return sf.zeros(dy.dtype, call.shape).scatter([ids], dy, 0, "Add")
 
 
+@lowers("histc")
+def histc(_: Call, x: Tensor, bins: int, low: float, high: float) -> Tensor:
+    if low == high:
+        raise Unsupported("its data decides its range")
+    x = x.reshape([-1])
+    x = widened(x) if x.dtype.is_float else x.cast(DType.F64)
+    is_inside = (x >= float(low)) & (x <= float(high))
+    bin_of = ((x - float(low)) * float(bins) / float(high - low)).cast(DType.I64).clip(0, bins - 1)
+    return sf.zeros(DType.I64, [bins]).scatter([bin_of], is_inside.cast(DType.I64), 0, "Add")
+
+
 @lowers("take")
 def take(_: Call, x: Tensor, indices: Tensor) -> Tensor:
     return x.reshape([-1]).take(indices)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import symfuse as sf
 from symfuse import Tensor
 
 from ..registry import Call, lowers
@@ -19,7 +20,7 @@ def addmm(call: Call, addend: Tensor, x: Tensor, y: Tensor, beta: Any, alpha: An
     if is_plain and y.ndim == 2 and addend.shape == y.shape[1:] and call.dtype.is_float:
         return x.linear(y.mT, addend)
     dtype = computed_as(call.dtype)
-    product = cast(x @ y, dtype)
+    product = cast(x, dtype) @ cast(y, dtype)
     if is_plain:
         return product + cast(addend, dtype)
     product = product * operand(alpha, dtype)
@@ -31,3 +32,15 @@ def addmm(call: Call, addend: Tensor, x: Tensor, y: Tensor, beta: Any, alpha: An
 def addbmm(call: Call, addend: Tensor, x: Tensor, y: Tensor, beta: Any, alpha: Any) -> Tensor:
     terms = x.shape[0] * x.shape[2]
     return addmm(call, addend, x.permute([1, 0, 2]).reshape([x.shape[1], terms]), y.reshape([terms, y.shape[2]]), beta, alpha)
+
+
+@lowers("_trilinear")
+def trilinear(_: Call, *arguments: Any) -> Tensor:
+    """The product of three tensors, each given new axes, summed over some."""
+    tensors, new_axes, summed = arguments[:3], arguments[3:6], arguments[6]
+    rank = tensors[0].ndim + len(new_axes[0])
+
+    def letters(absent: Any) -> str:
+        return "".join(chr(ord("a") + axis) for axis in range(rank) if axis not in [it % rank for it in absent])
+
+    return sf.einsum(f"{','.join(map(letters, new_axes))}->{letters(summed)}", tensors)

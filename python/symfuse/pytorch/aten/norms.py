@@ -1,4 +1,4 @@
-"""Layer, group and batch norms, and their gradients."""
+"""Layer, group, batch and weight norms, and their gradients."""
 
 import math
 from collections.abc import Sequence
@@ -120,3 +120,12 @@ def batch_norm_backward(_: Call, dy: Tensor, x: Tensor, weight: Any, *rest: Any)
     of_weight, of_bias = (dy * unit).sum(others, True), dy.sum(others, True)
     count = operand(x.shape[0] * math.prod(x.shape[2:]), x.dtype)
     return [((dy - of_bias / count - unit * (of_weight / count)) if training else dy) * slope, of_weight, of_bias]
+
+
+@lowers("_weight_norm_interface_backward")
+def weight_norm_backward(_: Call, dy: Tensor, direction: Tensor, length: Tensor, norm: Tensor, axis: int) -> list[Tensor]:
+    dy, others = widened(dy), [other for other in range(dy.ndim) if other != axis % dy.ndim]
+    length, norm = (along(cast(it, dy.dtype).reshape([-1]), axis, dy.ndim) for it in (length, norm))
+    unit = cast(direction, dy.dtype) / norm
+    of_length = (dy * unit).sum(others, True)
+    return [(dy - unit * of_length) * (length / norm), of_length]

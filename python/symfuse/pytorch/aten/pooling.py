@@ -47,6 +47,21 @@ def greatest_positions(x: Tensor, counts: Sequence[Any], geometry: Sequence[Sequ
     return found
 
 
+def adaptive_greatest_positions(x: Tensor, counts: Sequence[Any]) -> Tensor:
+    """For each cell, where in its channel the first of its greatest elements is. A short cell repeats its last."""
+    positions = sf.zeros(DType.I64, [])
+    for axis, (extent, count) in enumerate(zip(x.shape[2:], counts, strict=True)):
+        cells = sf.arange(count)[:, None]
+        longest = extent // count + 2
+        at = (cells * extent // count + sf.arange(longest)).minimum(((cells + 1) * extent - 1) // count)
+        shape = [1] * 2 * len(counts)
+        shape[axis], shape[len(counts) + axis] = count, longest
+        positions = positions * extent + at.reshape(shape)
+    positions = positions.flatten(len(counts))
+    taps = x.flatten(2).take(positions, 2).argmax(-1, True)
+    return positions[None, None].take_along_axis(taps, -1).squeeze(-1)
+
+
 def declare(axes: int) -> None:
     """The pools over that many spatial `axes`."""
 
@@ -54,6 +69,11 @@ def declare(axes: int) -> None:
     def max_pool(call: Call, x: Tensor, *fields: Any) -> list[Any]:
         x, geometry = batched(x, axes), windows(axes, *fields[:4])
         return [x.max_pool(*geometry, fields[4]), lambda: greatest_positions(x, call.shape[-axes:], geometry)]
+
+    @lowers(f"adaptive_max_pool{axes}d")
+    def adaptive_max_pool(_: Call, x: Tensor, size: Sequence[Any]) -> list[Any]:
+        x = batched(x, axes)
+        return [x.adaptive_max_pool(size), lambda: adaptive_greatest_positions(x, size)]
 
     @lowers(f"max_pool{axes}d_with_indices_backward adaptive_max_pool{axes}d_backward")
     def max_pool_backward(_: Call, dy: Tensor, x: Tensor, *fields: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""Reductions, running totals, sorting and softmax."""
+"""Reductions, running totals and softmax."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -109,29 +109,16 @@ running("cummax", sf.cummax)
 running("cummin", sf.cummin)
 
 
-@lowers("sort")
-def sort(_: Call, x: Tensor, axis: int, descending: bool) -> list[Tensor]:
-    x = at_least_1d(ordered(x))
-    return [x.sort(axis, descending), x.argsort(axis, descending)]
-
-
-@lowers("sort.stable")
-def stable_sort(call: Call, x: Tensor, _: bool, axis: int, descending: bool) -> list[Tensor]:
-    return sort(call, x, axis, descending)
-
-
-@lowers("topk")
-def topk(_: Call, x: Tensor, k: Any, axis: int, largest: bool, __: bool) -> list[Tensor]:
-    return at_least_1d(x).top_k(k, axis, largest)
-
-
-@lowers("median")
-def median(_: Call, x: Tensor) -> Tensor:
-    if 0 in x.shape:
-        raise Unsupported("it is of no elements")
-    ascending = x.reshape([-1]).sort()
-    middle = ascending.narrow(0, (ascending.shape[0] - 1) // 2, 1)
-    return ascending[-1].isnan().where(ascending[-1], middle) if x.dtype.is_float else middle
+@lowers("logcumsumexp")
+def logcumsumexp(_: Call, x: Tensor, axis: int) -> Tensor:
+    """Each step doubles the run of elements that a total covers."""
+    x = widened(at_least_1d(x))
+    length = x.shape[axis]
+    if not isinstance(length, int):
+        raise Unsupported("its length is symbolic")
+    for step in range((length - 1).bit_length()):
+        x = x.logaddexp(x.pad(axis, 1 << step, 0, -math.inf).narrow(axis, 0, length))
+    return x
 
 
 @lowers("_softmax")

@@ -1,5 +1,6 @@
 """Operators that move elements and compute nothing."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import symfuse as sf
 from symfuse import Size, Tensor
 
 from ...indexing import strided
-from ..layout import dense_order
+from ..layout import dense_order, inverse
 from ..registry import Call, Unsupported, lowers
 from .common import along, at_least_1d, cast, operand
 
@@ -134,14 +135,31 @@ def unfold(call: Call, x: Tensor, axis: int, size: Any, step: Any) -> Tensor:
     return windows.permute([*range(axis + 1), *range(axis + 2, windows.ndim), axis + 1])
 
 
-@lowers("as_strided prims.as_strided")
-def as_strided(call: Call, x: Tensor, shape: Sequence[Any], strides: Sequence[Any], offset: Any) -> Tensor:
+def in_memory(call: Call, x: Tensor, offset: Any) -> tuple[list[int], Any]:
+    """The order in memory of the axes of the first argument, and how far into it a position in its storage is."""
     base = call.args[0]
     order = dense_order(x.shape, [*map(call.size, base.stride())])
     if order is None:
-        raise Unsupported("it may read between the elements of its input")
-    offset = 0 if offset is None else offset - call.size(base.storage_offset())
+        raise Unsupported("it may reach between the elements of its input")
+    return order, 0 if offset is None else offset - call.size(base.storage_offset())
+
+
+@lowers("as_strided prims.as_strided")
+def as_strided(call: Call, x: Tensor, shape: Sequence[Any], strides: Sequence[Any], offset: Any) -> Tensor:
+    order, offset = in_memory(call, x, offset)
     return strided(x.permute(order).reshape([-1]), shape, strides, offset)
+
+
+@lowers("as_strided_scatter")
+def as_strided_scatter(call: Call, x: Tensor, values: Tensor, shape: Any, strides: Any, offset: Any) -> Tensor:
+    order, offset = in_memory(call, x, offset)
+    stored, values = x.permute(order), cast(values, x.dtype)
+    flat, written_order = stored.reshape([-1]), dense_order(shape, strides)
+    if written_order is not None and math.prod(shape) == flat.shape[0]:
+        flat = values.permute(written_order)
+    else:
+        flat = flat.scatter([strided(sf.arange(flat.shape[0]), shape, strides, offset)], values)
+    return flat.reshape(stored.shape).permute(inverse(order))
 
 
 def padded(x: Tensor, pads: Sequence[Any], pad: Any) -> Tensor:
