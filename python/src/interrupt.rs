@@ -1,6 +1,5 @@
 //! Long work that leaves the interpreter free, and that Ctrl-C can leave.
 
-use std::panic::resume_unwind;
 use std::sync::OnceLock;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
@@ -28,8 +27,9 @@ pub fn interruptible<T: Send + 'static>(
                 Err(RecvTimeoutError::Timeout) => Python::attach(|py| py.check_signals())?,
                 received => {
                     // Once it has ended, the next worker takes over its stream and arenas.
-                    worker.join().unwrap_or_else(|panic| resume_unwind(panic));
-                    return received.expect("a worker that does not panic sends its result").or_raise();
+                    drop(worker.join());
+                    let panicked = |_| Err(symfuse::Refusal::internal("a thread panicked, as printed above").into());
+                    return received.unwrap_or_else(panicked).or_raise();
                 }
             }
         }

@@ -16,6 +16,19 @@ __version__: str = _native.VERSION
 BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64 = DType
 
 # The operations are left out, since `from symfuse import *` would hide `sum`, `max` and other built-in names.
-__all__ = ["Array", "DType", "Error", "Fault", "Function", "Graph", "Program", "Report", "Size", "Tensor", "jit", "load"]
+__all__ = [
+    "Array",
+    "DType",
+    "Error",
+    "Fault",
+    "Function",
+    "Graph",
+    "Program",
+    "Report",
+    "Size",
+    "Tensor",
+    "jit",
+    "load",
+]
 
 _native.search_site_packages([folder for folder in sys.path if folder.endswith("-packages")])

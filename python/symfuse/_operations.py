@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from .dtype import DTypeLike
     from .tensor import Operand, SizeLike, Tensor
 
-__all__ = [
+__all__ = [  # noqa: RUF022
     "abs", "acos", "acosh", "adam", "adam_w", "adaptive_avg_pool", "adaptive_max_pool", "add", "all", "and_", "any",
     "arange", "argmax", "argmin", "argsort", "asin", "asinh", "at", "atan", "atan2", "atanh", "attention",
     "attention_with_logsumexp", "avg_pool", "batch_norm", "batch_norm_training", "bernoulli",

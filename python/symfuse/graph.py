@@ -77,7 +77,9 @@ def load(path: str | os.PathLike[str], dtype: DTypeLike = None, sizes: Mapping[s
         half = None if dtype is None else DType.of(dtype).name
         graph.native, graph.weights = _native.Graph.load_onnx(path, half, dict(sizes))
     elif dtype is not None or sizes:
-        raise Error("`dtype` and `sizes` apply to ONNX models\n  help: to fix a RON graph's sizes, compile with `pinned`")
+        raise Error(
+            "`dtype` and `sizes` apply to ONNX models\n  help: to fix a RON graph's sizes, compile with `pinned`"
+        )
     else:
         graph.native, graph.weights = _native.Graph.load_ron(path)
     return graph
@@ -88,7 +90,9 @@ def apply(operation: str, /, **fields: Any) -> list[tensor.Tensor]:
     graph = next(_graphs_of(fields), None)
     if graph is None:
         if not _entered.get():
-            raise Error(f"{operation} has no graph to go in\n  help: call it inside `with symfuse.Graph():` or `@symfuse.jit`")
+            raise Error(
+                f"{operation} has no graph to go in\n  help: call it inside `with symfuse.Graph():` or `@symfuse.jit`"
+            )
         graph = _entered.get()[-1]
     at = graph.blamed or _caller()
     body = fields.pop("body", None)

@@ -73,7 +73,9 @@ def strided(flat: Tensor, shape: Sequence[SizeLike], strides: Sequence[SizeLike]
     axes = range(len(shape))
     ranges = ", ".join(f"i{axis} < n{axis}" for axis in axes)
     position = "".join(f" + i{axis} * s{axis}" for axis in axes)
-    sizes = {"offset": offset} | {f"n{axis}": shape[axis] for axis in axes} | {f"s{axis}": strides[axis] for axis in axes}
+    sizes = (
+        {"offset": offset} | {f"n{axis}": shape[axis] for axis in axes} | {f"s{axis}": strides[axis] for axis in axes}
+    )
     # A formula computes in I64, which holds the bits of a U64 but not its value.
     read = flat.bitcast(DType.I64) if flat.dtype is DType.U64 else flat
     view = ops.formula(f"{f'y[{ranges}]' if shape else 'y'} = x[offset{position}]", read.dtype, {"x": read}, sizes)

@@ -182,7 +182,7 @@ def _mapped(value: Any, path: str, change: Callable[[str, Any], Any]) -> Any:
     return change(path, value)
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> Any:
     """Tells apart all arguments that might trace differently, such as `1`, `1.0` and `True`, or the two zeros."""
     if isinstance(value, (dict, list, tuple)):
         return type(value), tuple(_key(item) for item in (value.items() if isinstance(value, dict) else value))

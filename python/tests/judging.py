@@ -12,7 +12,9 @@ def compiled(function, device, dynamic=False, **options):
 
 
 def aliasing(tensors):
-    return [a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr() for a, b in itertools.combinations(tensors, 2)]
+    return [
+        a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr() for a, b in itertools.combinations(tensors, 2)
+    ]
 
 
 def assert_same(function, device, *inputs, tolerance=1e-4, **options):

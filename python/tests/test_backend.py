@@ -27,7 +27,9 @@ reversed_rows.register_fake(lambda x: x.new_empty(x.shape))
 def programs(monkeypatch):
     """The options of each program that is compiled."""
     seen, compile_graph = [], symfuse.Graph.compile
-    monkeypatch.setattr(symfuse.Graph, "compile", lambda g, *a, **options: seen.append(options) or compile_graph(g, *a, **options))
+    monkeypatch.setattr(
+        symfuse.Graph, "compile", lambda g, *a, **options: seen.append(options) or compile_graph(g, *a, **options)
+    )
     return seen
 
 
@@ -69,6 +71,16 @@ def test_a_cache_is_written_in_place(device):
     assert ours[0].data_ptr() == address
 
 
+def test_tensors_with_gaps_are_written(device):
+    def function(window, x):
+        y = x.clone()
+        y[1:, ::2] = window.mul_(2)
+        return y
+
+    base, x = torch.ones(4, 6), torch.zeros(4, 6)
+    assert compiled(function, device)(base[1:, 1::2], x)[3].tolist() == [2, 0] * 3 and base[1].tolist() == [1, 2] * 3
+
+
 def test_what_is_not_lowered_runs_in_pytorch_and_is_listed_once(device):
     def function(x):
         y = reversed_rows(x.sin()).cos()
@@ -94,14 +106,16 @@ def test_sizes_may_depend_on_data(device):
 def test_dynamic_sizes_compile_once(device, programs):
     def function(x, weight, shift):
         y = F.pad(x[:, 1:] @ weight, (0, 0, 1, 0)).transpose(0, 1).softmax(0) * x.shape[1] ** -0.5
-        return y.reshape(-1)[::2] + torch.arange((y.numel() + 1) // 2) + shift
+        return y.reshape(-1)[::2] + torch.arange((y.numel() + 1) // 2, device=x.device) + shift
 
     fast, weight = compiled(function, device, dynamic=True), torch.randn(4, 6, requires_grad=True)
     for batch, length, shift in [(3, 7, 2), (5, 9, -4), (2, 33, 11)]:
         x = torch.randn(batch, length + 2, 4)[:, 2:]
         got, want = fast(x, weight, shift), function(x, weight, shift)
         torch.testing.assert_close(got, want)
-        torch.testing.assert_close(*(torch.autograd.grad(y.sin().sum(), weight) for y in (got, want)), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(
+            *(torch.autograd.grad(y.sin().sum(), weight) for y in (got, want)), atol=1e-4, rtol=1e-4
+        )
     assert len(programs) == 2
 
 
@@ -144,7 +158,7 @@ def test_autocast(device):
 
 
 def test_random_numbers_follow_the_seed(device):
-    fast = compiled(lambda x: (F.dropout(x, 0.25), torch.rand_like(x), torch.rand_like(x), torch.randn(4000)), device)
+    fast = compiled(lambda x: (F.dropout(x, 0.25), torch.rand_like(x), torch.rand_like(x), torch.randn_like(x)), device)
     x = torch.ones(4000, requires_grad=True)
     torch.manual_seed(1)
     first, second = fast(x), fast(x)
@@ -165,7 +179,9 @@ def test_activation_checkpointing(device):
 
 
 @pytest.mark.parametrize("foreach", [False, True])
-@pytest.mark.parametrize("make", [torch.optim.AdamW, lambda *a, **k: torch.optim.SGD(*a, momentum=0.9, **k)], ids=["adamw", "sgd"])
+@pytest.mark.parametrize(
+    "make", [torch.optim.AdamW, lambda *a, **k: torch.optim.SGD(*a, momentum=0.9, **k)], ids=["adamw", "sgd"]
+)
 def test_a_compiled_optimiser_step(device, make, foreach):
     ours = nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 2))
     theirs, x = copy.deepcopy(ours), torch.randn(5, 4)
@@ -187,7 +203,11 @@ def test_options_and_pytorchs_settings_reach_the_compiler(programs, request):
     torch.backends.cudnn.allow_tf32 = False
     compiled(lambda x: x @ x, "cpu")(x)
     compiled(lambda x: F.conv1d(x[None], x[..., None]), "cpu")(x)
-    assert [(options["tf32"], options.get("strict")) for options in programs] == [(False, True), (True, None), (False, None)]
+    assert [(options["tf32"], options.get("strict")) for options in programs] == [
+        (False, True),
+        (True, None),
+        (False, None),
+    ]
     with pytest.raises(BackendCompilerFailed, match="unknown field `strictt`"):
         compiled(lambda x: x + 1, "cpu", strictt=True)(x)
 

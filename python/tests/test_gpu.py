@@ -86,7 +86,9 @@ def test_arrays_cross_and_come_back_as_their_own_kind(library):
     x = pytest.importorskip(library).arange(24, dtype="float32").reshape(4, 6)
     for view in (x, x[1:, 1::2].T):
         got = symfuse.jit(lambda x: x + 1)(view)
-        assert type(got) is type(view) and got.__dlpack_device__() == view.__dlpack_device__() and (got == view + 1).all()
+        assert (
+            type(got) is type(view) and got.__dlpack_device__() == view.__dlpack_device__() and (got == view + 1).all()
+        )
 
 
 def test_a_result_is_lent_without_a_copy():

@@ -195,7 +195,9 @@ def test_a_run_frees_the_interpreter_and_yields_to_ctrl_c():
         threading.Timer(0.3, print, ["another thread ran"], {"flush": True}).start()
         program.run()
     """
-    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as child:
+    with subprocess.Popen(
+        [sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as child:
         assert child.stdout.readline() == "another thread ran\n"
         os.kill(child.pid, signal.SIGINT)
         assert "KeyboardInterrupt" in child.communicate(timeout=60)[1]

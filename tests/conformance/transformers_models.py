@@ -22,7 +22,9 @@ def fine_tune(args: argparse.Namespace, compile_: Any) -> None:
     """Without dropout, whose random numbers are not eager PyTorch's."""
     kind = transformers.DistilBertForSequenceClassification
     if args.tiny:
-        eager = kind(transformers.DistilBertConfig(vocab_size=2000, dim=32, hidden_dim=64, n_layers=1, n_heads=2, **NO_DROPOUT))
+        eager = kind(
+            transformers.DistilBertConfig(vocab_size=2000, dim=32, hidden_dim=64, n_layers=1, n_heads=2, **NO_DROPOUT)
+        )
     else:
         eager = kind.from_pretrained(args.encoder, **NO_DROPOUT)
     eager = eager.to(args.device).train()
@@ -41,7 +43,9 @@ def fine_tune(args: argparse.Namespace, compile_: Any) -> None:
             losses[-1].append(loss.item())
     torch.testing.assert_close(losses[0], losses[1], rtol=1e-3, atol=1e-4)
     gap = max(abs(ours - theirs) for ours, theirs in zip(*losses, strict=True))
-    print(f"fine_tune: the loss goes from {losses[0][0]:.4f} to {losses[0][-1]:.4f}, within {gap:.1e} of eager PyTorch's")
+    print(
+        f"fine_tune: the loss goes from {losses[0][0]:.4f} to {losses[0][-1]:.4f}, within {gap:.1e} of eager PyTorch's"
+    )
 
 
 def generate(args: argparse.Namespace, compile_: Any) -> None:
@@ -51,13 +55,16 @@ def generate(args: argparse.Namespace, compile_: Any) -> None:
         ids = torch.randint(10, 2000, (1, 7))
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(args.decoder, dtype=torch.float32)
-        ids = transformers.AutoTokenizer.from_pretrained(args.decoder)("The old lighthouse", return_tensors="pt").input_ids
+        ids = transformers.AutoTokenizer.from_pretrained(args.decoder)(
+            "The old lighthouse", return_tensors="pt"
+        ).input_ids
     model, ids = model.to(args.device).eval(), ids.to(args.device)
     forward = model.forward
     for cache in ("dynamic", "static"):
         fields = {"max_new_tokens": 12, "do_sample": False, "cache_implementation": cache, "disable_compile": True}
         tokens = []
-        for model.forward in (compile_(forward), forward):  # noqa: B020
+        for route in (compile_(forward), forward):
+            model.forward = route
             tokens.append(model.generate(ids, attention_mask=torch.ones_like(ids), **fields))
         torch.testing.assert_close(*tokens)
         print(f"generate: the same {tokens[0].shape[1] - ids.shape[1]} tokens with a {cache} cache")

@@ -114,7 +114,7 @@ fn function(op: &Op) -> String {
 fn module() -> String {
     let mut names = Vec::from_iter(Op::all().map(|op| format!("{:?}", python_name(op))));
     names.sort();
-    let mut text = format!("{HEADER}\n{}\n", listed("", "__all__ = [", &names, "]"));
+    let mut text = format!("{HEADER}\n{}\n", listed("", "__all__ = [  # noqa: RUF022", &names, "]"));
     Op::all().for_each(|op| write!(text, "\n\n{}\n", function(op)).unwrap());
     text += "\n\nclass Methods:\n    \"\"\"The operations that take a tensor first.\"\"\"\n\n    __slots__ = ()\n\n";
     let is_tensor = |field: &Field| matches!(python_type(field.rust_type).as_str(), "Tensor" | "Operand");

@@ -131,6 +131,13 @@ impl<'a> Dataflow<'a> {
         self.jobs.neighbors_directed(job, petgraph::Incoming)
     }
 
+    /// The values that `job` is the first to write. Each comes once, though the job may write several of its slices.
+    pub fn defined_by(&self, job: JobId) -> impl Iterator<Item = ValueId> {
+        let writes = &self.jobs[job].writes;
+        let distinct = writes.iter().enumerate().filter(|(position, value)| !writes[..*position].contains(value));
+        distinct.map(|(_, &value)| value).filter(move |&value| self[value].writers[0] == job)
+    }
+
     /// The memory traffic of `job`, if it touches all of each of its tensors once.
     pub fn traffic(&self, job: JobId) -> u64 {
         let whole = self.jobs[job].operands().map(|value| self[value].bytes).fold(0, u64::saturating_add);

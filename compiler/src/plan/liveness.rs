@@ -40,10 +40,10 @@ pub struct Definition {
 /// Those are the temporaries and the graph's outputs. An output of a loop's body is left alone, since its buffer may be
 /// a state that is still being read.
 pub fn definitions(flow: &Dataflow<'_>, timeline: &Timeline) -> impl Iterator<Item = Definition> {
-    let writes = |writer: JobId| flow.jobs[writer].writes.iter().map(move |&value| Definition { value, writer });
+    let writes = |writer: JobId| flow.defined_by(writer).map(move |value| Definition { value, writer });
     let is_shareable = |buffer: Buffer| flow.scope == Scope::Graph && matches!(buffer, Buffer::Output(_));
-    timeline.slots.iter().flat_map(move |slot| writes(slot.job)).filter(move |&Definition { value, writer }| {
-        flow[value].external.is_none_or(is_shareable) && flow[value].bytes > 0 && flow[value].writers[0] == writer
+    timeline.slots.iter().flat_map(move |slot| writes(slot.job)).filter(move |&Definition { value, .. }| {
+        flow[value].external.is_none_or(is_shareable) && flow[value].bytes > 0
     })
 }
 

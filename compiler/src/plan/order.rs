@@ -27,9 +27,7 @@ pub fn for_low_memory(flow: &Dataflow<'_>) -> Vec<JobId> {
 /// Takes the jobs one by one, each time choosing among the first `lookahead` that are ready.
 fn list_schedule(flow: &Dataflow<'_>, lookahead: usize) -> Order {
     let temporary_bytes = |id: ValueId| if flow[id].external.is_none() { i128::from(flow[id].bytes) } else { 0 };
-    let allocated = |job: JobId| -> i128 {
-        flow.jobs[job].writes.iter().copied().filter(|&value| flow[value].writers[0] == job).map(temporary_bytes).sum()
-    };
+    let allocated = |job: JobId| flow.defined_by(job).map(temporary_bytes).sum::<i128>();
     let mut waits_left = Vec::from_iter(flow.jobs.node_indices().map(|job| flow.predecessors(job).count()));
     let mut uses_left = Vec::from_iter(flow.values.iter().map(|value| value.users().count()));
     let mut ready = BTreeSet::from_iter(flow.jobs.node_indices().filter(|job| waits_left[job.index()] == 0));

@@ -135,3 +135,14 @@ fn like_layers_share_their_kernels() {
     });
     assert_eq!((report.launches, report.kernels), (10, 1));
 }
+
+#[test]
+fn a_concat_is_allocated_once_though_one_kernel_writes_two_of_its_slices() {
+    let report = explain(|g| {
+        let [q, k, v, dy] = ["q", "k", "v", "dy"].map(|name| g.input(name, BF16, [64, 256, 64]));
+        let gradients = g.stack(q.attention(k, v).vjp([q, k, v], dy), 0);
+        [gradients.reshape([3 * 64 * 256, 64]).matmul(g.input("w", BF16, [64, 8]))]
+    });
+    let piece_bytes = 64 * 256 * 64 * 2;
+    assert!(report.arena_bytes < 5 * piece_bytes, "{report}");
+}

@@ -31,7 +31,9 @@ def backend(
 ) -> Callable[..., Any]:
     """What `torch.compile` calls with each graph that Dynamo has captured."""
     if mode not in (None, "default"):
-        raise Error(f"the mode {mode!r} is Inductor's\n  help: leave it out; a call can be captured by `torch.cuda.graph`")
+        raise Error(
+            f"the mode {mode!r} is Inductor's\n  help: leave it out; a call can be captured by `torch.cuda.graph`"
+        )
     settings = Settings.of(options or {})
     compile_for = functools.partial(_compile, settings, set())
     return aot_autograd(

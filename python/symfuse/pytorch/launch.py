@@ -88,7 +88,9 @@ class Launch:
         if self.folded.launcher is not None:
             owners.append(self.folded.tensors(given, addresses))
             addresses = addresses + [tensor.data_ptr() for tensor in owners[-1]]
-        outputs = [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in plan.outputs]
+        outputs = [
+            torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in plan.outputs
+        ]
         _launch(plan.launcher, plan.arena_bytes, device, addresses, outputs, owners)
         for position, strides in plan.gapped_strides.items():
             outputs[position] = restrided(outputs[position], strides)

@@ -196,5 +196,9 @@ def _conformed(value: Any, fake: Any, call: Call) -> Any:
         return sf.zeros(dtype, shape)
     if list(value.shape) != shape:
         extents = [extent for extent in shape if extent != 1]
-        value = value.expect_shape(shape) if value.ndim == len(shape) else value.squeeze().expect_shape(extents).reshape(shape)
+        value = (
+            value.expect_shape(shape)
+            if value.ndim == len(shape)
+            else value.squeeze().expect_shape(extents).reshape(shape)
+        )
     return value if value.dtype is dtype else value.cast(dtype)

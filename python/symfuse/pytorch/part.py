@@ -7,10 +7,12 @@ from typing import Any
 import sympy
 import torch
 from torch.fx import Node
+from torch.utils.weak import WeakIdKeyDictionary
 
 import symfuse as sf
 
 from ..indexing import strided
+from ..tensor import SizeLike
 from .launch import Launch, Signature
 from .layout import dense_order, inverse
 from .lowering import Lowerer, require_plain
@@ -32,6 +34,16 @@ class Source:
     is_frozen: bool
 
 
+@dataclass
+class Layout:
+    shape: list[SizeLike]
+    strides: list[SizeLike]
+    order: list[int] | None
+    """That of the axes in memory, unless there are gaps or overlaps."""
+    formulas: list[list[Any]]
+    """The shape and the strides in PyTorch's symbols."""
+
+
 class Part:
     def __init__(self, device: torch.device, symbols: Container[sympy.Symbol], fake_mode: Any) -> None:
         self.device = device
@@ -45,15 +57,23 @@ class Part:
         self.updated: list[Node] = []
         self.call: Node | None = None
         """Where PyTorch calls it, once it takes no more operators."""
+        self._layouts = WeakIdKeyDictionary()
 
-    def order_of(self, fake: torch.Tensor) -> list[int] | None:
-        return dense_order([*map(self.sizes.of, fake.shape)], [*map(self.sizes.of, fake.stride())])
+    def layout(self, fake: torch.Tensor) -> Layout:
+        """As it was when first asked for. PyTorch may later spell it in symbols that the part is not given."""
+        if fake not in self._layouts:
+            shape, strides = ([self.sizes.of(size) for size in sizes] for sizes in (fake.shape, fake.stride()))
+            formulas = [[expression(size) for size in sizes] for sizes in (fake.shape, fake.stride())]
+            self._layouts[fake] = Layout(shape, strides, dense_order(shape, strides), formulas)
+        return self._layouts[fake]
 
     def declare(self, node: Node, argument: Node, fake: torch.Tensor, role: Any, is_checked: bool) -> sf.Tensor:
         """Makes `node` a source in the `role` of `sf.input`, `sf.variable` or `sf.weight`, and returns its value."""
         require_plain(fake)
-        shape, strides = [*map(self.sizes.of, fake.shape)], [*map(self.sizes.of, fake.stride())]
-        stored = [1 if stride == 0 and 0 not in shape else extent for extent, stride in zip(shape, strides, strict=True)]
+        shape, strides = self.layout(fake).shape, self.layout(fake).strides
+        stored = [
+            1 if stride == 0 and 0 not in shape else extent for extent, stride in zip(shape, strides, strict=True)
+        ]
         order = dense_order(stored, strides)
         if order is None:
             span = 1 + sum((extent - 1) * stride for extent, stride in zip(stored, strides, strict=True))
@@ -67,17 +87,17 @@ class Part:
     def update(self, node: Node, value: sf.Tensor) -> None:
         """Overwrites the variable `node` at the end of each run."""
         source = self.sources[node]
-        order = self.order_of(source.fake)
-        if order is None or node in self.updated:
+        layout = self.layout(source.fake)
+        if layout.order is None or node in self.updated:
             raise Unsupported("it writes to a tensor with gaps")
-        whole = value.cast(source.declared.dtype).broadcast_to([*map(self.sizes.of, source.fake.shape)])
-        source.declared.update(_permuted(whole, order))
+        whole = value.cast(source.declared.dtype).broadcast_to(layout.shape)
+        source.declared.update(_permuted(whole, layout.order))
         self.updated.append(node)
 
     def output(self, node: Node) -> int:
         """Stores the value of `node`, as PyTorch would lay it out unless that leaves gaps. Returns its position among the results."""
         fake = node.meta["val"]
-        self.graph.output(node.name, _permuted(self.values[node], self.order_of(fake) or []))
+        self.graph.output(node.name, _permuted(self.values[node], self.layout(fake).order or []))
         self.outputs.append(fake)
         return len(self.outputs) - 1
 
@@ -86,8 +106,8 @@ class Part:
         device = settings.host if self.device.type == "cpu" else str(self.device)
         program = self.graph.compile(device, **settings.compiler_options(self.lowerer.has_convolutions))
         sources = list(self.sources.values())
-        layouts = [[[*map(expression, fake.shape)], [*map(expression, fake.stride())]] for fake in self.outputs]
-        strides = [[*map(expression, source.fake.stride())] for source in sources]
+        layouts = [self.layout(fake).formulas for fake in self.outputs]
+        strides = [self.layout(source.fake).formulas[1] for source in sources]
         signature = Signature(
             device=self.device,
             symbol_count=len(self.sizes.symbols),
@@ -95,7 +115,7 @@ class Part:
             evaluate=evaluator([*self.sizes.symbols], [[*self.sizes.formulas], strides, layouts]),
             source_names=[node.name for node in self.sources],
             output_dtypes=[fake.dtype for fake in self.outputs],
-            gapped=[position for position, fake in enumerate(self.outputs) if self.order_of(fake) is None],
+            gapped=[position for position, fake in enumerate(self.outputs) if self.layout(fake).order is None],
             checked=[position for position, source in enumerate(sources) if source.is_checked],
             frozen=[position for position, source in enumerate(sources) if source.is_frozen],
             updated=[position for position, node in enumerate(self.sources) if node in self.updated],

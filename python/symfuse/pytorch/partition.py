@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 import symfuse as sf
 
-from .lowering import Operand, constant_of
+from .lowering import Operand, constant_of, require_plain
 from .part import Part
 from .registry import Unsupported, operators
 from .settings import Settings
@@ -39,7 +39,9 @@ _LAST_FRAME = re.compile(r'File "([^"]+)", line (\d+)(?!.*File ")', re.DOTALL)
 
 
 class Partitioner:
-    def __init__(self, module: GraphModule, settings: Settings, frozen: Collection[int], strides_are_guarded: bool) -> None:
+    def __init__(
+        self, module: GraphModule, settings: Settings, frozen: Collection[int], strides_are_guarded: bool
+    ) -> None:
         self.module = module
         self.settings = settings
         self.strides_are_guarded = strides_are_guarded
@@ -87,7 +89,7 @@ class Partitioner:
             try:
                 self._lower(node)
             except (Unsupported, sf.Error) as refusal:
-                if not _is_view(node) and not _is_transfer(node):
+                if not (_is_view(node) or _is_transfer(node) or node.target is aten.copy_.default):
                     self.fallbacks.setdefault(str(node.target), str(refusal).partition("\n")[0])
                 if node.is_impure(impure_random=False):
                     self._close_all()
@@ -122,8 +124,6 @@ class Partitioner:
             if node.target is aten.copy_.default:
                 self._update(part, node)
                 return
-            for result in results:
-                part.order_of(result)  # the part must be given the symbols of any result that it may come to store
             self._compute(part, node)
             # An element that cannot be lowered must be known of now, while the whole can still be left to PyTorch.
             for user in node.users:
@@ -140,7 +140,7 @@ class Partitioner:
         return not is_random and all(self._small_constant(it) is not None for it in tensors)
 
     def _small_constant(self, node: Node) -> torch.Tensor | None:
-        constant = operator.attrgetter(node.target)(self.module) if node.op == "get_attr" else None
+        constant: Any = operator.attrgetter(node.target)(self.module) if node.op == "get_attr" else None
         is_small = type(constant) is torch.Tensor and constant.numel() <= _MAX_CONSTANT_ELEMENTS
         return constant if is_small and all(it.target is aten.lift_fresh_copy.default for it in node.users) else None
 
@@ -153,6 +153,9 @@ class Partitioner:
         self.emitted[node] = self.emitted[target]
 
     def _compute(self, part: Part, node: Node) -> None:
+        if isinstance(node.meta.get("val"), torch.Tensor) and not _is_view(node):
+            require_plain(node.meta["val"])
+            part.layout(node.meta["val"])  # the part must be given the symbols of any result that it may come to store
         if node.target is operator.getitem:
             element = self._value(part, node.args[0])[node.args[1]]
             part.values[node] = element() if callable(element) else element

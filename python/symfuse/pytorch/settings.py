@@ -31,7 +31,9 @@ class Settings:
         freeze = options.pop("freeze", torch._inductor.config.freezing)
         device = options.pop("device", "cpu")
         if device not in ("cpu", "emulated", "cuda"):
-            raise Error(f'"device" is {device!r}\n  help: give "cpu" or "emulated"; tensors on a GPU are computed there')
+            raise Error(
+                f'"device" is {device!r}\n  help: give "cpu" or "emulated"; tensors on a GPU are computed there'
+            )
         if not isinstance(fallback, bool) or not isinstance(freeze, bool):
             raise Error('"fallback" and "freeze" must be True or False')
         return Settings(

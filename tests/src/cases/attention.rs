@@ -48,7 +48,7 @@ pub fn cases(s: &mut Suite) {
         // The first query sees nothing.
         let p = (scores + t.arange(70).lt(t.arange(70).unsqueeze(1)).select(0.0, f64::NEG_INFINITY)).softmax(-1);
         t.is_right(p.isnan().select(0, p).cast(F16).matmul(v.cast(F16)));
-        t.launches(2);
+        t.launches(1);
     });
     s.twins("few_queries_split_their_keys", |t| {
         let (length, last) = (t.size("length").hint(2100), t.list(I64, [300]));

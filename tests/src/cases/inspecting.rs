@@ -43,8 +43,12 @@ fn profiled(device: &Device, g: &Graph) -> Result<()> {
     let target = device.target().expect("only cpu has none");
     for timing in &profile.timings {
         let (moving, computing) = (timing.bytes as f64 / target.bandwidth, timing.flops as f64 / target.flops);
-        assert!((timing.roofline_microseconds - 1e6 * moving.max(computing)).abs() < 1e-9, "{timing:?}");
-        assert_eq!(timing.bound, if computing > moving { Bound::Arithmetic } else { Bound::Memory });
+        // The tensor cores take a matmul of this size on some GPUs, and have a peak of their own.
+        let is_matmul = timing.operations.iter().any(|it| it.op == "matmul");
+        let least = if is_matmul { moving } else { moving.max(computing) };
+        let expected = 1e6 * least - 1e-9..1e6 * moving.max(computing) + 1e-9;
+        assert!(expected.contains(&timing.roofline_microseconds), "{timing:?}");
+        assert_eq!(timing.bound == Bound::Memory, timing.roofline_microseconds < 1e6 * moving + 1e-9, "{timing:?}");
     }
 
     let trace: serde_json::Value = serde_json::from_str(&profile.trace())?;

@@ -13,10 +13,12 @@ from .common import per_axis, pulled_back, widened
 @lowers("convolution _convolution")
 def convolution(_: Call, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
     stride, padding, dilation, is_transposed, output_padding, groups = geometry[:6]
-    spacings = [per_axis(spacing, x.ndim - 2) for spacing in (stride, padding, dilation)]
+    stride, padding, dilation, output_padding = (
+        per_axis(it, x.ndim - 2) for it in (stride, padding, dilation, output_padding)
+    )
     if is_transposed:
-        return x.conv_transpose(weight, bias, *spacings, groups, output_padding=per_axis(output_padding, x.ndim - 2))
-    return x.conv(weight, bias, *spacings, groups)
+        return x.conv_transpose(weight, bias, stride, padding, dilation, groups, output_padding=output_padding)
+    return x.conv(weight, bias, stride, padding, dilation, groups)
 
 
 @lowers("convolution_backward")

@@ -49,10 +49,11 @@ def truths(_: Call, *values: Any) -> list[Tensor]:
     return [operand(value, DType.Bool) for value in values]
 
 
-for _name in (
+_SAME_AS_OURS = (
     "neg abs sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh "
     "erf erfc reciprocal sigmoid silu relu mish hardsigmoid hardswish maximum minimum atan2 hypot logaddexp"
-).split():  # fmt: skip
+)
+for _name in _SAME_AS_OURS.split():
     simple(f"{_name} prims.{_name}", getattr(sf, _name))
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     simple(f"{_name}.Tensor {_name}.Scalar prims.{_name}", getattr(sf, _name), compared)

@@ -153,7 +153,9 @@ def scatter_add(_: Call, x: Tensor, axis: int, indices: Tensor, values: Tensor) 
 
 
 @lowers("scatter_reduce.two")
-def scatter_reduce(_: Call, x: Tensor, axis: int, indices: Tensor, values: Tensor, reduce: str, with_own: bool) -> Tensor:
+def scatter_reduce(
+    _: Call, x: Tensor, axis: int, indices: Tensor, values: Tensor, reduce: str, with_own: bool
+) -> Tensor:
     x = _summable(at_least_1d(x))
     if not with_own:
         # Any one of an element's values does no harm to their least or their greatest.
@@ -167,7 +169,9 @@ def scatter_reduce(_: Call, x: Tensor, axis: int, indices: Tensor, values: Tenso
 
 
 @lowers("index_reduce")
-def index_reduce(call: Call, x: Tensor, axis: int, indices: Tensor, values: Tensor, reduce: str, with_own: bool) -> Tensor:
+def index_reduce(
+    call: Call, x: Tensor, axis: int, indices: Tensor, values: Tensor, reduce: str, with_own: bool
+) -> Tensor:
     values = at_least_1d(values)
     spread = indices.reshape([-1] + [1] * (values.ndim - 1 - axis % values.ndim)).broadcast_to(values.shape)
     return scatter_reduce(call, x, axis, spread, values, reduce, with_own)

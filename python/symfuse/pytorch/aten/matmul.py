@@ -25,13 +25,19 @@ def addmm(call: Call, addend: Tensor, x: Tensor, y: Tensor, beta: Any, alpha: An
         return product + cast(addend, dtype)
     product = product * operand(alpha, dtype)
     # With no share, the addend is not read, and its NaNs do not count.
-    return product if isinstance(beta, (int, float)) and beta == 0 else product + cast(addend, dtype) * operand(beta, dtype)
+    return (
+        product
+        if isinstance(beta, (int, float)) and beta == 0
+        else product + cast(addend, dtype) * operand(beta, dtype)
+    )
 
 
 @lowers("addbmm")
 def addbmm(call: Call, addend: Tensor, x: Tensor, y: Tensor, beta: Any, alpha: Any) -> Tensor:
     terms = x.shape[0] * x.shape[2]
-    return addmm(call, addend, x.permute([1, 0, 2]).reshape([x.shape[1], terms]), y.reshape([terms, y.shape[2]]), beta, alpha)
+    return addmm(
+        call, addend, x.permute([1, 0, 2]).reshape([x.shape[1], terms]), y.reshape([terms, y.shape[2]]), beta, alpha
+    )
 
 
 @lowers("_trilinear")

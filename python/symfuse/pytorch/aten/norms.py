@@ -60,7 +60,9 @@ def group_norm(_: Call, x: Tensor, weight: Any, bias: Any, *sizes: Any) -> list[
 
 
 @lowers("native_group_norm_backward")
-def group_norm_backward(_: Call, dy: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weight: Any, *sizes: Any) -> list[Any]:
+def group_norm_backward(
+    _: Call, dy: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weight: Any, *sizes: Any
+) -> list[Any]:
     groups = sizes[-2]
     dy, x = widened(dy), widened(x)
     mean, scale = (cast(it, x.dtype).unsqueeze(-1) for it in (mean, scale))
@@ -123,7 +125,9 @@ def batch_norm_backward(_: Call, dy: Tensor, x: Tensor, weight: Any, *rest: Any)
 
 
 @lowers("_weight_norm_interface_backward")
-def weight_norm_backward(_: Call, dy: Tensor, direction: Tensor, length: Tensor, norm: Tensor, axis: int) -> list[Tensor]:
+def weight_norm_backward(
+    _: Call, dy: Tensor, direction: Tensor, length: Tensor, norm: Tensor, axis: int
+) -> list[Tensor]:
     dy, others = widened(dy), [other for other in range(dy.ndim) if other != axis % dy.ndim]
     length, norm = (along(cast(it, dy.dtype).reshape([-1]), axis, dy.ndim) for it in (length, norm))
     unit = cast(direction, dy.dtype) / norm

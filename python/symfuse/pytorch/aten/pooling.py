@@ -68,7 +68,9 @@ def declare(axes: int) -> None:
     @lowers(f"max_pool{axes}d_with_indices")
     def max_pool(call: Call, x: Tensor, *fields: Any) -> list[Any]:
         x, geometry = batched(x, axes), windows(axes, *fields[:4])
-        return [x.max_pool(*geometry, fields[4]), lambda: greatest_positions(x, call.shape[-axes:], geometry)]
+        kernel, stride, padding, dilation = geometry
+        greatest = x.max_pool(kernel, stride, padding, dilation, ceil_mode=fields[4])
+        return [greatest, lambda: greatest_positions(x, call.shape[-axes:], geometry)]
 
     @lowers(f"adaptive_max_pool{axes}d")
     def adaptive_max_pool(_: Call, x: Tensor, size: Sequence[Any]) -> list[Any]:

@@ -200,7 +200,9 @@ def slice_scatter(call: Call, x: Tensor, values: Tensor, axis: int, start: Any, 
         return x.write_slice(axis, sf.size_value(sf.I64, first), values)
     ahead = sf.arange(extent) - first
     is_written = (ahead >= 0) & (ahead % step == 0) & (ahead < count * step)
-    return along(is_written, axis, x.ndim).where(values.take((ahead // step).clip(0, operand(count - 1, sf.I64)), axis), x)
+    return along(is_written, axis, x.ndim).where(
+        values.take((ahead // step).clip(0, operand(count - 1, sf.I64)), axis), x
+    )
 
 
 @lowers("select_scatter")
