@@ -42,9 +42,11 @@ pub struct Definition {
 pub fn definitions(flow: &Dataflow<'_>, timeline: &Timeline) -> impl Iterator<Item = Definition> {
     let writes = |writer: JobId| flow.defined_by(writer).map(move |value| Definition { value, writer });
     let is_shareable = |buffer: Buffer| flow.scope == Scope::Graph && matches!(buffer, Buffer::Output(_));
-    timeline.slots.iter().flat_map(move |slot| writes(slot.job)).filter(move |&Definition { value, .. }| {
-        flow[value].external.is_none_or(is_shareable) && flow[value].bytes > 0
-    })
+    timeline
+        .slots
+        .iter()
+        .flat_map(move |slot| writes(slot.job))
+        .filter(move |&Definition { value, .. }| flow[value].external.is_none_or(is_shareable) && flow[value].bytes > 0)
 }
 
 /// The live ranges, in the order in which they start. Unless `coalesce`, each has one value.

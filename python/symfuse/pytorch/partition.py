@@ -7,6 +7,7 @@ A view never crosses the border of a part. Each side makes its own from the base
 they would have.
 """
 
+import functools
 import operator
 import re
 from collections.abc import Collection
@@ -20,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 import symfuse as sf
 
+from .freezing import foldable_convolution, folded_arguments
 from .lowering import Operand, constant_of, require_plain
 from .part import Part
 from .registry import Unsupported, operators
@@ -160,9 +162,15 @@ class Partitioner:
             element = self._value(part, node.args[0])[node.args[1]]
             part.values[node] = element() if callable(element) else element
             return
-        args, kwargs = map_arg((node.args, node.kwargs), lambda it: self._operand(part, it))
+        operands_of = functools.partial(map_arg, fn=functools.partial(self._operand, part))
+        args, kwargs = operands_of((node.args, node.kwargs))
         part.graph.blamed = _source_line(node)
-        part.values[node] = part.lowerer.lower(node.target, args, kwargs, node.meta["val"])
+        convolution = foldable_convolution(node, self.frozen)
+        if convolution is not None and self.owners.get(convolution) is part:
+            args = folded_arguments(convolution, node, operands_of)
+            part.values[node] = [part.lowerer.lower(convolution.target, args, {}, convolution.meta["val"])]
+        else:
+            part.values[node] = part.lowerer.lower(node.target, args, kwargs, node.meta["val"])
 
     def _operand(self, part: Part, node: Node) -> Any:
         fake = node.meta.get("val")
