@@ -17,7 +17,7 @@ def output_of(script, *arguments):
 
 @pytest.mark.parametrize(
     "arguments",
-    [["--only", "nn.functional.[abcm]*", "--gradients"], ["--only", "[cdis]*", "--dtype", "int64"]],
+    [["--only", "nn.functional.[abcm]*", "--gradients"], ["--only", "[bdir]*", "--dtype", "int64"]],
     ids=["gradients", "integers"],
 )
 def test_pytorchs_samples(arguments):
