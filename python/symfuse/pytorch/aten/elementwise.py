@@ -70,6 +70,7 @@ simple("bitwise_left_shift.Tensor __lshift__.Tensor __lshift__.Scalar prims.shif
 simple("bitwise_right_shift.Tensor __rshift__.Tensor __rshift__.Scalar prims.shift_right_arithmetic", sf.shr, exactly)
 simple("prims.add", sf.add)
 simple("prims.sub", sf.sub)
+simple("prims.fma", lambda x, y, z: x * y + z, wide)
 simple("mul.Tensor mul.Scalar prims.mul", sf.mul)
 simple("div.Tensor div.Scalar true_divide.Tensor", sf.div)
 simple("prims.div", lambda x, y: x / y if x.dtype.is_float else x.trunc_div(y))
