@@ -41,6 +41,10 @@ pub enum DType {
     C64,
     /// A complex number of two `F64`s.
     C128,
+    /// FP8 with 4 bits of exponent: up to 448, with a NaN and no infinities. It is stored, moved and cast, and takes no arithmetic.
+    F8E4M3,
+    /// FP8 with 5 bits of exponent: the upper byte of an `F16`.
+    F8E5M2,
 }
 
 use DType::*;
@@ -61,16 +65,18 @@ enum Class {
     Signed,
     Unsigned,
     Float,
+    Fp8,
     Complex,
 }
 
 impl DType {
     /// Every dtype.
-    pub const ALL: &[DType] = &[Bool, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64, C64, C128];
+    pub const ALL: &[DType] =
+        &[Bool, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64, C64, C128, F8E4M3, F8E5M2];
 
-    /// Every dtype but the complex ones.
+    /// Every dtype that takes real arithmetic.
     #[doc(hidden)]
-    pub const REAL: &[DType] = DType::ALL.split_at(DType::ALL.len() - 2).0;
+    pub const REAL: &[DType] = DType::ALL.split_at(DType::ALL.len() - 4).0;
 
     #[inline]
     fn properties(self) -> &'static Properties {
@@ -90,6 +96,8 @@ impl DType {
             F64 => &Properties { name: "f64", bits: 64, class: Class::Float, compute: F64 },
             C64 => &Properties { name: "c64", bits: 64, class: Class::Complex, compute: C64 },
             C128 => &Properties { name: "c128", bits: 128, class: Class::Complex, compute: C128 },
+            F8E4M3 => &Properties { name: "f8e4m3", bits: 8, class: Class::Fp8, compute: F8E4M3 },
+            F8E5M2 => &Properties { name: "f8e5m2", bits: 8, class: Class::Fp8, compute: F8E5M2 },
         }
     }
 
@@ -112,7 +120,13 @@ impl DType {
         isize::try_from(bits.div_ceil(8)).ok().map(isize::unsigned_abs)
     }
 
-    /// Whether this is a real floating-point type.
+    /// Whether this is `F8E4M3` or `F8E5M2`.
+    #[inline]
+    pub fn is_fp8(self) -> bool {
+        self.properties().class == Class::Fp8
+    }
+
+    /// Whether this is a real floating-point type that takes arithmetic, which FP8 does not.
     #[inline]
     pub fn is_float(self) -> bool {
         self.properties().class == Class::Float
@@ -154,7 +168,7 @@ impl DType {
     /// Whether this type has negative values.
     #[inline]
     pub fn is_signed(self) -> bool {
-        matches!(self.properties().class, Class::Signed | Class::Float | Class::Complex)
+        matches!(self.properties().class, Class::Signed | Class::Float | Class::Fp8 | Class::Complex)
     }
 
     /// The type in which arithmetic on this one is done: `F32` for the halves, otherwise itself.

@@ -91,6 +91,8 @@ pub struct MatrixInstruction {
     pub family: InstructionFamily,
     /// The types of operand that it takes. `F32` stands for TF32.
     pub operands: &'static [DType],
+    /// Those of one byte. It sums integers in `I32`.
+    pub byte_operands: &'static [DType],
 }
 
 /// A way to drive the tensor cores. Each has its own main loops for matmul and attention.
@@ -146,8 +148,13 @@ const H100: Calibration = Calibration {
 const UNMEASURED: Calibration = Calibration { library_peak_share: None, ..H100 };
 
 const OPERANDS: &[DType] = &[DType::F16, DType::BF16, DType::F32];
-const MMA_SYNC: MatrixInstruction = MatrixInstruction { family: InstructionFamily::MmaSync, operands: OPERANDS };
-const WGMMA: MatrixInstruction = MatrixInstruction { family: InstructionFamily::Wgmma, operands: OPERANDS };
+const WGMMA: MatrixInstruction = MatrixInstruction {
+    family: InstructionFamily::Wgmma,
+    operands: OPERANDS,
+    byte_operands: &[DType::I8, DType::U8, DType::F8E4M3, DType::F8E5M2],
+};
+const MMA_SYNC_WITH_FP8: MatrixInstruction = MatrixInstruction { family: InstructionFamily::MmaSync, ..WGMMA };
+const MMA_SYNC: MatrixInstruction = MatrixInstruction { byte_operands: &[DType::I8, DType::U8], ..MMA_SYNC_WITH_FP8 };
 
 /// Turing's tensor cores have neither `cp.async` nor `mma.m16n8k16`, so only libraries use them.
 const TURING: Architecture = Architecture {
@@ -193,7 +200,7 @@ const AMPERE: Architecture = Architecture {
 };
 
 const AMPERE_GEFORCE: Architecture = Architecture {
-    range: [86, 86],
+    range: [86, 88],
     typical: Card {
         multiprocessors: 82,
         threads_per_multiprocessor: 1536,
@@ -210,8 +217,12 @@ const AMPERE_GEFORCE: Architecture = Architecture {
     ..AMPERE
 };
 
-const ADA: Architecture =
-    Architecture { range: [87, 89], typical: Card { cache_mib: 48, ..AMPERE_GEFORCE.typical }, ..AMPERE_GEFORCE };
+const ADA: Architecture = Architecture {
+    range: [89, 89],
+    typical: Card { cache_mib: 48, ..AMPERE_GEFORCE.typical },
+    matrix_instructions: &[MMA_SYNC_WITH_FP8],
+    ..AMPERE_GEFORCE
+};
 
 const HOPPER: Architecture = Architecture {
     range: [90, 90],
@@ -230,7 +241,7 @@ const HOPPER: Architecture = Architecture {
 const BLACKWELL: Architecture = Architecture {
     range: [100, 100],
     typical: Card { multiprocessors: 148, memory_gib: 180, bandwidth: 7.0e12, flops: 75e12, ..HOPPER.typical },
-    matrix_instructions: &[MMA_SYNC],
+    matrix_instructions: &[MMA_SYNC_WITH_FP8],
     name_suffix: "",
     tensor_core_ratio: 32.0,
     library_f64_ratio: 0.5,
@@ -327,6 +338,12 @@ impl Target {
     pub(crate) fn instruction_family(&self, operands: DType) -> Option<InstructionFamily> {
         let instructions = self.architecture().matrix_instructions;
         instructions.iter().find(|it| it.operands.contains(&operands)).map(|it| it.family)
+    }
+
+    /// The same for integers or FP8 of one byte.
+    pub(crate) fn byte_instruction_family(&self, operands: DType) -> Option<InstructionFamily> {
+        let instructions = self.architecture().matrix_instructions;
+        instructions.iter().find(|it| it.byte_operands.contains(&operands)).map(|it| it.family)
     }
 
     /// Whether generated kernels can use its tensor cores.

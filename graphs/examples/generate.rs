@@ -1,4 +1,4 @@
-//! Continues a text with GPT-2 or a Llama, printing each token as it comes.
+//! Continues texts with a language model, printing each token as it comes.
 //!
 //! ```text
 //! cargo run --release -p symfuse-models --example generate -- --prompt "The old lighthouse keeper" --tokens 24
@@ -8,30 +8,38 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Instant;
 
-use anyhow::{Context, Error, Result, ensure};
+use anyhow::{Error, Result, ensure};
 use clap::Parser;
-use serde_json::Value;
-use symfuse::{DType, Device};
-use symfuse_models::language::{self, Generator, Settings};
-use symfuse_models::{checkpoint, hub};
-use tokenizers::Tokenizer;
+use symfuse::prelude::*;
+use symfuse_models::language::{Batch, Generator, Request, Settings};
+use symfuse_models::quantised::Quantisation;
+use symfuse_models::text::{Message, Pretrained};
 
-/// Continues a text with GPT-2 or a Llama. The new text goes to standard output, and the speed to standard error.
+/// Continues texts with a language model. The new text goes to standard output, and the speed to standard error.
 #[derive(Parser)]
 struct Arguments {
-    /// A model on the Hugging Face hub, or a folder with config.json, tokenizer.json and the safetensors files.
-    #[arg(long, value_name = "ID_OR_FOLDER", default_value = "openai-community/gpt2")]
+    /// A model on the Hugging Face hub, a folder with config.json, tokenizer.json and the safetensors files, or a GGUF file.
+    #[arg(long, value_name = "ID_OR_PATH", default_value = "openai-community/gpt2")]
     model: String,
-    /// The text to go on from, exactly as the model is to see it: no chat template is applied.
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    prompt: String,
+    /// The text to go on from. Several are continued together, and printed one after another.
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, required = true)]
+    prompt: Vec<String>,
+    /// Takes each prompt as a user's message, and applies the model's chat template.
+    #[arg(long)]
+    chat: bool,
     /// The most tokens to add. The model may end the text sooner.
     #[arg(long, default_value_t = 24)]
     tokens: usize,
     /// Draws each token at this temperature, instead of taking the likeliest.
     #[arg(long, allow_negative_numbers = true)]
     temperature: Option<f64>,
-    /// Chooses the draws.
+    /// Draws only among so many of the likeliest tokens.
+    #[arg(long, value_name = "K", requires = "temperature")]
+    top_k: Option<usize>,
+    /// Draws only among the likeliest tokens that have this share of the probability.
+    #[arg(long, value_name = "P", default_value_t = 1.0, requires = "temperature")]
+    top_p: f64,
+    /// Chooses the draws. Each further prompt takes the next seed.
     #[arg(long, default_value_t = 0, requires = "temperature")]
     seed: i64,
     /// cuda, cuda:N, emulated or cpu. The default is the GPU, if there is one.
@@ -40,13 +48,16 @@ struct Arguments {
     /// The precision to compute in, whatever the weights are stored in: f16, bf16, f32 or f64.
     #[arg(long, default_value = "f32")]
     dtype: DType,
+    /// Rounds the matrices to int8 or int4 as they load.
+    #[arg(long, value_name = "TYPE")]
+    quantise: Option<Quantisation>,
     /// Prints the ids of the new tokens, separated by spaces, instead of their text.
     #[arg(long)]
     ids: bool,
 }
 
 fn main() -> ExitCode {
-    match generate(Arguments::parse()) {
+    match generate(&Arguments::parse()) {
         Err(error) if error.downcast_ref().map(io::Error::kind) != Some(io::ErrorKind::BrokenPipe) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE
@@ -55,67 +66,58 @@ fn main() -> ExitCode {
     }
 }
 
-fn generate(
-    Arguments { model: source, prompt, tokens, temperature, seed, device, dtype, ids }: Arguments,
-) -> Result<()> {
-    let device = device.map_or_else(Device::best, |name| name.parse())?;
-    let config = hub::file(&source, "config.json")?;
-    let (model, ends) = (language::model(&config)?, end_tokens(&checkpoint::config(&config)?));
-    let tokenizer = tokenizer(&source)?;
-    let prompt = tokenizer.encode(prompt, true).map_err(Error::from_boxed)?.get_ids().to_vec();
-    let (length, context) = (prompt.len(), model.context());
-    ensure!(length > 0, "the prompt is empty");
+fn generate(arguments: &Arguments) -> Result<()> {
+    let &Arguments { tokens, dtype, .. } = arguments;
+    let device = arguments.device.as_ref().map_or_else(Device::best, |name| name.parse())?;
+    let pretrained = Pretrained::open(&arguments.model)?;
+    let encode = |content: &String| match arguments.chat {
+        true => pretrained.encode_chat(&[Message { role: "user", content }]),
+        false => pretrained.encode(content),
+    };
+    let prompts = arguments.prompt.iter().map(encode).collect::<Result<Vec<_>>>()?;
+    ensure!(prompts.iter().all(|prompt| !prompt.is_empty()), "the prompt is empty");
+    let (length, context) = (prompts.iter().map(Vec::len).max().unwrap_or(0), pretrained.model.context());
     // The last token is never read back, so it needs no room.
     let capacity = length.saturating_add(tokens.saturating_sub(1));
     ensure!(capacity <= context, "the prompt's {length} tokens and {tokens} more exceed the model's {context}");
 
     let mut settings = Settings::new(dtype, capacity);
-    (settings.temperature, settings.seed) = (temperature.unwrap_or(0.0), seed);
-    let mut generator = Generator::new(&device, &*model, &checkpoint::read(hub::shards(&source)?)?, settings)?;
+    settings.sequences = prompts.len();
+    settings.temperature = arguments.temperature.unwrap_or(0.0);
+    (settings.top_k, settings.top_p, settings.quantisation) = (arguments.top_k, arguments.top_p, arguments.quantise);
+    let mut batch = Batch::new(Generator::new(&device, &*pretrained.model, &pretrained.tensors, settings)?);
 
-    // How a token is spelled can depend on those before it, and a character can span several.
-    let mut speller = tokenizer.decode_stream(true);
-    prompt.iter().try_for_each(|&id| speller.step(id).map(drop)).map_err(Error::from_boxed)?;
-    let (mut unread, mut out, mut seconds) = (prompt, io::stdout(), Vec::new());
-    for at in 0..tokens {
-        let started = Instant::now();
-        let token = generator.feed(&unread)?.token;
-        seconds.push(started.elapsed().as_secs_f64());
-        if ends.contains(&token.into()) {
-            break;
-        } else if ids {
-            write!(out, "{}{token}", if at == 0 { "" } else { " " })?;
-        } else {
-            write!(out, "{}", speller.step(token).map_err(Error::from_boxed)?.unwrap_or_default())?;
+    let started = Instant::now();
+    let mut spellers = Vec::new();
+    for (prompt, number) in prompts.into_iter().zip(0..) {
+        // How a token is spelled can depend on those before it, and a character can span several.
+        let mut speller = pretrained.tokenizer.decode_stream(true);
+        prompt.iter().try_for_each(|&id| speller.step(id).map(drop)).map_err(Error::from_boxed)?;
+        spellers.push(speller);
+        let mut request = Request::new(prompt, tokens);
+        (request.stop_tokens, request.seed) = (pretrained.stop_tokens.clone(), arguments.seed.wrapping_add(number));
+        batch.join(request)?;
+    }
+    let reading = started.elapsed().as_secs_f64();
+
+    let (mut texts, mut out) = (vec![String::new(); spellers.len()], io::stdout());
+    let (mut steps, mut later_tokens) = (0, 0);
+    while !batch.is_empty() {
+        let added = batch.step()?;
+        later_tokens += if steps == 0 { 0 } else { added.len() };
+        for token in added.into_iter().filter(|token| !token.is_stop) {
+            texts[token.sequence.0] += &match arguments.ids {
+                true => format!("{}{}", if steps == 0 { "" } else { " " }, token.id),
+                false => spellers[token.sequence.0].step(token.id).map_err(Error::from_boxed)?.unwrap_or_default(),
+            };
         }
+        write!(out, "{}", std::mem::take(&mut texts[0]))?;
         out.flush()?;
-        unread = vec![token];
+        steps += 1;
     }
-    writeln!(out)?;
+    texts.iter().try_for_each(|text| writeln!(out, "{text}"))?;
 
-    if let [first, rest @ ..] = &seconds[..] {
-        let timed = if rest.is_empty() { &seconds[..] } else { rest };
-        let rate = timed.len() as f64 / timed.iter().sum::<f64>();
-        eprintln!("{rate:.1} tokens a second on {device} in {dtype}; the prompt's {length} took {first:.2} s");
-    }
+    let rate = later_tokens as f64 / (started.elapsed().as_secs_f64() - reading);
+    eprintln!("{rate:.1} tokens a second on {device} in {dtype}; the prompt's {length} took {reading:.2} s");
     Ok(())
-}
-
-fn tokenizer(source: &str) -> Result<Tokenizer> {
-    let path = hub::file(source, "tokenizer.json")?;
-    let read = || {
-        let mut tokenizer = Tokenizer::from_file(&path)?;
-        // A file keeps the padding and truncation that it was trained with, which would change the prompt.
-        tokenizer.with_padding(None).with_truncation(None)?;
-        Ok(tokenizer)
-    };
-    read().map_err(Error::from_boxed).with_context(|| format!("cannot use {}", path.display()))
-}
-
-/// The tokens that end a text. A model has none, one or a list.
-fn end_tokens(config: &Value) -> Vec<u64> {
-    match &config["eos_token_id"] {
-        Value::Array(ids) => ids.iter().filter_map(Value::as_u64).collect(),
-        id => id.as_u64().into_iter().collect(),
-    }
 }

@@ -149,13 +149,10 @@ impl<'g> Bert<'g> {
     }
 
     fn linear(self, name: &str, x: Tensor<'g>, outputs: usize) -> Tensor<'g> {
-        let weight = self.g.weight(format!("{name}.weight"), self.dtype, (outputs, x.dim(-1)));
-        x.linear(weight, self.g.weight(format!("{name}.bias"), self.dtype, [outputs])).named(name)
+        nn::linear(name, outputs).frozen(self.dtype).apply(x)
     }
 
     fn norm(self, name: &str, x: Tensor<'g>) -> Tensor<'g> {
-        let [weight, bias] =
-            ["weight", "bias"].map(|part| self.g.weight(format!("{name}.LayerNorm.{part}"), self.dtype, [x.dim(-1)]));
-        x.layer_norm(weight, bias, self.config.layer_norm_eps).named(name)
+        nn::layer_norm(format!("{name}.LayerNorm")).eps(self.config.layer_norm_eps).frozen(self.dtype).apply(x)
     }
 }

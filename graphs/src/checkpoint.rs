@@ -40,19 +40,19 @@ pub fn load(program: &mut Program, graph: &Graph, stored: &Tensors, prefix: &str
     };
     let stored: Tensors = stored.iter().map(|(name, array)| (current(name), array.clone())).collect();
     let (found, missing): (Vec<_>, Vec<_>) = weight_names(program).partition(|name| stored.contains_key(name));
-    ensure!(
-        missing.is_empty(),
-        "the checkpoint lacks {} of the model's weights: {}",
-        missing.len(),
-        missing.join(", ")
-    );
+    let shown = missing[..missing.len().min(8)].join(", ") + if missing.len() > 8 { " and more" } else { "" };
+    ensure!(missing.is_empty(), "the checkpoint lacks {} of the model's weights: {shown}", missing.len());
 
     let declared = Feed::new(graph)?;
     let bar = progress("loading", Some(found.iter().map(|name| stored[name].as_bytes().len() as u64).sum()));
     for name in found {
         let array = &stored[&name];
-        ensure!(array.dtype().is_float(), "{name:?} holds {}: quantised checkpoints are not supported", array.dtype());
-        program.set(&name, &array.cast(declared.dtype(&name)?)?)?;
+        let (found, wanted) = (array.dtype(), declared.dtype(&name)?);
+        ensure!(
+            found.is_float() || found == wanted,
+            "{name:?} holds {found}: it is quantised in a way that is not known"
+        );
+        program.set(&name, &array.cast(wanted)?)?;
         bar.inc(array.as_bytes().len() as u64);
     }
     Ok(())

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use serde_path_to_error::Track;
 
 /// The fields that no model of Transformers' may have.
-const GENERAL: [&str; 4] = ["auto_map", "per_layer_config", "pruned_heads", "quantization_config"];
+pub const GENERAL: [&str; 3] = ["auto_map", "per_layer_config", "pruned_heads"];
 
 /// Refuses `field` if it has a value other than `usual`. Null and an empty list or object are as good as no value.
 pub fn only(object: &Value, field: &str, usual: Value) -> Result<()> {
@@ -27,7 +27,8 @@ pub fn unset(object: &Value, fields: &[&str]) -> Result<()> {
 /// Refuses a `config.json` of Transformers' that is not of a plain model of the type `model_type`.
 pub fn plain(config: &Value, model_type: &str) -> Result<()> {
     only(config, "model_type", model_type.into())?;
-    unset(config, &GENERAL)
+    unset(config, &GENERAL)?;
+    unset(config, &["quantization_config"])
 }
 
 /// What a derived `deserialize` reads from: the vetted JSON, with the path to a field that it cannot read.

@@ -6,7 +6,7 @@ use symfuse::prelude::*;
 
 use crate::Activation;
 use crate::fields::{self, vetted};
-use crate::language::{LanguageModel, Pass};
+use crate::language::{LanguageModel, Pass, Scores};
 
 /// The parts of a checkpoint's `config.json` that decide the graph. Reading refuses any other that would change it.
 #[derive(Clone, Debug, Deserialize)]
@@ -77,13 +77,14 @@ impl LanguageModel for Config {
         let table = |name: &str, rows: usize| p.weight(format!("{name}.weight"), [rows, self.n_embd]);
         let (tokens, places) = (table("wte", self.vocab_size), table("wpe", self.n_positions));
 
-        let mut x = tokens.embedding(p.ids).cast(p.wide) + places.embedding(p.positions).cast(p.wide);
+        let mut x = tokens.embedding(p.ids).cast(p.wide)
+            + places.embedding(p.positions.minimum(self.n_positions.saturating_sub(1))).cast(p.wide);
         for layer in 0..self.n_layer {
             x += self.attention(p, layer, self.norm(p, &format!("h.{layer}.ln_1"), x)).cast(p.wide);
             x += self.feed_forward(p, layer, self.norm(p, &format!("h.{layer}.ln_2"), x)).cast(p.wide);
         }
         let head = if self.tie_word_embeddings && !p.has_own_head { tokens } else { table("lm_head", self.vocab_size) };
-        p.scores(self.norm(p, "ln_f", x.at(0, -1)), head)
+        p.scores(self.norm(p, "ln_f", p.wanted(x)), head)
     }
 }
 
@@ -91,11 +92,11 @@ impl Config {
     fn attention<'g>(&self, p: Pass<'g>, layer: usize, x: Tensor<'g>) -> Tensor<'g> {
         let name = format!("h.{layer}.attn");
         let qkv = linear(p, &format!("{name}.c_attn"), x, 3 * self.n_embd).chunk(-1);
-        let qkv = qkv.map(|part| part.reshape((x.dim(0), self.n_head, p.g.dim(self.n_embd) / self.n_head)));
+        let qkv = qkv.map(|part| part.reshape((x.dim(0), x.dim(1), self.n_head, p.g.dim(self.n_embd) / self.n_head)));
 
         let by_width = if self.scale_attn_weights { (self.n_head as f64 / self.n_embd as f64).sqrt() } else { 1.0 };
         let depth = if self.scale_attn_by_inverse_layer_idx { layer + 1 } else { 1 };
-        let mixed = p.attend(&name, qkv, Attention::new().scale(by_width / depth as f64));
+        let mixed = p.attend(&name, qkv, Scores { scale: Some(by_width / depth as f64), ..Scores::default() });
         linear(p, &format!("{name}.c_proj"), mixed, self.n_embd)
     }
 
@@ -105,7 +106,8 @@ impl Config {
     }
 
     fn norm<'g>(&self, p: Pass<'g>, name: &str, x: Tensor<'g>) -> Tensor<'g> {
-        let [weight, bias] = ["weight", "bias"].map(|part| p.g.weight(format!("{name}.{part}"), p.wide, [self.n_embd]));
+        let [weight, bias] =
+            ["weight", "bias"].map(|part| p.parameter(format!("{name}.{part}"), p.wide, [self.n_embd]));
         x.layer_norm(weight, bias, self.layer_norm_epsilon).cast(p.dtype).named(name)
     }
 }

@@ -76,8 +76,7 @@ pub fn classifier(config: &Config, dtype: DType) -> Graph {
             x = block(&format!("layer{}.{at}", stage + 1), x, 64 << stage, stride, bottleneck);
         }
     }
-    let weight = g.weight("fc.weight", dtype, (config.num_classes, x.dim(1)));
-    let logits = x.mean([2, 3]).linear(weight, g.weight("fc.bias", dtype, [config.num_classes]));
+    let logits = nn::linear("fc", config.num_classes).frozen(dtype).apply(x.mean([2, 3]));
     g.output("logits", logits.cast(F32));
     drop(blame);
     g
@@ -101,14 +100,11 @@ fn block<'g>(name: &str, x: Tensor<'g>, width: usize, stride: usize, bottleneck:
 }
 
 fn conv<'g>(name: &str, x: Tensor<'g>, outputs: usize, side: usize, stride: usize) -> Tensor<'g> {
-    let weight = x.graph().weight(format!("{name}.weight"), x.dtype(), (outputs, x.dim(1), side, side));
-    x.conv(weight, None, Conv::new().stride(stride).padding(side / 2)).named(name)
+    let options = Conv::new().stride(stride).padding(side / 2);
+    nn::conv(name, outputs, [side; 2], options).without_bias().frozen(x.dtype()).apply(x)
 }
 
 /// Variances span too many powers of ten for `F16`, so a norm's weights are never halves.
 fn norm<'g>(name: &str, x: Tensor<'g>) -> Tensor<'g> {
-    let dtype = if x.dtype() == F64 { F64 } else { F32 };
-    let [mean, variance, weight, bias] = ["running_mean", "running_var", "weight", "bias"]
-        .map(|part| x.graph().weight(format!("{name}.{part}"), dtype, [x.dim(1)]));
-    x.batch_norm(mean, variance, weight, bias, 1e-5).named(name)
+    nn::batch_norm(name).frozen(if x.dtype() == F64 { F64 } else { F32 }).apply(x)
 }

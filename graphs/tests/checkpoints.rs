@@ -42,7 +42,7 @@ fn shards_are_joined_and_converted() {
 fn a_model_that_computes_something_else_is_refused() {
     let file = tempfile::NamedTempFile::new().unwrap();
     for (config, cause) in [
-        (json!({ "model_type": "mistral" }), "mistral"),
+        (json!({ "model_type": "mamba" }), "mamba"),
         (json!({ "model_type": "llama", "rope_scaling": { "rope_type": "yarn" } }), "yarn"),
         (json!({ "model_type": "gpt2", "activation_function": "mish" }), "mish"),
     ] {

@@ -46,7 +46,7 @@ fn random_weights(graph: &Graph) -> Result<Tensors> {
 fn a_field_that_is_not_implemented_is_refused_by_name() {
     let general = json!({
         "model_type": "roberta", "auto_map": { "AutoModel": "own.Model" }, "pruned_heads": { "0": [1] },
-        "quantization_config": { "quant_method": "fp8" }, "per_layer_config": { "0": {} }, "is_causal": false,
+        "quantization_config": { "quant_method": "hqq" }, "per_layer_config": { "0": {} }, "is_causal": false,
     });
     for (family, fields) in [
         ("bert", general.clone()),
@@ -55,7 +55,7 @@ fn a_field_that_is_not_implemented_is_refused_by_name() {
         ("bert", json!({ "position_embedding_type": "relative_key", "hidden_act": "mish", "is_decoder": "yes" })),
         ("gpt2", json!({ "num_attention_heads": 4, "num_hidden_layers": 3, "activation_function": "mish" })),
         ("llama", json!({ "partial_rotary_factor": 0.5, "sliding_window": 4, "attention_chunk_size": 4 })),
-        ("llama", json!({ "rope_scaling": { "type": "linear" }, "rope_parameters": { "partial_rotary_factor": 0.5 } })),
+        ("llama", json!({ "rope_scaling": { "type": "yarn" }, "rope_parameters": { "partial_rotary_factor": 0.5 } })),
         ("llama", json!({ "layer_types": ["sliding_attention"], "rope_parameters": { "full_attention": { "a": 1 } } })),
         ("resnet", json!({ "global_pool": "max", "model_args": { "output_stride": 8 }, "architecture": "resnet18d" })),
         ("resnet", json!({ "pretrained_cfg": { "label_offset": 1 } })),

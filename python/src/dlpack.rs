@@ -133,6 +133,8 @@ fn data_type(dtype: DType) -> DLDataType {
     let code = match dtype {
         DType::Bool => DLDataTypeCode::BOOL,
         DType::BF16 => DLDataTypeCode::BFLOAT,
+        DType::F8E4M3 => DLDataTypeCode::FLOAT8_E4M3FN,
+        DType::F8E5M2 => DLDataTypeCode::FLOAT8_E5M2,
         _ if dtype.is_complex() => DLDataTypeCode::COMPLEX,
         _ if dtype.is_float() => DLDataTypeCode::FLOAT,
         _ if dtype.is_signed() => DLDataTypeCode::INT,

@@ -14,7 +14,7 @@ from .tracing import Function, jit
 
 __version__: str = _native.VERSION
 
-BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64, C64, C128 = DType
+BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64, C64, C128, F8E4M3, F8E5M2 = DType
 
 # The operations are left out, since `from symfuse import *` would hide `sum`, `max` and other built-in names.
 __all__ = [

@@ -29,6 +29,8 @@ class DType(enum.Enum):
     F64 = "float64"
     C64 = "complex64"
     C128 = "complex128"
+    F8E4M3 = "float8_e4m3fn"
+    F8E5M2 = "float8_e5m2"
 
     @staticmethod
     def of(dtype: DTypeLike) -> "DType":
@@ -41,7 +43,11 @@ class DType(enum.Enum):
 
     @property
     def is_float(self) -> bool:
-        return "float" in self.value
+        return "float" in self.value and not self.is_fp8
+
+    @property
+    def is_fp8(self) -> bool:
+        return "float8" in self.value
 
     @property
     def is_complex(self) -> bool:

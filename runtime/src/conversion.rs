@@ -50,7 +50,7 @@ fn always_fits(from: DType, to: DType) -> bool {
     match (from, to) {
         _ if from == to => true,
         (DType::Bool, _) => true,
-        _ if from.is_float() => is_wider && to.is_float(),
+        _ if from.is_float() || from.is_fp8() => is_wider && to.is_float(),
         // A float's significand has at least half of its bits.
         _ => is_wider && (to.is_float() || to.is_signed() || !from.is_signed()),
     }

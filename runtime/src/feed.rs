@@ -155,7 +155,7 @@ impl Feed {
                 _ if tensor.is_some() => continue,
                 Some((low, high)) => Init::Uniform { low, high, seed },
                 None if source.init.is_some() => continue,
-                None if dtype.real().is_float() => Init::Normal { mean: 0.0, std: 1.0, seed },
+                None if dtype.real().is_float() || dtype.is_fp8() => Init::Normal { mean: 0.0, std: 1.0, seed },
                 None if dtype == DType::Bool => below(2),
                 None => below(bound.unwrap_or(INTEGER_BOUND).min(positive_values(dtype))),
             };

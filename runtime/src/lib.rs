@@ -36,6 +36,7 @@ pub mod files;
 mod host;
 mod indices;
 mod inspect;
+pub mod nn;
 mod offer;
 #[cfg(feature = "onnx")]
 pub mod onnx;
@@ -73,7 +74,7 @@ pub use symfuse_compiler::error::{Error as Refusal, Location};
 pub use symfuse_compiler::fault::{Fault, FaultKind};
 pub use symfuse_compiler::graph::{
     Attention, Axes, Axis, Between, Called, Callee, ClassLoss, Combine, Conv, Dim, Graph, Loop, Operand, Optimizer,
-    Outside, PerAxis, Pool, Reduction, Resampling, Span, Step, Tensor,
+    Outside, PerAxis, Pool, Reduction, Resampling, Schedule, Span, Step, Tensor,
 };
 pub use symfuse_compiler::ir::{Init, Origin, Role};
 pub use symfuse_compiler::mesh::Mesh;
@@ -93,6 +94,7 @@ pub mod prelude {
     pub use crate::DType::{self, *};
     pub use crate::{
         Array, Attention, Between, Buffer, ClassLoss, Combine, Conv, Device, Dim, Graph, Init, Loop, NO_INPUTS,
-        Optimizer, Options, Outputs, Outside, Pool, Program, Reduction, Resampling, Sizes, Tensor, Value, bf16, f16,
+        Optimizer, Options, Outputs, Outside, Pool, Program, Reduction, Resampling, Schedule, Sizes, Tensor, Value,
+        bf16, f16, nn,
     };
 }

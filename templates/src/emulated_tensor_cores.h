@@ -107,3 +107,29 @@ HELPER void mma_sync(f32, f32* sums, const u32* a, const u32* b) {
 
 HELPER int __reduce_min_sync(u32, int value) { return reduce_team<1, 32>(value, min<int>); }
 HELPER int __reduce_max_sync(u32, int value) { return reduce_team<1, 32>(value, max<int>); }
+
+// The sum of one instruction's products of bytes is exact in an f32.
+template <class Left, class Right> HELPER void mma_sync_bytes(i32* sums, const u32* a, const u32* b) {
+  f32 added[4] = {};
+  emulator::multiply(added, a, b, [](u32 x, u32 y) {
+    i32 sum = 0;
+    for (int byte = 0; byte < 32; byte += 8) sum += (Left)(x >> byte) * (Right)(y >> byte);
+    return (f32)sum;
+  });
+  for (int at = 0; at < 4; ++at) sums[at] += (i32)added[at];
+}
+
+// What common/decode does in PTX.
+template <class Half> HELPER u32 fma_pairs(Half, u32 a, u32 b, u32 c) {
+  auto half = [](u32 word, int shift) -> f64 { return widen(Half{(u16)(word >> shift)}); };
+  auto result = [&](int shift) { return to_odd(fma(half(a, shift), half(b, shift), half(c, shift))); };
+  return narrow_pair((Half*)0, result(0), result(16));
+}
+
+HELPER u32 insert_bits(u32 bits, u32 mask, u32 rest) { return (bits & mask) | rest; }
+
+template <int BYTES> HELPER void cp_async_bytes(u32 to, const void* from, u32 wanted) {
+  if (BYTES == 16) return cp_async_16(to, from, wanted);
+  __builtin_memset(shared_at<u8>(to), 0, BYTES);
+  if (wanted) __builtin_memcpy(shared_at<u8>(to), checked_aligned((const Word<BYTES>*)from), wanted);
+}

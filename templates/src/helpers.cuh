@@ -18,6 +18,30 @@ template <class Half> HELPER Half narrow(f32 value) { return Half{(u16)narrow_pa
 // The nearest half, still held as an f32.
 template <class Half> HELPER f32 round_to(f32 value) { return widen(narrow<Half>(value)); }
 
+// The last bits of 1.5 * 2^23 count in ones, and adding to them is quicker than a conversion.
+HELPER f32 byte_to_f32(i32 value) { return __uint_as_float(0x4b400000 + value) - 12582912.0f; }
+
+// FP8 rounds to nearest, ties to even, and saturates. From sm_89 the hardware converts it.
+template <int MANTISSA, int BIAS, u32 GREATEST> HELPER u8 round_to_fp8(f32 value) {
+  const u32 sign = __float_as_uint(value) >> 24 & 0x80;
+  const u32 rest = __float_as_uint(value) & 0x7fffffff;
+  if (rest > 0x7f800000) return 0x7f;
+  // The last bit of this is worth the least subnormal, so adding it rounds to one.
+  const u32 coarse = (151 - BIAS - MANTISSA) << 23;
+  if (rest < (128 - BIAS) << 23) return sign | (__float_as_uint(__uint_as_float(rest) + __uint_as_float(coarse)) - coarse);
+  const u32 dropped = 23 - MANTISSA;
+  const u32 bits = (rest - ((127 - BIAS) << 23) + (1 << (dropped - 1)) - 1 + (rest >> dropped & 1)) >> dropped;
+  return sign | (bits < GREATEST ? bits : GREATEST);
+}
+#if __CUDA_ARCH__ < 890
+HELPER u8 f32_to_f8e4m3(f32 value) { return round_to_fp8<3, 7, 0x7e>(value); }
+HELPER u8 f32_to_f8e5m2(f32 value) { return round_to_fp8<2, 15, 0x7b>(value); }
+HELPER f32 f8e4m3_to_f32(u8 bits) {
+  return f16_to_f32((bits & 0x7f) == 0x7f ? 0x7fff : (bits & 0x80) << 8 | (bits & 0x7f) << 7) * 256.0f;
+}
+#endif
+HELPER f32 f8e5m2_to_f32(u8 bits) { return f16_to_f32(bits << 8); }
+
 // Rounds to odd: the last bit of the f32 says whether anything was lost, so that going on to a half rounds only once.
 template <class T> HELPER f32 to_odd(T value) {
   const f32 near = (f32)value;

@@ -49,6 +49,26 @@ HELPER u32 f32_to_bf16x2(f32 low, f32 high) {
 #endif
 }
 
+#if __CUDA_ARCH__ >= 890
+HELPER u8 f32_to_f8e4m3(f32 value) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(value));
+  return pair;
+}
+
+HELPER u8 f32_to_f8e5m2(f32 value) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(value));
+  return pair;
+}
+
+HELPER f32 f8e4m3_to_f32(u8 bits) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((u16)bits));
+  return f16_to_f32(pair);
+}
+#endif
+
 // Unlike fminf and fmaxf, these give NaN if either operand is NaN. -0 is less than +0.
 HELPER f32 minimum(f32 a, f32 b) {
 #if __CUDA_ARCH__ >= 800

@@ -15,4 +15,8 @@ typedef double f64;
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
 
+// FP8 is only moved and cast, so it is held as its bits.
+typedef u8 f8e4m3;
+typedef u8 f8e5m2;
+
 #define HELPER __device__ __forceinline__

@@ -184,6 +184,7 @@ impl Array {
             (DType::F32, DType::F64) => {
                 f64::store(&f32::load(self).into_iter().map(f64::from).collect::<Vec<_>>(), dtype, out)
             }
+            _ if dtype == self.dtype => out.copy_from_slice(&self.bytes),
             // Images come so.
             (_, DType::F32) if self.dtype == DType::U8 => {
                 f32::store(&self.words::<u8>().iter().copied().map(f32::from).collect::<Vec<_>>(), dtype, out)

@@ -184,6 +184,7 @@ impl<'a> SlotWriter<'a> {
             Expr::NonNegative(size) => format!("{} >= 0", self.index(size)),
             Expr::Apply(func, args) => syntax::apply(*func, kernel.body[args[args.len() - 1]].dtype, &self.all(args)),
             Expr::Approximate(approximation, args) => syntax::approximation(*approximation, &self.all(args)),
+            Expr::Packed(operation, args) => syntax::packed(*operation, &self.all(args)),
             Expr::Fma(args) => syntax::fma(value.dtype, &self.all(args)),
             Expr::Asserted { value, position, claim, origin } => {
                 let value = self.value(*value);

@@ -3,7 +3,7 @@
 //! Operands are names or are bracketed, and halves have been widened to `f32`.
 
 use crate::dtype::DType::{self, *};
-use crate::scalar::{Approximation, Func, Number, Scalar};
+use crate::scalar::{Approximation, Func, Number, Packed, Scalar};
 use crate::schedule::{Atomic, Condition, Tensor};
 use crate::size::{Atom, Size};
 
@@ -11,6 +11,7 @@ use crate::size::{Atom, Size};
 pub fn literal(value: Scalar) -> String {
     let dtype = value.dtype().computed_as();
     let text = match (value.number(), dtype) {
+        _ if dtype.is_fp8() => format!("{dtype}({:#x})", value.bits()),
         (Number::Float(float), F32) if float.is_finite() => format!("{:?}f", float as f32),
         (Number::Float(float), F64) if float.is_finite() => format!("{float:?}"),
         (Number::Float(_), F32) => {
@@ -89,6 +90,16 @@ pub fn approximation(approximation: Approximation, args: &[String]) -> String {
     format!("{helper}({})", args.join(", "))
 }
 
+/// `operation` on the words `args`, by a helper of `common/decode`.
+pub fn packed(operation: Packed, args: &[String]) -> String {
+    let args = args.join(", ");
+    match operation {
+        Packed::Pack(half) => format!("narrow_pair(({half}*)0, {args})"),
+        Packed::Fma(half) => format!("fma_pairs({half}{{}}, {args})"),
+        Packed::Insert => format!("insert_bits({args})"),
+    }
+}
+
 /// A boolean formula, which is bracketed where an `&&` would otherwise bind part of it.
 pub fn condition(formula: &Condition) -> String {
     match formula {
@@ -156,7 +167,13 @@ fn maths(name: &str, dtype: DType, args: &[String]) -> String {
 
 fn cast(value: &str, from: DType, to: DType) -> String {
     match (from, to) {
+        _ if from.is_fp8() && from != to => {
+            cast(&format!("{from}_to_f32({value})"), F32, if to.is_half() { F32 } else { to })
+        }
+        (I32 | U32 | I64 | U64 | F64, _) if to.is_fp8() => format!("f32_to_{to}(to_odd({value}))"),
+        _ if to.is_fp8() && from != to => format!("f32_to_{to}({value})"),
         (_, Bool) => format!("{value} != 0"),
+        (I8 | U8, F16 | BF16 | F32) => format!("byte_to_f32({value})"),
         (I32 | U32 | I64 | U64 | F64, F16 | BF16) => format!("round_to<{to}>(to_odd({value}))"),
         (_, F16 | BF16) => format!("round_to<{to}>({value})"),
         _ if from.computed_as() == to => value.into(),

@@ -82,14 +82,17 @@ fn tera() -> Result<&'static Tera> {
     TERA.as_ref().map_err(Error::internal)
 }
 
+/// The variables that a template sets for those that it includes, which Tera takes for its own.
+const SET_BY_INCLUDERS: [&str; 2] = ["decoder", "source"];
+
 /// Fails unless the arguments of `instance` are exactly the variables that its template uses beyond the `signature`.
 /// Tera itself takes a missing variable in a condition for false, and ignores a spare one.
 fn check_variables(instance: &Instance, signature: &Arguments) -> Result<()> {
     let names = |arguments: &Arguments| BTreeSet::from_iter(arguments.iter().map(|(name, _)| *name));
     let template = instance.template.name;
-    let used =
-        &BTreeSet::from_iter(tera()?.get_template_variables(template).map_err(Error::internal)?) - &names(signature);
     let fields = names(&instance.arguments);
+    let mut used = BTreeSet::from_iter(tera()?.get_template_variables(template).map_err(Error::internal)?);
+    used.retain(|name| !names(signature).contains(name) && (fields.contains(name) || !SET_BY_INCLUDERS.contains(name)));
     if used == fields {
         return Ok(());
     }

@@ -93,7 +93,9 @@ pub fn choose(roots: &Roots<'_>, users: &Users) -> Vec<bool> {
     let Roots { core, costs, .. } = *roots;
     let prologues = roots.prologues.values().flat_map(|prologue| &prologue.nodes);
     let terms = roots.convolutions.values().flat_map(|convolution| &convolution.interior);
-    let decoders = roots.decoded_operands.values().flat_map(|operand| &operand.nodes);
+    let decoders = (roots.decoded_operands.values().flat_map(|operand| &operand.nodes))
+        .chain(roots.scaled_operands.values().flat_map(|operands| &operands.nodes))
+        .chain(roots.decoders.values().flat_map(|decoder| &decoder.nodes));
     let in_prologue: BTreeSet<_> = prologues.chain(decoders).chain(terms).copied().collect();
     let split = roots.flash_attentions.0.iter().filter(|(_, flash)| flash.suits_bf16x6);
     let inliner = Inliner {

@@ -9,11 +9,15 @@ use super::{Prologue, Roots};
 use crate::cost::{Library, MatmulExtents};
 use crate::dtype::DType;
 use crate::ir::{Core, Kind, MaskedRow, NodeId};
-use crate::patterns::{Convolution, DecodedOperand, DirectConvolution, FlashAttention, MAX_GATES, tensor_core_dtype};
+use crate::patterns::{
+    Convolution, DecodedOperand, DirectConvolution, FlashAttention, MAX_GATES, ScaledOperands, tensor_core_dtype,
+};
 use crate::size::Size;
 
 /// The longest head at which a thread has registers for the accumulators of both dK and dV.
 const MAX_FUSED_HEAD_DIM: u32 = 64;
+/// A thread of a GEMV has two columns, and decodes each by one formula.
+const MAX_DECODED_GATES: usize = 2;
 
 /// The family of skeletons that can compute a fusion.
 #[derive(Clone, Debug, PartialEq)]
@@ -41,12 +45,17 @@ pub struct MatmulProblem {
     pub nodes: Vec<NodeId>,
     /// The sizes of each.
     pub extents: MatmulExtents<Size>,
-    /// The type in which the tensor cores take the operands, if they can: a half, or `F32` for TF32 and BF16x6.
+    /// The type in which the tensor cores take the operands, if they can: a half, `F32` for TF32 and BF16x6, or
+    /// that of the left codes.
     pub tensor_core_dtype: Option<DType>,
     /// How the kernel computes the left operand for itself, if it does.
     pub prologue: Option<Arc<Prologue>>,
     /// How it decodes the left operand as it loads, if it does.
     pub decoded: Option<Arc<DecodedOperand>>,
+    /// Whether it computes a right operand as it loads, by a [`Decoder`](crate::patterns::Decoder).
+    pub has_decoder: bool,
+    /// The codes that it multiplies in place of its operands, if it does.
+    pub scaled: Option<Arc<ScaledOperands>>,
     /// What makes it a convolution, if it is one and cuDNN may be called.
     pub convolution: Option<Arc<Convolution>>,
 }
@@ -70,6 +79,8 @@ pub struct AttentionProblem {
     pub keys: Size,
     /// The length of a row of the values, and of the result.
     pub head_dim: u32,
+    /// Whether its keys or its values are computed as they are loaded, by a [`Decoder`](crate::patterns::Decoder).
+    pub has_decoder: bool,
     /// If the kernel takes a softmax, what it gives for a fully masked row.
     pub softmax: Option<MaskedRow>,
 }
@@ -115,10 +126,14 @@ impl MatmulProblem {
         // The sums of a prologue are computed by no kernel but its own, and cuDNN is given a single dtype.
         let may_call_cudnn =
             costs.may_call(Library::Cudnn) && prologue.is_none() && core[left].ty.dtype == core[id].ty.dtype;
+        let scaled = roots.scaled_operands.get(&id).cloned();
+        let codes = scaled.as_ref().map(|scaled| core[scaled.sides[0].source.node].ty.dtype);
         MatmulProblem {
             nodes: vec![id],
             extents: MatmulExtents::of(core, id),
-            tensor_core_dtype: tensor_core_dtype(core, id, costs),
+            tensor_core_dtype: codes.or_else(|| tensor_core_dtype(core, id, costs)),
+            has_decoder: roots.decoders.contains_key(&id),
+            scaled,
             prologue,
             decoded: roots.decoded_operands.get(&id).cloned(),
             convolution: may_call_cudnn
@@ -134,12 +149,12 @@ impl MatmulProblem {
         let theirs = &core[other.nodes[0]];
         let mut nodes = [&self.nodes[..], &other.nodes].concat();
         nodes.sort();
-        let is_legal = self.tensor_core_dtype.is_some()
-            && core[ours.args[0]].ty.dtype.is_half()
+        let has_decoder = self.has_decoder || other.has_decoder;
+        let is_legal = [self, other].iter().all(|problem| problem.tensor_core_dtype.is_some_and(DType::is_half))
             && ours.ty == theirs.ty
             && ours.args[0] == theirs.args[0]
-            && nodes.len() <= MAX_GATES;
-        is_legal.then(|| MatmulProblem { nodes, convolution: None, ..self.clone() })
+            && nodes.len() <= if has_decoder { MAX_DECODED_GATES } else { MAX_GATES };
+        is_legal.then(|| MatmulProblem { nodes, has_decoder, convolution: None, ..self.clone() })
     }
 
     /// The arithmetic of all its matmuls.
@@ -156,6 +171,7 @@ impl AttentionProblem {
         Some(AttentionProblem {
             ends: vec![id],
             lead: id,
+            has_decoder: [id, flash.scores[0].node].iter().any(|node| roots.decoders.contains_key(node)),
             flash,
             batch: batch.iter().product(),
             queries: queries.clone(),

@@ -37,7 +37,7 @@ use crate::cost::{Costs, KernelWork};
 use crate::error::Result;
 use crate::ir::{Core, Kind, NodeId};
 use crate::lower::{Lowering, Precision};
-use crate::patterns::{DecodedOperand, DirectConvolution, FlashAttentions, ThreadLoop};
+use crate::patterns::{DecodedOperand, Decoder, DirectConvolution, FlashAttentions, ScaledOperands, ThreadLoop};
 
 /// A graph divided into kernels.
 #[derive(Debug)]
@@ -86,6 +86,9 @@ struct Roots<'a> {
     prologues: BTreeMap<NodeId, Arc<Prologue>>,
     /// By their matmuls.
     decoded_operands: BTreeMap<NodeId, Arc<DecodedOperand>>,
+    scaled_operands: BTreeMap<NodeId, Arc<ScaledOperands>>,
+    /// By the matmul or the attention whose right operand each computes.
+    decoders: BTreeMap<NodeId, Decoder>,
     /// By their sums.
     convolutions: BTreeMap<NodeId, Arc<DirectConvolution>>,
     /// By node. The others are sources, constants and roots.
@@ -95,15 +98,38 @@ struct Roots<'a> {
 impl<'a> Roots<'a> {
     fn choose(core: &'a Core, costs: Costs<'a>) -> Roots<'a> {
         let flash_attentions = FlashAttentions::find(core, costs);
-        let prologues = prologue::find(core, &flash_attentions, costs);
         let users = core.users();
         let convolution = |id: NodeId| Some((id, Arc::new(DirectConvolution::of(core, &users, id)?)));
         let convolutions = core.ids().filter_map(convolution).collect();
+
         let in_attention = flash_attentions.matched();
-        let decoded = |id: NodeId| Some((id, Arc::new(DecodedOperand::of(core, &users, id, costs)?)));
-        let decoded_operands = core.ids().filter(|id| !in_attention.contains(id)).filter_map(decoded).collect();
-        let mut roots =
-            Roots { core, costs, flash_attentions, prologues, decoded_operands, convolutions, inlined: Vec::new() };
+        let mut decoded_operands = BTreeMap::new();
+        let mut scaled_operands = BTreeMap::new();
+        let mut decoders = BTreeMap::new();
+        for id in core.ids().filter(|id| core[*id].kind.is_matmul() && !in_attention.contains(id)) {
+            if let Some(scaled) = ScaledOperands::of(core, &users, id, costs) {
+                scaled_operands.insert(id, Arc::new(scaled));
+                continue;
+            }
+            decoded_operands.extend(DecodedOperand::of(core, &users, id, costs).map(|it| (id, Arc::new(it))));
+            decoders.extend(Decoder::of_matmul(core, &users, id, costs).map(|it| (id, it)));
+        }
+        for (&end, flash) in flash_attentions.0.iter().filter(|(end, _)| !core[**end].kind.is_matmul()) {
+            let of_cache = |id: NodeId| Some((id, Decoder::of_cache(core, &users, core[id].args[1], costs)?));
+            decoders.extend([flash.scores[0].node, end].into_iter().filter_map(of_cache));
+        }
+
+        let mut roots = Roots {
+            prologues: prologue::find(core, &flash_attentions, &decoders, costs),
+            core,
+            costs,
+            flash_attentions,
+            decoded_operands,
+            scaled_operands,
+            decoders,
+            convolutions,
+            inlined: Vec::new(),
+        };
         roots.inlined = inline::choose(&roots, &users);
         roots
     }

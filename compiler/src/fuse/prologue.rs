@@ -9,7 +9,7 @@ use std::sync::Arc;
 use crate::cost::Costs;
 use crate::dtype::DType;
 use crate::ir::{Core, Kind, NodeId};
-use crate::patterns::{FlashAttentions, INNER, MatrixLayout, ROW};
+use crate::patterns::{Decoder, FlashAttentions, INNER, MatrixLayout, ROW, RUN};
 use crate::scalar::Reducer;
 use crate::size::{Size, Var};
 
@@ -30,13 +30,19 @@ pub struct Prologue {
 }
 
 /// The prologues of `core`, by the operand that each computes.
-pub fn find(core: &Core, flash_attentions: &FlashAttentions, costs: Costs<'_>) -> BTreeMap<NodeId, Arc<Prologue>> {
+pub fn find(
+    core: &Core,
+    flash_attentions: &FlashAttentions,
+    decoders: &BTreeMap<NodeId, Decoder>,
+    costs: Costs<'_>,
+) -> BTreeMap<NodeId, Arc<Prologue>> {
     if !costs.options.fuse || !costs.target.has_tensor_cores() {
         return BTreeMap::new();
     }
     let interior = flash_attentions.interior();
     let is_free = |id: &NodeId| !interior.contains(id) && !flash_attentions.0.contains_key(id);
-    let hosts: BTreeSet<_> = core.ids().filter(|id| is_gemv_of_source(core, *id) && is_free(id)).collect();
+    let hosts: BTreeSet<_> =
+        core.ids().filter(|id| is_gemv(core, *id, decoders.contains_key(id)) && is_free(id)).collect();
     if hosts.is_empty() {
         return BTreeMap::new();
     }
@@ -65,20 +71,27 @@ pub fn find(core: &Core, flash_attentions: &FlashAttentions, costs: Costs<'_>) -
     operands.iter().filter_map(prologue).collect()
 }
 
-/// Whether `id` multiplies a few rows of halves by a source that is contiguous along the inner axis.
-fn is_gemv_of_source(core: &Core, id: NodeId) -> bool {
+/// Whether `id` multiplies a few rows of halves by an operand that `is_decoded`, or is a source with contiguous columns.
+fn is_gemv(core: &Core, id: NodeId, is_decoded: bool) -> bool {
     let (Kind::Matmul(_), &[left, right]) = (&core[id].kind, &core[id].args[..]) else { return false };
-    let Kind::View(view) = &core[right].kind else { return false };
     let [m, k] = &core[left].ty.shape[..] else { return false };
     let Some((rows, length)) = m.as_constant().zip(k.as_constant()) else { return false };
-    let source = &core[core[right].args[0]];
-    let layout =
-        || MatrixLayout::of(&source.ty.shape.flatten(&view.index), (Var::new(0), k), (Var::new(1), &view.shape[1]));
     core[left].ty.dtype.is_half()
         && (1..=MAX_ROWS).contains(&rows)
         && (MIN_LENGTH..=MAX_ELEMENTS / rows).contains(&length)
-        && length % 8 == 0
-        && matches!(source.kind, Kind::Source(..))
+        && if is_decoded {
+            length % i64::from(RUN) == 0
+        } else {
+            length % 8 == 0 && has_contiguous_columns(core, right)
+        }
+}
+
+fn has_contiguous_columns(core: &Core, matrix: NodeId) -> bool {
+    let Kind::View(view) = &core[matrix].kind else { return false };
+    let source = &core[core[matrix].args[0]];
+    let axis = |axis: usize| (Var::new(axis), &view.shape[axis]);
+    let layout = || MatrixLayout::of(&source.ty.shape.flatten(&view.index), axis(0), axis(1));
+    matches!(source.kind, Kind::Source(..))
         && view.mask.is_empty()
         && layout().is_some_and(|layout| layout.rows.stride == 1 && layout.start.vars().is_empty())
 }

@@ -79,6 +79,26 @@ impl<'g> Graph {
         result
     }
 
+    /// As [`layer`](Self::layer), for a network that is applied more than once with the same parameters. What `body` declares
+    /// again, with the same name and type, is the tensor that it declared before.
+    ///
+    /// ```
+    /// # use symfuse_compiler::{dtype::DType::*, graph::{Graph, Tensor}};
+    /// let g = Graph::new();
+    /// let [a, b] = ["a", "b"].map(|name| {
+    ///     let x = g.input(name, F32, [32, 784]);
+    ///     g.shared("encoder", || x.linear(g.variable("w", F32, [64, 784]), None))
+    /// });
+    /// g.output("similarity", (a * b).sum(-1));
+    /// assert_eq!(g.variables().len(), 1);
+    /// ```
+    pub fn shared<R>(&self, name: impl AsRef<str>, body: impl FnOnce() -> R) -> R {
+        let outer = std::mem::replace(&mut self.state.borrow_mut().shares, true);
+        let result = self.layer(name, body);
+        self.state.borrow_mut().shares = outer;
+        result
+    }
+
     /// This graph as one to [`call`](Self::call), with its floating-point weights as variables.
     pub fn trainable(&self) -> Callee<'_> {
         Callee { graph: self, trainable: true }

@@ -36,6 +36,9 @@ impl Graph {
             return complex::node(&kind, &Vec::from_iter(args.iter().map(|arg| Tensor { graph: self, id: arg.id })))
                 .ok_or_else(|| not_for_complex(*z));
         }
+        if let Some(x) = args.iter().find(|arg| arg.dtype().is_fp8() && !kind.takes_fp8()) {
+            return Err(not_for_fp8(*x));
+        }
         let args = args.iter().map(|arg| self.node_of(arg.id)).collect::<Result<Vec<_>>>()?;
         let node = {
             let mut state = self.state.borrow_mut();
@@ -157,6 +160,9 @@ pub(super) fn map<'g, const N: usize>(func: Func, operands: [impl Into<Operand<'
     if x.dtype().is_complex() {
         return complex::map(func, &x.graph.unify(operands)?).ok_or_else(|| not_for_complex(x));
     }
+    if x.dtype().is_fp8() && !func.moves_or_converts() {
+        return Err(not_for_fp8(x));
+    }
     let takes = |dtype| func.result(&[dtype; N]).is_some();
     if !takes(x.dtype()) {
         return Err(match (takes(DType::F32), takes(DType::I32)) {
@@ -177,6 +183,11 @@ const TAKE_A_PART: &str = "take its `real`, its `imag` or its `abs` first";
 
 pub(super) fn not_for_complex(z: Tensor<'_>) -> Error {
     Error::new(format!("this takes real numbers, but was given {z:?}")).help(TAKE_A_PART)
+}
+
+fn not_for_fp8(x: Tensor<'_>) -> Error {
+    Error::new(format!("FP8 takes no arithmetic, but this was given {x:?}"))
+        .help("`cast` it to BF16 or F32 first: a matmul of such casts still multiplies in FP8")
 }
 
 /// The dtype that all of `tensors`, at least one, must share.

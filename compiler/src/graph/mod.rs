@@ -10,6 +10,7 @@ mod compose;
 mod constrain;
 mod data_parallel;
 mod dim;
+mod evaluation;
 mod expand;
 mod marks;
 mod measure;
@@ -35,7 +36,8 @@ use indexmap::IndexMap;
 pub use op::{Field, Op};
 pub use ops::CustomCall;
 pub use ops::{
-    Attention, Between, ClassLoss, Combine, Conv, Loop, Optimizer, Outside, PerAxis, Pool, Reduction, Resampling, Step,
+    Attention, Between, ClassLoss, Combine, Conv, Loop, Optimizer, Outside, PerAxis, Pool, Reduction, Resampling,
+    Schedule, Step,
 };
 pub use owned::{Argument, GraphHandle, TensorHandle};
 pub use ron::read;
@@ -91,6 +93,8 @@ struct State {
     dims: Vec<Size>,
     /// What the layers that are being built put before every name.
     prefix: String,
+    /// Whether one of those layers is shared.
+    shares: bool,
     source_names: HashSet<String>,
     /// What is blamed in place of the caller.
     blamed: Option<Location>,

@@ -82,7 +82,8 @@ impl<'g> Tensor<'g> {
         self
     }
 
-    pub(super) fn name(self) -> Option<String> {
+    /// The name that it was declared with or [given](Self::named), with the prefixes of its layers.
+    pub fn name(self) -> Option<String> {
         self.graph.state.borrow().tensors.get(self.id.index())?.name.clone()
     }
 
@@ -127,7 +128,10 @@ impl Graph {
 
     pub(super) fn node_of(&self, id: TensorId) -> Result<NodeId> {
         let node = self.state.borrow().tensors.get(id.index()).map(|slot| slot.node);
-        node.ok_or_else(|| Error::new("the tensor belongs to another graph").help("build it again in this one"))
+        node.ok_or_else(|| {
+            Error::new("the tensor belongs to another graph, or is a sum of no tensors")
+                .help("build it again in this one")
+        })
     }
 }
 

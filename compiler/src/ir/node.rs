@@ -287,6 +287,16 @@ impl Kind {
         matches!(self, Kind::Matmul(_))
     }
 
+    /// Whether its arguments may be FP8, on which there is no arithmetic.
+    pub fn takes_fp8(&self) -> bool {
+        match self {
+            Kind::Map(func) => func.moves_or_converts(),
+            Kind::View(_) | Kind::Gather(_) | Kind::Concat(_) | Kind::Scatter(None, _) | Kind::Assert(_) => true,
+            Kind::Loop(_) | Kind::Derivative(_) | Kind::Mark(_) | Kind::Custom(_) => true,
+            _ => false,
+        }
+    }
+
     /// Whether the node is a tuple.
     pub fn is_tuple(&self) -> bool {
         matches!(

@@ -12,6 +12,7 @@ use super::{Core, Init, Kind, Source};
 use crate::array::Array;
 use crate::dtype::DType;
 use crate::scalar::Func;
+use crate::scalar::Scalar;
 
 /// A set of kinds of non-finite value.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -31,6 +32,10 @@ impl NonFinite {
     pub fn of(array: &Array) -> NonFinite {
         let bytes = array.as_bytes();
         match array.dtype().real() {
+            fp8 if fp8.is_fp8() => {
+                let value = |bits: u8| Scalar::from_bits(fp8, bits.into()).number().to_f64();
+                scan(bytes, |bits: u8| !value(bits).is_finite(), value)
+            }
             DType::F16 => scan(bytes, |bits: u16| bits & 0x7c00 == 0x7c00, |bits| half::f16::from_bits(bits).into()),
             DType::BF16 => scan(bytes, |bits: u16| bits & 0x7f80 == 0x7f80, |bits| half::bf16::from_bits(bits).into()),
             DType::F32 => scan(bytes, |x: f32| !x.is_finite(), f64::from),

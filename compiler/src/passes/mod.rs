@@ -10,10 +10,12 @@ mod channels_last;
 mod collectives;
 mod few_outputs;
 mod gated_gemm;
+mod grouped_matmul;
 mod log_sum_exp;
 mod loop_bodies;
 mod mixed_precision;
 mod narrow_groups;
+mod packed_codes;
 mod prepack;
 mod regular_gathers;
 mod score_inputs;
@@ -70,11 +72,17 @@ fn run_as(role: Role, core: Core, costs: Costs<'_>) -> Result<Prepacked> {
         graph.apply("sparse rows", collectives::gather_sparse_rows)?;
         graph.apply("small collectives", collectives::merge_small)?;
     }
+    if prepacks && uses_tensor_cores {
+        graph.apply("packed codes", packed_codes::run)?;
+    }
     if prepacks {
         graph.apply("weight prepacking", |graph| prepack::run(graph, &mut once))?;
     }
     graph.apply("zero-size elimination", zero_size::run)?;
     graph.apply("regular gathers", regular_gathers::run)?;
+    if costs.options.fuse && graph.has(|kind| matches!(kind, Kind::Gather(_))) {
+        graph.apply("grouped matmul", grouped_matmul::run)?;
+    }
     graph.apply("narrow groups", narrow_groups::run)?;
     graph.apply("channels last", channels_last::run)?;
     if uses_tensor_cores {

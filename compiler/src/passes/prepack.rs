@@ -19,6 +19,8 @@ struct Need {
     /// Whether it is an operand of a matmul.
     is_operand: bool,
     is_right_operand: bool,
+    /// Whether it is decoded together with quantised weights, as their scales are.
+    is_decoded: bool,
     /// Whether the run reads it as a weight, and does not compute it.
     is_prepacked: bool,
 }
@@ -87,13 +89,16 @@ fn needs(core: &Core, costs: Costs<'_>) -> Vec<Option<Need>> {
             }
             // A copy is there for its layout, and whatever made it has weighed the memory of its padding.
             Kind::Map(Func::Copy) if info.known == Known::Ahead => true,
+            Kind::Map(_) if need.is_decoded => false,
             _ => info.is_folded,
         };
         if need.is_prepacked {
             continue;
         }
+        let is_decoded = need.is_decoded || info.known == Known::Coded;
         for (position, arg) in node.args.iter().enumerate() {
             let need = needs[arg.index()].get_or_insert_default();
+            need.is_decoded |= is_decoded;
             need.is_operand |= node.kind.is_matmul();
             need.is_right_operand |= node.kind.is_matmul() && position == 1;
         }

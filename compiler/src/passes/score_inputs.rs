@@ -136,7 +136,9 @@ impl InputSurvey {
                 }
                 _ => {
                     let offset = node.ty.shape.flatten(&at.index);
-                    survey.may_hide = true;
+                    // A kernel compares positions with a sequence's length at the corners of its tiles.
+                    let is_length = node.ty.dtype.is_integer() && !sides.iter().any(|&side| offset.uses(side));
+                    survey.may_hide |= !is_length;
                     survey.loaded_sides += sides.iter().filter(|&&side| !is_constant_in_blocks(&offset, side)).count();
                     varying.extend(at.index.iter().flat_map(Size::vars));
                 }

@@ -20,7 +20,7 @@ use crate::cost::{Costs, MatmulExtents};
 use crate::dtype::DType;
 use crate::ir::{Core, Kind, NodeId, Type};
 use crate::patterns::{Func, Var};
-use crate::size::{Atom, Shape, Size};
+use crate::size::{Shape, Size};
 
 /// The rows and the keys of a block of scores, of which each lane of a warp has 8 on the tensor cores.
 pub const FRAGMENT_SIDE: u32 = 16;
@@ -76,15 +76,7 @@ pub fn is_large_enough_to_split(core: &Core, end: NodeId, costs: Costs<'_>) -> b
 
 /// Whether `offset` stays the same while `var` moves within a block of a mask.
 pub fn is_constant_in_blocks(offset: &Size, var: Var) -> bool {
-    let within = Var::new(offset.vars().last().map_or(0, |last| last.index()).max(var.index()) + 1);
-    let in_block = |leaf: &Atom| match leaf {
-        Atom::Index(found, extent) if *found == var => {
-            let side = Size::from(MASK_BLOCK);
-            Some(Size::index(var, &extent.ceil_div(&side)) * MASK_BLOCK + Size::index(within, &side))
-        }
-        _ => None,
-    };
-    !offset.substitute(&in_block).uses(within)
+    super::is_constant_in_runs(offset, var, MASK_BLOCK)
 }
 
 /// A matmul whose tiles a kernel computes for itself.

@@ -2,23 +2,27 @@
 
 mod convolution;
 mod decoded_operand;
+mod decoder;
 mod digits;
 mod direct_convolution;
 mod flash_attention;
 mod layout;
+mod scaled_operands;
 mod shift;
 mod thread_loop;
 mod unrolled;
 
 pub use convolution::{Convolution, ImageAxis};
 pub use decoded_operand::DecodedOperand;
-pub use digits::digits_of;
+pub use decoder::{Decoder, RUN};
+pub use digits::{digits_of, in_runs, is_constant_in_runs, spare_var};
 pub use direct_convolution::{Channels, DirectConvolution, MIN_STRIP, Slide};
 pub use flash_attention::{
     FRAGMENT_SIDE, FlashAttention, FlashAttentions, HIDING_BIAS, MASK_BLOCK, Score, is_constant_in_blocks,
     is_large_enough_to_split, recomputed_probabilities,
 };
 pub use layout::{MatrixLayout, VECTOR_BYTES, distance, stride, vector_start, vector_width};
+pub use scaled_operands::{SCALE_BLOCK, ScaledOperand, ScaledOperands};
 pub use shift::{MAX_SHIFT, Shift};
 pub use thread_loop::{
     Dependence, FlatLoop, Flattened, ParallelAxis, Product, RecurrentTiling, State, Sums, ThreadLoop, WarpTiling,

@@ -56,7 +56,8 @@ impl Init {
             }
             Init::Uniform { low, high, seed } => {
                 let stream = Stream::new(name, seed);
-                let rounded = |x: f64| Scalar::new(dtype, if dtype.is_float() { x } else { x.floor() });
+                let rounded =
+                    |x: f64| Scalar::new(dtype, if dtype.is_float() || dtype.is_fp8() { x } else { x.floor() });
                 each(&|at| {
                     let drawn = rounded(low + (high - low) * stream.uniform(at));
                     if drawn.number().to_f64() < high { drawn } else { rounded(low) }

@@ -15,8 +15,7 @@ use crate::scalar::{Arithmetic, Func};
 pub type Step = (Func, Option<Strided>);
 
 pub fn is_step(func: Func, dtype: DType) -> bool {
-    matches!(dtype, DType::F32 | DType::F64)
-        && !matches!(func, Func::Cast(_) | Func::Bitcast(_) | Func::Copy | Func::Select)
+    matches!(dtype, DType::F32 | DType::F64) && !func.moves_or_converts()
 }
 
 pub fn map(func: Func, mut args: Vec<Strided>, dtype: DType) -> Result<Strided> {

@@ -18,6 +18,9 @@ pub const ONCE: f64 = 1e-3;
 /// A result this small is kept even if it is larger than the weights that it came from.
 const SMALL_BYTES: f64 = (1 << 20) as f64;
 
+/// The fewest elements, in all and in a row, of weights that count as quantised. The filters of a convolution have shorter rows.
+const MIN_CODES: [i64; 2] = [1024, 8];
+
 /// When a tensor's elements are known.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Known {
@@ -25,6 +28,8 @@ pub enum Known {
     Always,
     /// Once the weights are bound.
     Ahead,
+    /// The same, but they follow from quantised weights, which must stay as small as they are. Only a copy of them is folded.
+    Coded,
     /// Only in a run.
     Late,
 }
@@ -132,7 +137,11 @@ impl CostAnalysis {
             _ => stored,
         };
         let is_modest = bytes <= read.max(SMALL_BYTES) || matches!(kind, Kind::TupleElement(..));
-        let is_folded = stored.known == Known::Ahead && !kind.is_tuple() && is_modest;
+        let is_folded = match (stored.known, kind) {
+            (Known::Ahead, _) => !kind.is_tuple() && is_modest,
+            (Known::Coded, Kind::Concat(_)) => args.iter().all(|arg| arg.supply == Supply::Stored) && bytes <= read,
+            _ => false,
+        };
         if is_folded { CostInfo { is_folded, ..stored } } else { cost_info }
     }
 
@@ -150,11 +159,26 @@ impl CostAnalysis {
         };
         match kind {
             _ if latest == Known::Late || !ty.shape.iter().all(|size| size.as_constant().is_some()) => Known::Late,
-            Kind::Source(source, _) if self.roles.get(source.index()) == Some(&Role::Weight) => Known::Ahead,
+            Kind::Source(source, _) if self.roles.get(source.index()) == Some(&Role::Weight) => {
+                if holds_codes(ty) {
+                    Known::Coded
+                } else {
+                    Known::Ahead
+                }
+            }
+            // Only a formula for each element can be decoded as it is loaded.
+            Kind::Map(Func::Copy) | Kind::Reduce(..) | Kind::Matmul(_) if latest == Known::Coded => Known::Ahead,
             _ if is_pure() => latest,
             _ => Known::Late,
         }
     }
+}
+
+fn holds_codes(ty: &Type) -> bool {
+    let [.., _, row] = &ty.shape[..] else { return false };
+    (ty.dtype.is_integer() || ty.dtype.is_fp8())
+        && ty.shape.elements().as_constant() >= Some(MIN_CODES[0])
+        && row.as_constant() >= Some(MIN_CODES[1])
 }
 
 impl CostInfo {

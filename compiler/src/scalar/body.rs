@@ -45,6 +45,8 @@ pub enum Expr {
     Apply(Func, Vec<ValueId>),
     /// A function of `f32` values, by an approximate intrinsic that is good enough here.
     Approximate(Approximation, Vec<ValueId>),
+    /// A `U32` that holds a pair of halves, or is on the way to one.
+    Packed(Packed, Vec<ValueId>),
     /// `a * b + c` with one rounding.
     Fma([ValueId; 3]),
     /// An index from the user's data, made non-negative. One out of range gives -1, and a fault where the guard holds.
@@ -73,6 +75,17 @@ pub enum Expr {
     Reduce(Reducer, ValueId),
     /// A variable of the template's, such as this thread's element of a matmul's accumulator.
     Variable(Variable),
+}
+
+/// An instruction that works on both halves of a word at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Packed {
+    /// Two values, rounded to this half.
+    Pack(DType),
+    /// `a * b + c` of pairs of this half, with one rounding.
+    Fma(DType),
+    /// `a & b | c`.
+    Insert,
 }
 
 /// A read of one element, which gives 0 and touches nothing where its guard fails.
@@ -127,7 +140,7 @@ impl Expr {
         let mut operands = match self {
             Expr::Const(_) | Expr::Index(_) | Expr::NonNegative(_) | Expr::Variable(_) => Vec::new(),
             Expr::Load(load) => load.guard.into_iter().collect(),
-            Expr::Apply(_, args) | Expr::Approximate(_, args) => args.clone(),
+            Expr::Apply(_, args) | Expr::Approximate(_, args) | Expr::Packed(_, args) => args.clone(),
             Expr::Fma(args) => args.to_vec(),
             Expr::Checked { index, guard, .. } => guard.iter().chain([index]).copied().collect(),
             Expr::Asserted { value, position, .. } => vec![*value, *position],

@@ -151,6 +151,11 @@ impl Func {
         matches!(self, Func::Eq | Func::Ne | Func::Lt | Func::Le)
     }
 
+    /// Whether it does no arithmetic, and so takes FP8.
+    pub fn moves_or_converts(self) -> bool {
+        matches!(self, Func::Cast(_) | Func::Bitcast(_) | Func::Copy | Func::Select)
+    }
+
     /// The result's dtype, or `None` if the function does not take these operands.
     pub fn result(self, operands: &[DType]) -> Option<DType> {
         let values = match (self, operands) {
@@ -170,6 +175,7 @@ impl Func {
         };
         match self {
             _ if dtype.is_complex() && self != Func::Select => None,
+            _ if dtype.is_fp8() && !self.moves_or_converts() => None,
             Func::Cast(to) | Func::Bitcast(to) if to.is_complex() => None,
             _ if !accepted || values.iter().any(|other| *other != dtype) => None,
             Func::Cast(to) => Some(to),

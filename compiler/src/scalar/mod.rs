@@ -11,7 +11,7 @@ mod variable;
 
 pub use approximation::Approximation;
 pub(crate) use arithmetic::Arithmetic;
-pub use body::{Body, Expr, Load, Store, Value, ValueId};
+pub use body::{Body, Expr, Load, Packed, Store, Value, ValueId};
 pub use func::{Func, Reducer};
 pub(crate) use philox::philox;
 pub use value::{Number, Scalar};

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
 
 use crate::dtype::DType;
@@ -71,6 +72,12 @@ number_from!(Bool(bool): bool);
 number_from!(Int(i128): i8, i16, i32, i64, u8, u16, u32, u64);
 number_from!(Float(f64): f16, bf16, f32, f64);
 
+impl From<usize> for Number {
+    fn from(value: usize) -> Number {
+        Number::from(value as u64)
+    }
+}
+
 /// A real value with its dtype, compared by its bits: `0.0` and `-0.0` differ, and a NaN equals itself.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Scalar {
@@ -87,6 +94,8 @@ impl Scalar {
             (DType::Bool, _) => u64::from(number.to_f64() != 0.0),
             (DType::F16, _) => f16::from_f32(number.to_odd_f32()).to_bits().into(),
             (DType::BF16, _) => bf16::from_f32(number.to_odd_f32()).to_bits().into(),
+            (DType::F8E4M3, _) => F8E4M3::from_f32(number.to_odd_f32()).to_bits().into(),
+            (DType::F8E5M2, _) => F8E5M2::from_f32(number.to_odd_f32()).to_bits().into(),
             (DType::F32, _) => number.to_f32().to_bits().into(),
             (DType::F64, _) => number.to_f64().to_bits(),
             (_, Number::Bool(value)) => value.into(),
@@ -121,6 +130,8 @@ impl Scalar {
             DType::Bool => Number::Bool(self.bits != 0),
             DType::F16 => f16::from_bits(self.bits as u16).into(),
             DType::BF16 => bf16::from_bits(self.bits as u16).into(),
+            DType::F8E4M3 => F8E4M3::from_bits(self.bits as u8).to_f32().into(),
+            DType::F8E5M2 => f16::from_bits((self.bits as u16) << 8).into(),
             DType::F32 => f32::from_bits(self.bits as u32).into(),
             DType::F64 => f64::from_bits(self.bits).into(),
             dtype if dtype.is_signed() => ((self.bits << spare) as i64 >> spare).into(),

@@ -22,7 +22,8 @@ from .symbols import Sizes
 
 _IMPLIED_BY_THE_RESULT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "requires_grad"}
 _DEPENDS_ON_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-_DTYPES = {getattr(torch, dtype.value) for dtype in sf.DType}
+# A cast to FP8 saturates, and PyTorch's does not.
+_DTYPES = {getattr(torch, dtype.value) for dtype in sf.DType if not dtype.is_fp8}
 
 
 class Operand:

@@ -13,7 +13,7 @@ use serde_json::{Map, Value, json};
 use super::{Tensors, invalid, mapping};
 use crate::{Array, DType, Result};
 
-const DTYPES: [(DType, Dtype); 14] = [
+const DTYPES: [(DType, Dtype); 16] = [
     (DType::Bool, Dtype::BOOL),
     (DType::I8, Dtype::I8),
     (DType::I16, Dtype::I16),
@@ -28,6 +28,8 @@ const DTYPES: [(DType, Dtype); 14] = [
     (DType::F32, Dtype::F32),
     (DType::F64, Dtype::F64),
     (DType::C64, Dtype::C64),
+    (DType::F8E4M3, Dtype::F8_E4M3),
+    (DType::F8E5M2, Dtype::F8_E5M2),
 ];
 
 const METADATA: &str = "__metadata__";

@@ -5,7 +5,8 @@ use std::path::Path;
 use symfuse_compiler::ir::{Role, SourceId};
 
 use super::Program;
-use crate::files::Checkpoint;
+use crate::conversion;
+use crate::files::{Checkpoint, Tensors};
 use crate::offer::{Matching, Offer};
 use crate::sync::hold;
 use crate::{Array, Error, Result, Value};
@@ -91,7 +92,7 @@ impl Program {
     /// Sets every variable from `checkpoint`, and each weight that it holds. Its other tensors are not used, so a graph
     /// that only predicts can use that of one that trains, but this program's own checkpoints keep them.
     ///
-    /// If any tensor is missing or does not fit, the error lists them all and nothing changes. A weight with no value yet
+    /// If any tensor is missing or does not fit, the error lists the first few and nothing changes. A weight with no value yet
     /// counts as missing if it would be drawn at random while others are supplied, or if a tensor of its shape is left
     /// over. [`set`](Program::set) such a weight first.
     pub fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
@@ -110,6 +111,45 @@ impl Program {
             return Err(matching.refusal(&wanted).help(help).into());
         }
         self.restore_matched(checkpoint)
+    }
+
+    /// Sets each variable and weight that `base` has, such as the tensors of a pretrained model, and returns the names of the
+    /// others. Those must have initialisers, as new adapters and an optimiser's state do.
+    ///
+    /// Floats are converted to the dtype that the graph declares. If a tensor does not fit, or none has a name of the graph's,
+    /// it is an error and nothing changes.
+    pub fn load_base(&mut self, base: &Tensors) -> Result<Vec<String>> {
+        let interface = self.interface.clone();
+        let (mut found, mut new, mut problems) = (Vec::new(), Vec::new(), Vec::new());
+        for id in self.ids().filter(|&id| interface[id].role != Role::Input) {
+            let source = &interface[id];
+            let Some(array) = base.get(&source.name) else {
+                if source.init.is_none() && self.state[id.index()].get().is_none() {
+                    problems.push(format!("{:?}: {} is missing, and has no initialiser", source.name, source.ty));
+                }
+                new.push(source.name.clone());
+                continue;
+            };
+            let may_round = array.dtype().is_float() && source.ty.dtype.is_float();
+            let converted = conversion::check(&source.name, array, source.ty.dtype, may_round)
+                .map_err(Error::from)
+                .and_then(|()| conversion::convert(array, source.ty.dtype))
+                .and_then(|array| self.check_new_value(id, Value::Array(&array)).map(|()| array));
+            match converted {
+                Ok(array) => found.push((&source.name, array)),
+                Err(Error::Refused(refusal)) => problems.push(refusal.message),
+                Err(other) => return Err(other),
+            }
+        }
+        if found.is_empty() {
+            let examples = [base.keys().next(), new.first()].map(|name| name.cloned().unwrap_or_default());
+            problems = vec![format!("no name is the same: it has {:?}, and the graph {:?}", examples[0], examples[1])];
+        }
+        if !problems.is_empty() {
+            return Err(misfit(problems, "name and shape each tensor as the checkpoint does"));
+        }
+        found.iter().try_for_each(|(name, array)| self.set(name, array))?;
+        Ok(new)
     }
 
     /// [`restore`](Program::restore), for a caller that has other sources of weights and has checked their names.
@@ -155,8 +195,10 @@ impl Program {
             }
         }
         if !problems.is_empty() {
-            let message = format!("the checkpoint does not fit the graph:\n    {}", problems.join("\n    "));
-            return Err(Error::refused(message, "use the graph that wrote it, or supply just the tensors that fit"));
+            return Err(misfit(
+                problems,
+                "use the graph that wrote it, or `load_base` for a model that this one extends",
+            ));
         }
         let interface = self.interface.clone();
         let mut inherited = checkpoint.clone();
@@ -188,4 +230,14 @@ impl Program {
     fn shapes_of(&self, ids: impl Iterator<Item = SourceId>) -> Vec<(SourceId, &[usize])> {
         ids.filter_map(|id| Some((id, self.state[id.index()].get()?.shape()))).collect()
     }
+}
+
+/// The error for a checkpoint with these `problems`.
+fn misfit(mut problems: Vec<String>, help: &str) -> Error {
+    const SHOWN: usize = 8;
+    if problems.len() > SHOWN + 1 {
+        let more = problems.split_off(SHOWN).len();
+        problems.push(format!("and {more} more"));
+    }
+    Error::refused(format!("the checkpoint does not fit the graph:\n    {}", problems.join("\n    ")), help)
 }

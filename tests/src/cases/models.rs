@@ -5,7 +5,8 @@ use serde_json::{from_value, json};
 use symfuse::files::Tensors;
 use symfuse::prelude::*;
 use symfuse::{Feed, Verdict};
-use symfuse_models::language::{self, Generator, LanguageModel, Settings};
+use symfuse_models::language::{self, Batch, Generator, LanguageModel, Request, Settings};
+use symfuse_models::quantised::Quantisation;
 use symfuse_models::{checkpoint, gpt2, llama};
 
 use crate::suite::{Runner, Suite, assemble};
@@ -29,10 +30,31 @@ fn llama() -> Result<Box<dyn LanguageModel>> {
     }))?))
 }
 
+fn family(name: &str) -> Result<Box<dyn LanguageModel>> {
+    Ok(Box::new(from_value::<llama::Config>(json!({
+        "model_type": name, "vocab_size": 97, "max_position_embeddings": 512, "hidden_size": 64, "intermediate_size": 96,
+        "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "rms_norm_eps": 1e-5,
+        "hidden_act": "silu", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "sliding_window": 5,
+    }))?))
+}
+
 pub fn cases(s: &mut Suite) {
+    for (name, dtype) in [("qwen3_moe", F32), ("gemma2", BF16), ("gemma3_text", F16)] {
+        s.add(format!("{name}_in_{dtype}"), move |runner| matches_cpu(runner, &*family(name)?, dtype, None))
+            .too_large_for(&["emulated", "assemble"]);
+    }
+    for quantisation in [Quantisation::Int4, Quantisation::Int8] {
+        let matches = move |runner: &Runner| matches_cpu(runner, &*family("qwen3")?, BF16, Some(quantisation));
+        s.add(format!("qwen3_in_{quantisation:?}").to_lowercase(), matches).too_large_for(&["emulated", "assemble"]);
+    }
+    s.add("sequences_in_a_batch_get_the_tokens_that_they_get_alone", |runner| match runner {
+        Runner::Device(device) => batches(device),
+        Runner::Assembler => Ok(()),
+    })
+    .too_large_for(&["assemble"]);
     for (name, model) in [("gpt2", gpt2 as fn() -> _), ("llama", llama)] {
         for dtype in [F32, F16, BF16] {
-            let case = s.add(format!("{name}_in_{dtype}"), move |runner| matches_cpu(runner, &*model()?, dtype));
+            let case = s.add(format!("{name}_in_{dtype}"), move |runner| matches_cpu(runner, &*model()?, dtype, None));
             case.too_large_for(match (name, dtype) {
                 ("gpt2", F32) => &[],
                 ("llama", BF16) => &["assemble"],
@@ -62,8 +84,12 @@ fn seeded(model: &dyn LanguageModel, dtype: DType) -> Result<Tensors> {
 
 /// The right answer to each pass is that of `cpu` in `F64`, reading the whole text so far afresh, so the cache is tested
 /// on `cpu` too.
-fn matches_cpu(runner: &Runner, model: &dyn LanguageModel, dtype: DType) -> Result<()> {
-    let settings = |dtype| Settings::new(dtype, TEXT.len() + 3);
+fn matches_cpu(runner: &Runner, model: &dyn LanguageModel, dtype: DType, quantisation: Option<Quantisation>) -> Result<()> {
+    let settings = |dtype| {
+        let mut settings = Settings::new(dtype, TEXT.len() + 3);
+        settings.quantisation = quantisation;
+        settings
+    };
     let Runner::Device(device) = runner else {
         let graphs = language::graphs(model, settings(dtype));
         return graphs.iter().try_for_each(|graph| assemble(graph, &Options::default(), &Sizes::new()));
@@ -91,6 +117,33 @@ fn matches_cpu(runner: &Runner, model: &dyn LanguageModel, dtype: DType) -> Resu
     Ok(())
 }
 
+/// Sixteen sequences of mixed lengths join at different steps, and some wait for a slot that another has used.
+fn batches(device: &Device) -> Result<()> {
+    let model = family("mistral")?;
+    let stored = seeded(&*model, F32)?;
+    let batch = |sequences: usize| {
+        let mut settings = Settings::new(F32, 24);
+        (settings.sequences, settings.temperature, settings.top_k, settings.top_p) = (sequences, 0.8, Some(20), 0.9);
+        anyhow::Ok(Batch::new(Generator::new(device, &*model, &stored, settings)?))
+    };
+    let texts = |mut batch: Batch| {
+        let (mut texts, mut waiting) = (vec![Vec::new(); 20], 0..20);
+        while !waiting.is_empty() || !batch.is_empty() {
+            for _ in 0..3 {
+                let Some(number) = batch.has_room().then(|| waiting.next()).flatten() else { break };
+                let mut request = Request::new(Vec::from_iter(TEXT.into_iter().cycle().skip(number).take(1 + number * 7 % 19)), 5 + number % 9);
+                request.seed = number as i64;
+                batch.join(request)?;
+            }
+            batch.step()?.iter().for_each(|token| texts[token.sequence.0].push(token.id));
+        }
+        anyhow::Ok(texts)
+    };
+    let (together, alone) = (texts(batch(16)?)?, texts(batch(1)?)?);
+    ensure!(together == alone, "{together:?}\nis not\n{alone:?}");
+    Ok(())
+}
+
 /// A model whose logits are always 0, 2 and 4.
 struct Fixed;
 
@@ -104,7 +157,7 @@ impl LanguageModel for Fixed {
     }
 
     fn logits<'g>(&self, pass: language::Pass<'g>) -> Tensor<'g> {
-        pass.g.arange(3).cast(pass.wide) * 2.0
+        (pass.g.arange(3).cast(pass.wide) * 2.0).broadcast_to((pass.ids.dim(0), 1, 3))
     }
 }
 
@@ -124,6 +177,13 @@ fn draws(device: &Device) -> Result<()> {
     for (token, share) in [(0, 0.0900f64), (1, 0.2447), (2, 0.6652)] {
         let count = tokens.iter().filter(|&&drawn| drawn == token).count() as f64;
         ensure!((count - 400.0 * share).abs() < 3.0 * (400.0 * share * (1.0 - share)).sqrt(), "{count} of {token}");
+    }
+    for (top_k, top_p, least) in [(Some(2), 1.0, 1), (None, 0.9, 1), (None, 0.6, 2), (Some(2), 0.7, 2)] {
+        let mut settings = hot(0);
+        (settings.top_k, settings.top_p) = (top_k, top_p);
+        let mut generator = Generator::new(device, &Fixed, &Tensors::new(), settings)?;
+        let drawn = (0..40).map(|_| Ok(generator.feed(&[0])?.token)).collect::<Result<Vec<_>>>()?;
+        ensure!(drawn.iter().min() == Some(&least), "{top_k:?} and {top_p} give {drawn:?}");
     }
     ensure!(tokens[..40] == draw(&Device::cpu(), 0, 40)? && tokens[..40] != draw(&Device::cpu(), 1, 40)?);
     Ok(())

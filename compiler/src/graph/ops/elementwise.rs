@@ -223,7 +223,8 @@ operations! {
         Clip: pub fn clip(x: Tensor<'g>, min: Operand<'g>, max: Operand<'g>) { Ok(x.maximum(min).minimum(max)) }
 
         /// Converts to `dtype`. Floats round to nearest. A float becomes an integer by truncation, saturating, with NaN
-        /// giving 0. Integers wrap. Anything but 0 is `true`. A complex number never becomes a real one.
+        /// giving 0. Integers wrap. Anything but 0 is `true`. A complex number never becomes a real one. FP8 saturates
+        /// at its greatest finite value, and like an integer passes no gradient on.
         Cast: pub fn cast(x: Tensor<'g>, dtype: DType) {
             match x.dtype() {
                 own if own == dtype => Ok(x),

@@ -47,7 +47,7 @@ pub use interpolate::{Between, Outside};
 pub use loops::{Loop, Step};
 pub use loss::{ClassLoss, Reduction};
 pub use network::Attention;
-pub use optimisers::Optimizer;
+pub use optimisers::{Optimizer, Schedule};
 pub use pooling::Pool;
 pub(super) use random::Draws;
 pub use resize::Resampling;

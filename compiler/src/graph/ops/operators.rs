@@ -1,11 +1,12 @@
 //! The operations that Rust spells as operators.
 
+use std::iter::{Product, Sum};
 use std::ops;
 
 use crate::error::Error;
 use crate::graph::expand::map;
 use crate::graph::op::operations;
-use crate::graph::{Graph, Operand, Tensor};
+use crate::graph::{Dim, Graph, Operand, Tensor};
 use crate::scalar::Func;
 
 operations! {
@@ -98,6 +99,60 @@ binary! {
     BitXor bitxor, BitXorAssign bitxor_assign => xor;
     Shl shl, ShlAssign shl_assign => shift_left;
     Shr shr, ShrAssign shr_assign => shift_right;
+}
+
+/// A size takes the dtype of the tensor that it meets, as a number does.
+macro_rules! with_size {
+    ($($operator:ident $method:ident, $assign:ident $assign_method:ident;)*) => {$(
+        impl<'g> ops::$operator<Dim<'g>> for Tensor<'g> {
+            type Output = Tensor<'g>;
+
+            #[track_caller]
+            fn $method(self, size: Dim<'g>) -> Tensor<'g> {
+                ops::$operator::$method(self, self.graph.size_value(self.dtype(), size))
+            }
+        }
+
+        impl<'g> ops::$assign<Dim<'g>> for Tensor<'g> {
+            #[track_caller]
+            fn $assign_method(&mut self, size: Dim<'g>) {
+                *self = ops::$operator::$method(*self, size);
+            }
+        }
+    )*};
+}
+
+with_size! {
+    Add add, AddAssign add_assign;
+    Sub sub, SubAssign sub_assign;
+    Mul mul, MulAssign mul_assign;
+    Div div, DivAssign div_assign;
+    Rem rem, RemAssign rem_assign;
+}
+
+/// With no tensors there is no graph either, so the result is one that no graph accepts.
+#[track_caller]
+fn combined<'g>(mut tensors: impl Iterator<Item = Tensor<'g>>, func: Func) -> Tensor<'g> {
+    thread_local!(static NOWHERE: &'static Graph = Box::leak(Box::default()));
+    let Some(mut total) = tensors.next() else { return NOWHERE.with(|graph| graph.placeholder()) };
+    for tensor in tensors {
+        total = if func == Func::Add { total + tensor } else { total * tensor };
+    }
+    total
+}
+
+impl<'g> Sum for Tensor<'g> {
+    #[track_caller]
+    fn sum<I: Iterator<Item = Tensor<'g>>>(tensors: I) -> Tensor<'g> {
+        combined(tensors, Func::Add)
+    }
+}
+
+impl<'g> Product for Tensor<'g> {
+    #[track_caller]
+    fn product<I: Iterator<Item = Tensor<'g>>>(tensors: I) -> Tensor<'g> {
+        combined(tensors, Func::Mul)
+    }
 }
 
 impl<'g> ops::Neg for Tensor<'g> {

@@ -64,7 +64,8 @@ operations! {
 fn declare(g: &Graph, Name(name): Name, role: Role, ty: Type, init: Option<Init>, range: Range) -> Result<Tensor<'_>> {
     let mut state = g.state.borrow_mut();
     if !state.source_names.insert(name.clone()) {
-        return Err(Error::new(format!("two inputs, variables or weights are called {name:?}")).help("rename one"));
+        return Err(Error::new(format!("two inputs, variables or weights are called {name:?}"))
+            .help("rename one, or to use one tensor twice, declare it in a `Graph::shared` layer or one of `nn`"));
     }
     let id = SourceId::new(state.core.interface.sources.len());
     let origin = state.origin();
@@ -111,19 +112,68 @@ impl Graph {
     /// `()` for a scalar.
     #[track_caller]
     pub fn input(&self, name: impl AsRef<str>, dtype: DType, shape: impl Into<Shape>) -> Tensor<'_> {
+        let shape = shape.into();
+        if let Some(shared) = self.shared_source(name.as_ref(), Role::Input, dtype, &shape) {
+            return shared;
+        }
         self.new_input(Name(name.as_ref().into()), dtype, shape, None, None).named(name.as_ref())
     }
 
     /// A tensor that stays on the device between runs, which may [`update`](Self::update) it.
     #[track_caller]
     pub fn variable(&self, name: impl AsRef<str>, dtype: DType, shape: impl Into<Shape>) -> Tensor<'_> {
+        let shape = shape.into();
+        if let Some(shared) = self.shared_source(name.as_ref(), Role::Variable, dtype, &shape) {
+            return shared;
+        }
         self.new_variable(Name(name.as_ref().into()), dtype, shape, None, None).named(name.as_ref())
     }
 
     /// A tensor that is bound once and never changes.
     #[track_caller]
     pub fn weight(&self, name: impl AsRef<str>, dtype: DType, shape: impl Into<Shape>) -> Tensor<'_> {
+        let shape = shape.into();
+        if let Some(shared) = self.shared_source(name.as_ref(), Role::Weight, dtype, &shape) {
+            return shared;
+        }
         self.new_weight(Name(name.as_ref().into()), dtype, shape, None, None).named(name.as_ref())
+    }
+
+    /// The inputs, in the order of their declarations.
+    pub fn inputs(&self) -> Vec<Tensor<'_>> {
+        self.declared_as(Role::Input)
+    }
+
+    /// The variables that have been declared so far, in order. An optimiser's state is not among them.
+    pub fn variables(&self) -> Vec<Tensor<'_>> {
+        self.declared_as(Role::Variable)
+    }
+
+    /// Those of the [`variables`](Self::variables) whose names start with `prefix`, such as `"head."`.
+    pub fn variables_under(&self, prefix: &str) -> Vec<Tensor<'_>> {
+        self.variables().into_iter().filter(|it| it.name().is_some_and(|name| name.starts_with(prefix))).collect()
+    }
+
+    /// The weights, in the order of their declarations.
+    pub fn weights(&self) -> Vec<Tensor<'_>> {
+        self.declared_as(Role::Weight)
+    }
+
+    fn declared_as(&self, role: Role) -> Vec<Tensor<'_>> {
+        let state = self.state.borrow();
+        let entries = state.log.iter().filter(|entry| entry.op.is_source());
+        let tensors = entries.flat_map(|entry| &entry.results).map(|&id| Tensor { graph: self, id });
+        tensors.filter(|tensor| tensor.source().is_some_and(|(_, source)| source.role == role)).collect()
+    }
+
+    /// In a [shared](Self::shared) layer, the source that has been declared just so before.
+    fn shared_source(&self, name: &str, role: Role, dtype: DType, shape: &Shape) -> Option<Tensor<'_>> {
+        let name = {
+            let state = self.state.borrow();
+            Some(format!("{}{name}", state.prefix)).filter(|name| state.shares && state.source_names.contains(name))?
+        };
+        let is_alike = |tensor: &Tensor<'_>| tensor.dtype() == dtype && tensor.extents() == *shape;
+        self.declared_as(role).into_iter().find(|tensor| tensor.name().as_ref() == Some(&name)).filter(is_alike)
     }
 }
 

@@ -3,8 +3,8 @@
 use super::operand::ViewedOperand;
 use crate::cost::{Alignment, Costs, GEMV_ROWS, Library, MatmulExtents};
 use crate::dtype::DType;
-use crate::ir::{Core, Kind, NodeId};
-use crate::patterns::{tensor_core_dtype, unrolled_length};
+use crate::ir::{Core, Kind, NodeId, Users};
+use crate::patterns::{Decoder, tensor_core_dtype, unrolled_length};
 use crate::target::InstructionFamily;
 
 #[derive(Clone)]
@@ -20,6 +20,11 @@ impl AlignableMatmul {
         let is_bf16x6 = tensor_core_dtype(core, id, costs)? == DType::F32 && costs.allows_bf16x6();
         (!is_bf16x6 || costs.suits_bf16x6(&MatmulExtents::of(core, id).map(|size| costs.count(size)))).then_some(())?;
         let operands = [ViewedOperand::of(core, left, false)?, ViewedOperand::of(core, right, true)?];
+        // What is decoded as it is loaded is in no memory that could be aligned.
+        let is_computed = matches!(core[operands[1].base].kind, Kind::Map(_) | Kind::Gather(_) | Kind::Concat(_));
+        if is_computed && Decoder::of_matmul(core, &Users::default(), id, costs).is_some() {
+            return None;
+        }
         let is_alignable = |operand: &ViewedOperand| {
             // A symbolic length may well be aligned when it is known, and cuBLASLt is then quick as it is.
             let is_known =

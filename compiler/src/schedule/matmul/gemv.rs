@@ -3,18 +3,16 @@
 //! The kernel swaps the operands' roles, so that 16 columns of the right operand are the 16 rows of one `mma.sync`, and a
 //! group of 8 rows of the left are its 8 columns. A decoding step's `[1, 4096] @ [4096, 4096]` has 256 such tiles.
 
+use super::gemv_prologue::{PROLOGUE_PADDING, PrologueWork, prologue_bytes};
 use super::matrices::MatrixSource;
 use super::operand::MatmulOperand;
 use super::typical_extents;
 use crate::cost::{GEMV_ROWS, MatmulExtents};
 use crate::dtype::DType;
-use crate::fuse::{MatmulProblem, Prologue};
-use crate::ir::NodeId;
+use crate::fuse::MatmulProblem;
 use crate::lower::Place;
 use crate::scalar::{Expr, Variable};
-use crate::schedule::{
-    Builder, COLUMN, ELEMENT, Instance, Job, Known, PART, ROW, Slot, Task, Template, WARP, parameters,
-};
+use crate::schedule::{Builder, COLUMN, Instance, Job, Known, PART, ROW, Slot, Task, Template, WARP, parameters};
 use crate::size::Size;
 
 const WARPS: u32 = 8;
@@ -28,8 +26,6 @@ const TILE_K: u32 = 64 * WARPS;
 const STAGE_BYTES: u32 = LINES * TILE_K * 2;
 /// The words in which a warp leaves its sums for one row. The padding spreads the rows over the banks.
 const PARTIAL_STRIDE: u32 = LINES + 4;
-/// The halves after each row that a prologue leaves in shared memory, for the same reason.
-const PROLOGUE_PADDING: u32 = 32;
 /// The rest of the shared memory that a block needs.
 const SPARE_BYTES: u32 = 3 << 10;
 /// The groups of 8 rows, over all stages, for which a thread holds its part of the left operand.
@@ -73,20 +69,6 @@ parameters! {
         row_groups: u32,
         unroll: u32,
     }
-
-    /// Each slot sets `elements`, for vector `column` of a `row` of the left operand.
-    struct PrologueWork => {
-        /// The threads that share a row.
-        team: u32,
-        /// The vectors in a row.
-        vectors: u32,
-        /// The halves that the operand takes in shared memory.
-        elements: u32,
-        /// The terms of each sum, which may read the `totals` of those before.
-        sums: Vec<Slot>,
-        /// The operand itself.
-        work: Slot,
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -114,7 +96,7 @@ fn has_aligned_operands(job: Job<'_>, problem: &MatmulProblem) -> bool {
 /// The first leaves room for the blocks of the next kernel, which load their weights while they wait.
 pub fn candidates(job: Job<'_>, problem: &MatmulProblem) -> Vec<GemvConfig> {
     let MatmulExtents { batch, m, n, k } = typical_extents(problem, job.costs);
-    if m > GEMV_ROWS || (problem.prologue.is_none() && !has_aligned_operands(job, problem)) {
+    if m > GEMV_ROWS || problem.has_decoder || (problem.prologue.is_none() && !has_aligned_operands(job, problem)) {
         return Vec::new();
     }
     let target = job.costs.target;
@@ -122,8 +104,7 @@ pub fn candidates(job: Job<'_>, problem: &MatmulProblem) -> Vec<GemvConfig> {
     let steps = (k / f64::from(TILE_K)).ceil().max(1.0);
     let tiles = batch * (n / f64::from(tile_n(problem))).ceil();
     let waves = (tiles / f64::from(target.multiprocessors)).ceil().max(1.0);
-    let prologue_bytes = problem.prologue.as_ref().map_or(0, |_| (2.0 * m * (k + f64::from(PROLOGUE_PADDING))) as u32);
-    let static_bytes = prologue_bytes + WARPS * row_groups * 8 * PARTIAL_STRIDE * 4 + SPARE_BYTES;
+    let static_bytes = prologue_bytes(problem) + WARPS * row_groups * 8 * PARTIAL_STRIDE * 4 + SPARE_BYTES;
     let config = |stages: u32, resident: u32| {
         let room = (target.shared_bytes / resident).saturating_sub(static_bytes) / STAGE_BYTES;
         let needed = (steps * (waves / f64::from(resident)).ceil()) as u32;
@@ -145,7 +126,8 @@ pub fn build(mut builder: Builder<'_>, problem: &MatmulProblem, config: &GemvCon
     let left = problem.prologue.is_none().then(|| aligned(0));
     let rights: Vec<_> = (1..operands.len()).map(aligned).collect();
 
-    let prologue = problem.prologue.as_ref().map(|prologue| prologue_work(&mut builder, problem, prologue));
+    let prologue =
+        problem.prologue.as_ref().map(|prologue| PrologueWork::new(&mut builder, problem, prologue, THREADS));
     let left_stride = left.as_ref().map_or_else(|| &k + PROLOGUE_PADDING, |left| left.row_stride.clone());
     let left = left.map(|left| left.source(&mut builder));
     let is_frozen = rights.iter().all(|right| right.is_frozen(core));
@@ -205,32 +187,4 @@ pub fn build(mut builder: Builder<'_>, problem: &MatmulProblem, config: &GemvCon
     builder.flops = problem.flops();
     tasks.push(builder.finish(instance, blocks, THREADS, &job.fusion.domain.rows));
     tasks
-}
-
-fn prologue_work(builder: &mut Builder<'_>, problem: &MatmulProblem, prologue: &Prologue) -> PrologueWork {
-    let core = builder.core();
-    let MatmulExtents { m, k, .. } = &problem.extents;
-    let width = Size::from(VECTOR_WIDTH);
-    let position =
-        Size::index(ROW, m) * k + Size::index(COLUMN, &k.floor_div(&width)) * &width + Size::index(ELEMENT, &width);
-    let elements = |builder: &mut Builder<'_>, node: NodeId| {
-        let value = builder.lowering.read(node, &core[node].ty.shape.unflatten(&position));
-        Slot::new(VECTOR_WIDTH).assign(Variable::new("elements").at_element(), value)
-    };
-    let mut sums = Vec::new();
-    for (at, &sum) in prologue.sums.iter().enumerate() {
-        sums.push(elements(builder, core[sum].args[0]));
-        let total = builder.variable(Variable::new("totals").index(at), DType::F32);
-        builder.lowering.define(sum, total);
-    }
-    // A prologue's sizes are constants.
-    let rows = m.as_constant().unwrap_or(0) as u32;
-    let length = k.as_constant().unwrap_or(0) as u32;
-    PrologueWork {
-        team: if rows <= 2 { THREADS } else { WARP },
-        vectors: length / VECTOR_WIDTH,
-        elements: rows * (length + PROLOGUE_PADDING),
-        sums,
-        work: elements(builder, core[problem.nodes[0]].args[0]),
-    }
 }

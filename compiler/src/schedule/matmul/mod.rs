@@ -4,6 +4,7 @@
 //! | --- | --- |
 //! | `tensor_core` | halves, TF32 and BF16x6, with any views of the operands and any epilogue |
 //! | `gemv` | halves with few rows, whose time is that of reading the right operand |
+//! | `decoding_gemv` | the same where that is decoded as it is loaded |
 //! | `simt` | any other dtype |
 //! | `cublaslt`, `cudnn` | large plain matmuls and convolutions, where the libraries are installed |
 
@@ -11,7 +12,10 @@ pub mod bf16x6;
 mod cublaslt;
 mod cublaslt_epilogue;
 mod cudnn;
+pub mod decode;
+mod decoding_gemv;
 mod gemv;
+mod gemv_prologue;
 pub mod matrices;
 mod operand;
 mod simt;
@@ -38,10 +42,14 @@ const ROW_RANGES: [&[f64]; 5] = [
     &[100_000.0, 16_384.0, 20_000.0, 25_000.0, 32_768.0, 50_000.0],
 ];
 
+/// With fewer rows than this, a library's matmul does not repay a decoded copy of the right operand.
+const MIN_ROWS_TO_EXPAND: f64 = 256.0;
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum MatmulStrategy {
     Simt(simt::SimtConfig),
     Gemv(gemv::GemvConfig),
+    DecodingGemv(decoding_gemv::DecodingGemvConfig),
     TensorCore(tensor_core::GemmConfig),
     CublasLt,
     Cudnn { channels_last: bool },
@@ -82,7 +90,8 @@ fn simt_candidates(job: Job<'_>, problem: &MatmulProblem) -> Vec<MatmulStrategy>
     // A thin matmul takes as long as reading its large operand, and so gains nothing that would repay a copy of that.
     let MatmulExtents { m, n, .. } = typical_extents(problem, job.costs);
     let large = job.fused.core[problem.nodes[0]].args[usize::from(m < n)];
-    let is_slower = m.min(n) <= GEMV_ROWS && strided_operand(job, large).is_none();
+    let is_slower = (m.min(n) <= GEMV_ROWS && strided_operand(job, large).is_none())
+        || (problem.has_decoder && m < MIN_ROWS_TO_EXPAND);
     let first = library.take_if(|_| !simt::is_small(job, problem) && !is_slower);
     first
         .into_iter()
@@ -93,6 +102,9 @@ fn simt_candidates(job: Job<'_>, problem: &MatmulProblem) -> Vec<MatmulStrategy>
 
 fn tensor_core_candidates(job: Job<'_>, problem: &MatmulProblem) -> Vec<MatmulStrategy> {
     let mut generated: Vec<_> = gemv::candidates(job, problem).into_iter().map(MatmulStrategy::Gemv).collect();
+    if problem.has_decoder {
+        generated.extend(decoding_gemv::candidates(job, problem).into_iter().map(MatmulStrategy::DecodingGemv));
+    }
     if problem.prologue.is_some() {
         return generated;
     }
@@ -101,7 +113,7 @@ fn tensor_core_candidates(job: Job<'_>, problem: &MatmulProblem) -> Vec<MatmulSt
     generated.extend(tiled.configs.into_iter().map(MatmulStrategy::TensorCore));
     // A wide matmul has tiles enough for the whole GPU, and those read the left operand less often.
     let MatmulExtents { m, n, .. } = typical_extents(problem, job.costs);
-    if m > 8.0 && n * problem.nodes.len() as f64 >= f64::from(job.per_multiprocessor(96)) {
+    if m > 8.0 && !problem.has_decoder && n * problem.nodes.len() as f64 >= f64::from(job.per_multiprocessor(96)) {
         generated.rotate_left(gemvs);
     }
 
@@ -116,6 +128,7 @@ pub fn build(builder: Builder<'_>, problem: &MatmulProblem, strategy: &MatmulStr
     match strategy {
         MatmulStrategy::Simt(config) => simt::build(builder, problem, config),
         MatmulStrategy::Gemv(config) => gemv::build(builder, problem, config),
+        MatmulStrategy::DecodingGemv(config) => decoding_gemv::build(builder, problem, config),
         MatmulStrategy::TensorCore(config) => tensor_core::build(builder, problem, config),
         MatmulStrategy::CublasLt => cublaslt::build(builder, problem),
         MatmulStrategy::Cudnn { channels_last } => cudnn::build(builder, problem, *channels_last),

@@ -6,7 +6,7 @@
 use super::matrices::{AlignedMatrices, MatrixRequest};
 use crate::dtype::DType;
 use crate::fuse::MatmulProblem;
-use crate::ir::{Core, NodeId};
+use crate::ir::{Core, Element, NodeId};
 use crate::schedule::{COLUMN, Job, PART, ROW};
 use crate::size::{Shape, Size};
 
@@ -18,6 +18,8 @@ pub struct MatmulOperand<'a> {
     pub dtype: DType,
     pub is_right: bool,
     pub is_transposed: bool,
+    /// The element of `node` for each of the operand's, if `node` is what that is decoded from.
+    source: Option<&'a Element>,
 }
 
 impl<'a> MatmulOperand<'a> {
@@ -25,16 +27,23 @@ impl<'a> MatmulOperand<'a> {
     pub fn all(problem: &'a MatmulProblem, core: &Core) -> Vec<MatmulOperand<'a>> {
         let operand = |matmul: NodeId, is_right: bool| {
             let node = core[matmul].args[usize::from(is_right)];
-            MatmulOperand { problem, node, dtype: core[node].ty.dtype, is_right, is_transposed: false }
+            MatmulOperand { problem, node, dtype: core[node].ty.dtype, is_right, is_transposed: false, source: None }
         };
         let rights = problem.nodes.iter().map(|&matmul| operand(matmul, true));
         [operand(problem.nodes[0], false)].into_iter().chain(rights).collect()
     }
 
     /// The tensor that it is decoded from, or else itself.
-    pub fn undecoded(self) -> MatmulOperand<'a> {
-        let source = self.problem.decoded.as_ref().filter(|_| !self.is_right).map(|decoded| &decoded.source);
-        MatmulOperand { node: source.map_or(self.node, |source| source.node), ..self }
+    pub fn undecoded(self, core: &Core) -> MatmulOperand<'a> {
+        let decoded = self.problem.decoded.as_ref().filter(|_| !self.is_right).map(|decoded| &decoded.source);
+        let codes = self.problem.scaled.as_ref().map(|scaled| &scaled.sides[usize::from(self.is_right)].source);
+        let of_source = |source: &'a Element| MatmulOperand {
+            node: source.node,
+            dtype: core[source.node].ty.dtype,
+            source: Some(source),
+            ..self
+        };
+        decoded.or(codes).map_or(self, of_source)
     }
 
     pub fn transposed(self) -> MatmulOperand<'a> {
@@ -62,9 +71,9 @@ impl<'a> MatmulOperand<'a> {
             Shape::from(&shape[..shape.len() - 2]).unflatten(&Size::index(PART, &self.problem.extents.batch));
         let line = Size::index(ROW, self.lines());
         index.extend(if self.is_transposed == self.is_right { [line, position] } else { [position, line] });
-        match &self.problem.decoded {
-            Some(decoded) if !self.is_right && decoded.source.node == self.node => decoded.source.at(&index).index,
-            _ => index,
+        match self.source {
+            Some(source) => source.at(&index).index,
+            None => index,
         }
     }
 

@@ -1,7 +1,12 @@
 //! The optimisers as Rust spells them. Their formulas are in the parent module.
 
+use super::Schedule;
+use crate::dtype::DType::I64;
 use crate::error::Error;
 use crate::graph::{Graph, Operand, Tensor};
+
+/// The variable that counts the runs, for schedules.
+const RUNS: &str = "schedule.runs";
 
 /// A rule that updates variables by their gradients in each run, and declares the state that it needs. The formulas and
 /// the defaults are PyTorch's. The learning rate is a number, or a scalar tensor such as an input.
@@ -28,6 +33,9 @@ pub struct Optimizer<'g> {
     clip_norm: Option<f64>,
     clip_value: Option<f64>,
     variables: Option<Vec<Tensor<'g>>>,
+    schedule: Option<Schedule>,
+    accumulate: i64,
+    loss_scale: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +60,9 @@ impl<'g> Optimizer<'g> {
             clip_norm: None,
             clip_value: None,
             variables: None,
+            schedule: None,
+            accumulate: 1,
+            loss_scale: None,
         }
     }
 
@@ -115,6 +126,22 @@ impl<'g> Optimizer<'g> {
         Self { clip_value: Some(limit), ..self }
     }
 
+    /// Multiplies the learning rate by the share that `schedule` gives each step.
+    pub fn schedule(self, schedule: Schedule) -> Self {
+        Self { schedule: Some(schedule), ..self }
+    }
+
+    /// Takes a step only in every `runs`th run, by the mean of those runs' gradients.
+    pub fn accumulate(self, runs: usize) -> Self {
+        Self { accumulate: runs.try_into().unwrap_or(i64::MAX), ..self }
+    }
+
+    /// Multiplies the loss by a factor that keeps gradients in `F16` from underflowing, and that starts as `initial`. A run whose
+    /// gradients overflow changes nothing else, and halves it. After 2,000 runs that do not, it doubles.
+    pub fn loss_scale(self, initial: f64) -> Self {
+        Self { loss_scale: Some(initial), ..self }
+    }
+
     /// Trains these variables and no others.
     pub fn variables(self, variables: impl Into<Vec<Tensor<'g>>>) -> Self {
         Self { variables: Some(variables.into()), ..self }
@@ -133,9 +160,37 @@ impl<'g> Optimizer<'g> {
         self.variables(variables).add(g, None, Some(gradients.into()));
     }
 
+    /// The optimisers of a graph share one count of its runs.
+    #[track_caller]
+    fn scheduled_rate(&self, g: &'g Graph) -> Operand<'g> {
+        let Some(schedule) = self.schedule else { return self.rate };
+        let is_count = |variable: &Tensor<'_>| variable.name().is_some_and(|name| name.ends_with(RUNS));
+        let runs = g.variables().into_iter().find(is_count).unwrap_or_else(|| {
+            let runs = g.variable(RUNS, I64, ()).default(0);
+            g.update(runs, runs + 1);
+            runs
+        });
+        let share = schedule.share(runs.floor_div(self.accumulate.max(1)));
+        match self.rate {
+            Operand::Tensor(rate) => share * rate.cast(share.dtype()),
+            number => share * number,
+        }
+        .into()
+    }
+
     #[track_caller]
     fn add(self, g: &'g Graph, loss: Option<Tensor<'g>>, gradients: Option<Vec<Tensor<'g>>>) {
-        let Optimizer { rule, rate, nesterov, clip_norm: norm, clip_value: value, variables, .. } = self;
+        let rate = self.scheduled_rate(g);
+        let Optimizer {
+            rule,
+            accumulate: runs,
+            loss_scale: scale,
+            nesterov,
+            clip_norm: norm,
+            clip_value: value,
+            variables,
+            ..
+        } = self;
         let is_adam = matches!(rule, Rule::Adam | Rule::AdamW);
         let misplaced = [
             ("momentum", self.momentum.is_some() && is_adam),
@@ -154,10 +209,18 @@ impl<'g> Optimizer<'g> {
         let eps = self.eps.unwrap_or(1e-8);
         let decay = self.weight_decay.unwrap_or(if rule == Rule::AdamW { 0.01 } else { 0.0 });
         match rule {
-            Rule::Sgd => g.new_sgd(loss, rate, momentum, nesterov, decay, norm, value, variables, gradients),
-            Rule::RmsProp => g.new_rms_prop(loss, rate, alpha, eps, momentum, decay, norm, value, variables, gradients),
-            Rule::Adam => g.new_adam(loss, rate, beta1, beta2, eps, decay, norm, value, variables, gradients),
-            Rule::AdamW => g.new_adam_w(loss, rate, beta1, beta2, eps, decay, norm, value, variables, gradients),
+            Rule::Sgd => {
+                g.new_sgd(loss, rate, momentum, nesterov, decay, norm, value, variables, gradients, runs, scale)
+            }
+            Rule::RmsProp => {
+                g.new_rms_prop(loss, rate, alpha, eps, momentum, decay, norm, value, variables, gradients, runs, scale)
+            }
+            Rule::Adam => {
+                g.new_adam(loss, rate, beta1, beta2, eps, decay, norm, value, variables, gradients, runs, scale)
+            }
+            Rule::AdamW => {
+                g.new_adam_w(loss, rate, beta1, beta2, eps, decay, norm, value, variables, gradients, runs, scale)
+            }
         }
     }
 }

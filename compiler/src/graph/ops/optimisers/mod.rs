@@ -5,8 +5,12 @@
 #![allow(clippy::too_many_arguments)]
 
 mod builder;
+mod pacing;
+mod schedule;
 
 pub use builder::Optimizer;
+use pacing::Pacing;
+pub use schedule::Schedule;
 
 use super::gradient::local_gradients;
 use crate::dtype::DType::{F32, I64};
@@ -25,14 +29,15 @@ operations! {
         /// A step of gradient descent on the scalar `loss`, with no result. `rate` is a number or a scalar tensor. It
         /// updates `variables`, or else each float variable that `loss` depends on and that has no other update.
         /// `gradients` may take the place of `loss`. They are scaled together to a norm of at most `clip_norm`, and then
-        /// each element is held within `clip_value` of 0. In Rust, `Optimizer::sgd(rate).minimize(loss)`.
+        /// each element is held within `clip_value` of 0. A step takes the mean of the gradients of `accumulate` runs. With a
+        /// `loss_scale`, the loss is multiplied by a factor that starts as that, and a run that overflows only halves it. In Rust, `Optimizer::sgd(rate).minimize(loss)`.
         Sgd: pub(super) fn new_sgd(
             g, loss: Option<Tensor<'g>> = None, rate: Operand<'g> = 0.001, momentum: f64 = 0.0, nesterov: bool = false,
             weight_decay: f64 = 0.0, clip_norm: Option<f64> = None, clip_value: Option<f64> = None,
-            variables: List<'g> = None, gradients: List<'g> = None,
+            variables: List<'g> = None, gradients: List<'g> = None, accumulate: i64 = 1, loss_scale: Option<f64> = None,
         ) -> () {
             check_ranges(&[("momentum", momentum)], &[("weight_decay", weight_decay)])?;
-            for it in trainees(g, loss, rate, [clip_norm, clip_value], variables, gradients)? {
+            for it in trainees(g, loss, rate, [clip_norm, clip_value], variables, gradients, Pacing { accumulate, loss_scale })? {
                 let gradient = it.penalised(weight_decay);
                 let velocity = it.with_momentum("sgd", momentum, gradient);
                 it.descend(if nesterov { gradient + velocity * momentum } else { velocity });
@@ -45,10 +50,10 @@ operations! {
         RmsProp: pub(super) fn new_rms_prop(
             g, loss: Option<Tensor<'g>> = None, rate: Operand<'g> = 0.01, alpha: f64 = 0.99, eps: f64 = 1e-8,
             momentum: f64 = 0.0, weight_decay: f64 = 0.0, clip_norm: Option<f64> = None, clip_value: Option<f64> = None,
-            variables: List<'g> = None, gradients: List<'g> = None,
+            variables: List<'g> = None, gradients: List<'g> = None, accumulate: i64 = 1, loss_scale: Option<f64> = None,
         ) -> () {
             check_ranges(&[("alpha", alpha), ("momentum", momentum)], &[("eps", eps), ("weight_decay", weight_decay)])?;
-            for it in trainees(g, loss, rate, [clip_norm, clip_value], variables, gradients)? {
+            for it in trainees(g, loss, rate, [clip_norm, clip_value], variables, gradients, Pacing { accumulate, loss_scale })? {
                 let gradient = it.penalised(weight_decay);
                 let square = it.running_mean("rmsprop.square", alpha, gradient.square());
                 it.descend(it.with_momentum("rmsprop", momentum, gradient / (square.sqrt() + eps)));
@@ -61,9 +66,9 @@ operations! {
         Adam: pub(super) fn new_adam(
             g, loss: Option<Tensor<'g>> = None, rate: Operand<'g> = 0.001, beta1: f64 = 0.9, beta2: f64 = 0.999,
             eps: f64 = 1e-8, weight_decay: f64 = 0.0, clip_norm: Option<f64> = None, clip_value: Option<f64> = None,
-            variables: List<'g> = None, gradients: List<'g> = None,
+            variables: List<'g> = None, gradients: List<'g> = None, accumulate: i64 = 1, loss_scale: Option<f64> = None,
         ) -> () {
-            let trainees = trainees(g, loss, rate, [clip_norm, clip_value], variables, gradients)?;
+            let trainees = trainees(g, loss, rate, [clip_norm, clip_value], variables, gradients, Pacing { accumulate, loss_scale })?;
             adam(g, &trainees, [beta1, beta2], eps, weight_decay, false)
         }
 
@@ -72,9 +77,9 @@ operations! {
         AdamW: pub(super) fn new_adam_w(
             g, loss: Option<Tensor<'g>> = None, rate: Operand<'g> = 0.001, beta1: f64 = 0.9, beta2: f64 = 0.999,
             eps: f64 = 1e-8, weight_decay: f64 = 0.01, clip_norm: Option<f64> = None, clip_value: Option<f64> = None,
-            variables: List<'g> = None, gradients: List<'g> = None,
+            variables: List<'g> = None, gradients: List<'g> = None, accumulate: i64 = 1, loss_scale: Option<f64> = None,
         ) -> () {
-            let trainees = trainees(g, loss, rate, [clip_norm, clip_value], variables, gradients)?;
+            let trainees = trainees(g, loss, rate, [clip_norm, clip_value], variables, gradients, Pacing { accumulate, loss_scale })?;
             adam(g, &trainees, [beta1, beta2], eps, weight_decay, true)
         }
     }
@@ -86,7 +91,7 @@ fn adam(g: &Graph, trainees: &[Trainee<'_>], betas: [f64; 2], eps: f64, decay: f
     let first = trainees.iter().map(|it| it.name.as_str()).min().unwrap_or_default();
     let before = g.variable(format!("adam.steps.{first}"), I64, ()).init(Init::Zeros);
     let steps = before + 1;
-    g.update(before, steps);
+    trainees.iter().take(1).for_each(|any| any.update(before, steps));
 
     for it in trainees {
         let gradient = if decoupled { it.gradient } else { it.penalised(decay) };
@@ -110,9 +115,16 @@ struct Trainee<'g> {
     value: Tensor<'g>,
     gradient: Tensor<'g>,
     rate: Tensor<'g>,
+    /// Whether this run takes a step, unless all do.
+    is_step: Option<Tensor<'g>>,
 }
 
 impl<'g> Trainee<'g> {
+    /// Updates `variable`, in a run that takes a step.
+    fn update(&self, variable: Tensor<'g>, next: Tensor<'g>) {
+        variable.graph.update(variable, self.is_step.map_or(next, |is_step| is_step.select(next, variable)));
+    }
+
     /// The gradient, with that of a penalty on the variable's square.
     fn penalised(&self, decay: f64) -> Tensor<'g> {
         if decay == 0.0 { self.gradient } else { self.gradient + self.value * decay }
@@ -120,10 +132,9 @@ impl<'g> Trainee<'g> {
 
     /// Declares a variable like this one that starts at 0, and returns its next value.
     fn state(&self, kind: &str, next: impl FnOnce(Tensor<'g>) -> Tensor<'g>) -> Tensor<'g> {
-        let g = self.value.graph;
         let old = declare_state(format!("{kind}.{}", self.name), self.variable, self.value);
         let new = next(old);
-        g.update(old, new);
+        self.update(old, new);
         new
     }
 
@@ -142,11 +153,9 @@ impl<'g> Trainee<'g> {
     fn assign(&self, value: Tensor<'g>) {
         let rounded = value.cast(self.variable.dtype());
         let is_sharded = self.variable.has_sharded_state();
-        value
-            .graph
-            .update(self.variable, if is_sharded { rounded.unsharded(&self.variable.extents()) } else { rounded });
+        self.update(self.variable, if is_sharded { rounded.unsharded(&self.variable.extents()) } else { rounded });
         if let Some(master) = self.master {
-            value.graph.update(master, value);
+            self.update(master, value);
         }
     }
 }
@@ -169,6 +178,7 @@ fn trainees<'g>(
     [clip_norm, clip_value]: [Option<f64>; 2],
     variables: List<'g>,
     gradients: List<'g>,
+    pacing: Pacing,
 ) -> Result<Vec<Trainee<'g>>> {
     let variables = variables.or_else(|| loss.map(free_variables)).unwrap_or_default();
     let names = variables.iter().map(|variable| match variable.source() {
@@ -176,7 +186,8 @@ fn trainees<'g>(
         _ => Err(Error::new(format!("cannot train {variable:?}")).help("list only variables that hold floats")),
     });
     let names = names.collect::<Result<Vec<_>>>()?;
-    let gradients = match (loss, gradients) {
+    let pace = pacing.start(g, names.iter().min().map_or("", String::as_str), loss.is_some())?;
+    let gradients = match (loss.map(|loss| pace.scaled(loss)), gradients) {
         (Some(_), None) if variables.is_empty() => {
             return Err(Error::new("there is nothing to train: the loss depends on no variable that lacks an update")
                 .help("declare the parameters as variables, not as weights or inputs"));
@@ -191,7 +202,8 @@ fn trainees<'g>(
         let gradient = value.like(gradient.widened("an optimiser")?, "gradient")?;
         if variable.has_sharded_state() { gradient.shard_of_mean() } else { gradient.averaged("a gradient") }
     });
-    let gradients = clipped(&variables, widened.collect::<Result<_>>()?, clip_norm, clip_value)?;
+    let (gradients, is_step) = pace.gradients(&names, &variables, widened.collect::<Result<_>>()?);
+    let gradients = clipped(&variables, gradients, clip_norm, clip_value)?;
 
     let trainee = |((name, variable), gradient): ((String, Tensor<'g>), Tensor<'g>)| {
         let dtype = gradient.dtype();
@@ -208,7 +220,7 @@ fn trainees<'g>(
         // An element of the master copy counts only while it rounds to the variable's, which may have been set since.
         let own = rounded.cast(dtype);
         let value = master.map_or(own, |master| master.cast(variable.dtype()).eq(rounded).select(master, own));
-        Ok(Trainee { name, variable, master, value, gradient, rate })
+        Ok(Trainee { name, variable, master, value, gradient, rate, is_step })
     };
     names.into_iter().zip(variables).zip(gradients).map(trainee).collect()
 }
@@ -223,14 +235,8 @@ fn clipped<'g>(
         return Err(Error::new(format!("cannot clip gradients to {limit}")).help("give a positive limit"));
     }
     let widest = gradients.iter().map(|x| x.dtype()).max_by_key(|dtype| dtype.bytes()).unwrap_or(F32);
-    let squares = |are_shards: bool| {
-        let chosen =
-            variables.iter().zip(&gradients).filter(|(variable, _)| variable.has_sharded_state() == are_shards);
-        chosen.map(|(_, x)| x.square().sum(..).cast(widest)).reduce(|a, b| a + b)
-    };
     if let Some(limit) = norm
-        && let Some(squares) =
-            squares(true).map(|own| own.all_reduce(data_axis())).into_iter().chain(squares(false)).reduce(|a, b| a + b)
+        && let Some(squares) = total(variables, &gradients, |x| x.square().sum(..).cast(widest))
     {
         let scale = (limit / (squares.sqrt() + 1e-6)).minimum(1.0);
         gradients.iter_mut().for_each(|x| *x *= scale.cast(x.dtype()));
@@ -239,6 +245,19 @@ fn clipped<'g>(
         gradients.iter_mut().for_each(|x| *x = x.clip(-limit, limit));
     }
     Ok(gradients)
+}
+
+/// The sum of a scalar `measure` of each of `gradients`, with the other ranks' shards.
+fn total<'g>(
+    variables: &[Tensor<'g>],
+    gradients: &[Tensor<'g>],
+    measure: impl Fn(Tensor<'g>) -> Tensor<'g>,
+) -> Option<Tensor<'g>> {
+    let of = |are_shards: bool| {
+        let chosen = variables.iter().zip(gradients).filter(|(variable, _)| variable.has_sharded_state() == are_shards);
+        chosen.map(|(_, &x)| measure(x)).reduce(|a, b| a + b)
+    };
+    of(true).map(|own| own.all_reduce(data_axis())).into_iter().chain(of(false)).reduce(|a, b| a + b)
 }
 
 /// Each of `fractions` must be from 0 up to but not including 1, and each of `amounts` finite and not negative.

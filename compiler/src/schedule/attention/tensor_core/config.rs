@@ -4,7 +4,7 @@ use crate::fuse::AttentionProblem;
 use crate::schedule::Job;
 use crate::schedule::attention::DType;
 use crate::schedule::matmul::bf16x6::PIECES;
-use crate::schedule::matmul::matrices::{CHUNK, TILE_ALIGNMENT};
+use crate::schedule::matmul::matrices::{CHUNK, MatrixRequest, TILE_ALIGNMENT};
 use crate::size::Size;
 use crate::target::InstructionFamily;
 
@@ -14,6 +14,8 @@ pub const WARPGROUP_ROWS: u32 = 64;
 pub const BARRIER_BYTES: u32 = 128;
 /// The registers that a thread has for data.
 const REGISTERS: u32 = 200;
+/// The longest head for which a consumer has registers beside producers that decode.
+const MAX_DECODED_HEAD_DIM: u32 = 128;
 
 const WGMMA_TILES: &[FlashTile] = &[
     FlashTile { warpgroups: 2, n: 128, resident: 1, ping_pong: true },
@@ -51,11 +53,30 @@ pub struct FlashConfig {
     pub stages: u32,
     /// The blocks that share the keys of one row.
     pub splits: u32,
+    /// Whether its producers decode the keys and the values.
+    pub decodes: bool,
 }
 
-pub fn family(job: Job<'_>, problem: &AttentionProblem) -> InstructionFamily {
+/// Producers that decode are too many to leave `wgmma` its registers.
+pub fn family(job: Job<'_>, problem: &AttentionProblem, decodes: bool) -> InstructionFamily {
     let family = job.costs.instruction_family(problem.tensor_core_dtype());
-    family.expect("only what the tensor cores take is scheduled on them")
+    if decodes {
+        InstructionFamily::MmaSync
+    } else {
+        family.expect("only what the tensor cores take is scheduled on them")
+    }
+}
+
+/// Whether the keys or the values have to be decoded, and there are too few queries to repay a copy.
+fn should_decode(job: Job<'_>, problem: &AttentionProblem) -> bool {
+    let core = &job.fused.core;
+    let keys = problem.score_operands(core).into_iter().map(|operands| operands.streamed);
+    let is_encoded =
+        |request: MatrixRequest| request.find_gathered(job, 1).is_none() && request.run_cost(job).is_some();
+    problem.has_decoder
+        && problem.head_dim <= MAX_DECODED_HEAD_DIM
+        && job.costs.count(&problem.queries) <= f64::from(2 * WARPGROUP_ROWS)
+        && keys.chain([problem.values(core, problem.lead)]).any(is_encoded)
 }
 
 /// The length of a head, which on the tensor cores is a constant.
@@ -91,6 +112,7 @@ impl FlashTile {
 
 pub fn candidates(job: Job<'_>, problem: &AttentionProblem) -> Vec<FlashConfig> {
     let target = job.costs.target;
+    let decodes = should_decode(job, problem);
     let operands = problem.score_operands(&job.fused.core);
     let tile_bytes = |head_dim, rows| problem.pieces() * tile_bytes(head_dim, rows);
     let score_bytes = |rows| operands.iter().map(|it| tile_bytes(head_dim(&it.stationary.columns), rows)).sum::<u32>();
@@ -101,10 +123,11 @@ pub fn candidates(job: Job<'_>, problem: &AttentionProblem) -> Vec<FlashConfig> 
         let room = (target.shared_bytes / tile.resident).checked_sub(fixed)?;
         let stage_bytes = score_bytes(tile.n) + problem.ends.len() as u32 * tile_bytes(problem.head_dim, tile.n);
         let stages = (room / stage_bytes).min(if tile.n > 64 { 4 } else { 6 });
-        (stages >= 2).then_some(FlashConfig { tile: *tile, stages, splits: 1 })
+        (stages >= 2).then_some(FlashConfig { tile: *tile, stages, splits: 1, decodes })
     };
 
-    let mut tiles = match family(job, problem) {
+    let mut tiles = match family(job, problem, decodes) {
+        _ if decodes => Vec::new(),
         InstructionFamily::MmaSync => MMA_SYNC_TILES.to_vec(),
         InstructionFamily::Wgmma => {
             WGMMA_TILES.iter().copied().chain((problem.pieces() > 1).then_some(BF16X6_TILE)).collect()

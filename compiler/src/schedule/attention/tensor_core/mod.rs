@@ -5,10 +5,12 @@
 
 mod config;
 mod score_function;
+mod tiles;
 
-use config::{BARRIER_BYTES, WARPGROUP_ROWS, family, head_dim, tile_bytes};
+use config::{BARRIER_BYTES, WARPGROUP_ROWS, family, head_dim};
 pub use config::{FlashConfig, candidates};
 use score_function::{HeldFragments, HeldLoad, ScoreFunction};
+use tiles::{DecodedTile, HeadTile, Supply, TileSet};
 
 use super::block_mask::BlockMask;
 use super::output::{Ending, Output, Softmax, SplitPartials};
@@ -18,16 +20,16 @@ use crate::fuse::AttentionProblem;
 use crate::ir::Type;
 use crate::lower::Place;
 use crate::schedule::matmul::bf16x6::{Product, Scales, products};
-use crate::schedule::matmul::matrices::{AlignedMatrices, CHUNK, MatrixRequest, MatrixSource, TILE_ALIGNMENT};
+use crate::schedule::matmul::matrices::{CHUNK, MatrixRequest, TILE_ALIGNMENT};
 use crate::schedule::matmul::warpgroup::{RegisterSplit, WARPGROUP, WgmmaShape};
-use crate::schedule::{
-    Builder, Instance, SharedMemory, Slot, Stored, Task, Template, Tensor, TensorMap, WARP, parameters,
-};
+use crate::schedule::{Builder, Instance, SharedMemory, Slot, Stored, Task, Template, Tensor, WARP, parameters};
 use crate::size::Size;
 use crate::target::InstructionFamily;
 
 /// The adjacent results that a thread finishes at once.
 const VECTOR_WIDTH: u32 = 8;
+/// The threads that decode keys and values. So many have a whole tile's loads in flight.
+const DECODING_PRODUCERS: u32 = 256;
 
 parameters! {
     /// The variables of `attention/tensor_core`, which both families extend.
@@ -49,8 +51,9 @@ parameters! {
         stages: u32,
         splits: u32,
         shared: FlashSharedMemory,
-        /// The arrivals that fill a buffer, and those with which one warpgroup releases it.
+        /// The arrivals that fill the stationary tiles and a stage, and those with which one warpgroup releases either.
         producer_arrivals: u32,
+        stage_arrivals: u32,
         warpgroup_arrivals: u32,
         stationary: Vec<HeadTile>,
         streamed: Vec<HeadTile>,
@@ -71,7 +74,11 @@ parameters! {
         partials: Option<SplitPartials>,
     }
 
-    struct MmaSyncFlash for Template::new("attention/mma_sync").on_tensor_cores() => {}
+    struct MmaSyncFlash for Template::new("attention/mma_sync").on_tensor_cores() => {
+        /// The streamed operands that are decoded, and the producers that do so.
+        decoded: Vec<DecodedTile>,
+        producers: u32,
+    }
 
     struct WgmmaFlash for Template::new("attention/wgmma").on_tensor_cores() => {
         wgmmas: Vec<WgmmaShape>,
@@ -90,14 +97,6 @@ parameters! {
         empty: u32,
     }
 
-    /// An operand's tile, among the stationary ones or in a stage.
-    struct HeadTile => {
-        offset: u32,
-        /// The runs of 64 halves in a head.
-        chunks: u32,
-        source: MatrixSource,
-    }
-
     struct Bf16x6 => {
         scales: Scales,
         /// For each row, whether it is left to the second kernel.
@@ -112,65 +111,30 @@ parameters! {
     }
 }
 
-/// Operands that are in shared memory together. One that several matmuls need, as `q` is for dK, is there once.
-struct TileSet {
-    rows: u32,
-    memory: SharedMemory,
-    tiles: Vec<(AlignedMatrices, u32)>,
-}
-
-impl TileSet {
-    fn new(rows: u32) -> TileSet {
-        TileSet { rows, memory: SharedMemory::default(), tiles: Vec::new() }
-    }
-
-    /// The offset of the tile of each of `pieces`.
-    fn place_all(&mut self, pieces: Vec<AlignedMatrices>) -> Vec<u32> {
-        pieces.into_iter().map(|matrices| self.place(matrices)).collect()
-    }
-
-    fn place(&mut self, matrices: AlignedMatrices) -> u32 {
-        if let Some((_, offset)) = self.tiles.iter().find(|(known, _)| *known == matrices) {
-            return *offset;
-        }
-        let offset = self.memory.allocate(tile_bytes(head_dim(&matrices.columns), self.rows));
-        self.tiles.push((matrices, offset));
-        offset
-    }
-
-    /// What the producers need to load the tiles: by TMA, if there are `maps` to add to.
-    fn loads(&self, builder: &mut Builder<'_>, mut maps: Option<&mut Vec<TensorMap<Size>>>) -> Vec<HeadTile> {
-        let load = |(matrices, offset): &(AlignedMatrices, u32)| HeadTile {
-            offset: *offset,
-            chunks: head_dim(&matrices.columns).div_ceil(CHUNK),
-            source: match &mut maps {
-                Some(maps) => matrices.tma_source(builder, self.rows, maps),
-                None => matrices.source(builder),
-            },
-        };
-        self.tiles.iter().map(load).collect()
-    }
-}
-
 pub fn build(mut builder: Builder<'_>, problem: &AttentionProblem, config: &FlashConfig) -> Vec<Task> {
-    let FlashConfig { tile, stages, splits } = *config;
+    let FlashConfig { tile, stages, splits, decodes } = *config;
     let job = builder.job;
     let core = builder.core();
-    let family = family(job, problem);
+    let family = family(job, problem, decodes);
     let dtype = problem.tensor_core_dtype();
     let pieces = problem.pieces();
 
     // The operands. One that does not lie in aligned rows is copied first.
     let mut tasks = Vec::new();
-    let mut found = Vec::<(MatrixRequest, Vec<AlignedMatrices>)>::new();
-    let mut find = |request: MatrixRequest| {
+    let mut found = Vec::<(MatrixRequest, Vec<Supply>)>::new();
+    let mut find = |request: MatrixRequest, is_streamed: bool| {
         if let Some((_, known)) = found.iter().find(|(known, _)| *known == request) {
             return known.clone();
         }
         let scratch = 2 + found.len() * pieces as usize;
+        let in_place = || request.find_gathered(job, tile.n).filter(|_| is_streamed && problem.has_decoder);
         let matrices = match pieces {
-            1 => vec![request.find_or_copy(&builder, Place::Scratch(problem.lead, scratch), &mut tasks)],
-            _ => request.split(&builder, problem.lead, scratch, &mut tasks),
+            1 if let Some(matrices) = in_place() => vec![Supply::Copied(matrices)],
+            1 if is_streamed && decodes && request.run_cost(job).is_some() => vec![Supply::Decoded(request.clone())],
+            1 => {
+                vec![Supply::Copied(request.find_or_copy(&builder, Place::Scratch(problem.lead, scratch), &mut tasks))]
+            }
+            _ => request.split(&builder, problem.lead, scratch, &mut tasks).into_iter().map(Supply::Copied).collect(),
         };
         found.push((request, matrices.clone()));
         matrices
@@ -179,8 +143,8 @@ pub fn build(mut builder: Builder<'_>, problem: &AttentionProblem, config: &Flas
     let mut streamed = TileSet::new(tile.n);
     let scores = problem.score_operands(core).into_iter().map(|operands| {
         let steps = head_dim(&operands.stationary.columns).div_ceil(16);
-        let lefts = stationary.place_all(find(operands.stationary));
-        let rights = streamed.place_all(find(operands.streamed));
+        let lefts = stationary.place_all(find(operands.stationary, false));
+        let rights = streamed.place_all(find(operands.streamed, true));
         // A score has the same bits whichever of its operands is stationary.
         let placed = |Product { left, right }| {
             let [left, right] = if operands.is_transposed { [right, left] } else { [left, right] };
@@ -190,13 +154,16 @@ pub fn build(mut builder: Builder<'_>, problem: &AttentionProblem, config: &Flas
     });
     let scores = scores.collect();
     let values = problem.ends.iter().map(|&end| {
-        let offsets = streamed.place_all(find(problem.values(core, end)));
+        let offsets = streamed.place_all(find(problem.values(core, end), true));
         products(pieces).into_iter().map(|it| Product { right: offsets[it.right as usize], ..it }).collect()
     });
     let values = values.collect();
     let mut tensor_maps = Vec::new();
-    let stationary_loads = stationary.loads(&mut builder, family.has_tma().then_some(&mut tensor_maps));
-    let streamed_loads = streamed.loads(&mut builder, family.has_tma().then_some(&mut tensor_maps));
+    let stationary_loads = stationary.copies(&mut builder, family.has_tma().then_some(&mut tensor_maps));
+    let streamed_loads = streamed.copies(&mut builder, family.has_tma().then_some(&mut tensor_maps));
+    let decoded = streamed.decoded(&mut builder);
+    let producers = if decodes { DECODING_PRODUCERS } else { family.producer_threads() };
+    let producer_arrivals = if family.has_tma() { 1 } else { WARP };
 
     let mut memory = SharedMemory::default();
     memory.allocate(tile.warpgroups * stationary.memory.bytes());
@@ -237,7 +204,8 @@ pub fn build(mut builder: Builder<'_>, problem: &AttentionProblem, config: &Flas
         stages,
         splits,
         shared,
-        producer_arrivals: if family.has_tma() { 1 } else { WARP },
+        producer_arrivals,
+        stage_arrivals: producer_arrivals + if decoded.is_empty() { 0 } else { producers },
         warpgroup_arrivals: family.warpgroup_arrivals(),
         stationary: stationary_loads,
         streamed: streamed_loads,
@@ -258,7 +226,7 @@ pub fn build(mut builder: Builder<'_>, problem: &AttentionProblem, config: &Flas
         partials,
     };
     let instance = match family {
-        InstructionFamily::MmaSync => Instance::extending(flash, MmaSyncFlash {}),
+        InstructionFamily::MmaSync => Instance::extending(flash, MmaSyncFlash { decoded, producers }),
         InstructionFamily::Wgmma => {
             let wgmmas = vec![WgmmaShape::new(tile.n, dtype, false), WgmmaShape::new(padded_head_dim, dtype, true)];
             let registers = match tile {
@@ -271,7 +239,7 @@ pub fn build(mut builder: Builder<'_>, problem: &AttentionProblem, config: &Flas
     let instance = Instance { shared_bytes: memory.bytes() + TILE_ALIGNMENT, tensor_maps, ..instance };
     let items = &problem.batch * problem.queries.ceil_div(&tile_m.into()) * splits;
     let blocks = items.minimum(&job.per_multiprocessor(tile.resident).into());
-    tasks.push(problem.task(builder, instance, blocks, tile.warpgroups * WARPGROUP + family.producer_threads()));
+    tasks.push(problem.task(builder, instance, blocks, tile.warpgroups * WARPGROUP + producers));
     tasks.extend(combine.or(fallback));
     tasks
 }

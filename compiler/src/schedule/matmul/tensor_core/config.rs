@@ -2,6 +2,7 @@
 
 use super::loads::{LoadMethod, OperandLoad};
 use crate::cost::{Costs, MatmulExtents, TiledMatmul};
+use crate::patterns::RUN;
 use crate::schedule::matmul::bf16x6;
 use crate::schedule::matmul::matrices::{CHUNK, LINE_BYTES, TILE_ALIGNMENT};
 use crate::schedule::matmul::tensor_core::DType;
@@ -60,6 +61,22 @@ const BF16X6_TILES: &[Tile] = &[
     Tile::new([64, 32], 1, Cooperative),
 ];
 
+/// For either family. A thread has registers for its totals, and for a stage's sums of one strip.
+const SCALED_TILES: &[Tile] = &[
+    Tile::new([256, 128], 2, Cooperative),
+    Tile::new([128, 128], 2, Cooperative),
+    Tile::new([192, 128], 3, Cooperative),
+    Tile::new([128, 192], 2, Cooperative),
+    Tile::new([128, 64], 2, Cooperative),
+    Tile::new([64, 64], 1, Cooperative),
+    Tile::new([64, 32], 1, Cooperative),
+];
+/// What `wgmma` has beside the others where the right operand is decoded, which a tall tile does the least often.
+const DECODING_TILE: Tile = Tile::new([256, 128], 2, Cooperative);
+
+/// The stages for which producers that decode have made their fetches.
+pub const FETCHED_STAGES: u32 = 3;
+
 /// The best few are kept, for tuning to time.
 const CANDIDATES: usize = 6;
 /// A second kernel for symbolic rows is compiled only if it takes less than this share of the first's time.
@@ -84,6 +101,8 @@ pub struct Tile {
     pub schedule: Schedule,
     /// Whether a stage holds the left operand in `f32`, and the right one in three pieces.
     pub is_bf16x6: bool,
+    /// The shared memory for what the producers fetch, to decode it.
+    pub fetched_bytes: u32,
 }
 
 /// How the warpgroups share the work.
@@ -122,6 +141,7 @@ parameters! {
         stage_bytes: u32,
         /// That of the right operands within a stage.
         right: u32,
+        fetched: u32,
         staging: u32,
         /// What each warp has of that, and the words in one of its rows.
         staging_bytes: u32,
@@ -133,7 +153,7 @@ parameters! {
 
 impl Tile {
     const fn new([m, n]: [u32; 2], warpgroups: u32, schedule: Schedule) -> Tile {
-        Tile { m, n, warpgroups, schedule, is_bf16x6: false }
+        Tile { m, n, warpgroups, schedule, is_bf16x6: false, fetched_bytes: 0 }
     }
 
     fn left_bytes(&self) -> u32 {
@@ -170,7 +190,7 @@ impl Tile {
 
     /// The blocks that share a multiprocessor.
     pub fn resident(&self, target: &Target) -> u32 {
-        let two_fit = target.shared_bytes / 2 > 2 * (self.stage_bytes() + self.staging_bytes());
+        let two_fit = target.shared_bytes / 2 > 2 * (self.stage_bytes() + self.staging_bytes()) + self.fetched_bytes;
         if self.warpgroups == 1 && two_fit && !self.is_bf16x6 { 2 } else { 1 }
     }
 
@@ -178,18 +198,20 @@ impl Tile {
         // The driver keeps about as much again as the alignment and the barriers take.
         let spare = 2 * (TILE_ALIGNMENT + BARRIER_BYTES);
         let room = target.shared_bytes / self.resident(target) - spare - self.staging_bytes();
-        (room / self.stage_bytes()).min(MAX_STAGES)
+        (room.saturating_sub(self.fetched_bytes) / self.stage_bytes()).min(MAX_STAGES)
     }
 
     /// The layout of the shared memory, and its bytes.
     pub fn shared_memory(&self, stages: u32) -> (GemmSharedMemory, u32) {
         let mut shared = SharedMemory::default();
         shared.allocate(stages * self.stage_bytes());
+        let fetched = shared.allocate(self.fetched_bytes);
         let staging = shared.allocate(self.staging_bytes());
         let barriers = shared.allocate(BARRIER_BYTES);
         let layout = GemmSharedMemory {
             stage_bytes: self.stage_bytes(),
             right: self.left_bytes(),
+            fetched,
             staging,
             staging_bytes: STAGING_BYTES,
             staging_stride: STAGING_STRIDE,
@@ -218,6 +240,8 @@ pub struct TileSearch<'a> {
     pub loads: &'a [OperandLoad<'a>],
     pub epilogue_instructions: f64,
     pub is_bf16x6: bool,
+    /// Whether the operands are codes of one byte.
+    pub is_scaled: bool,
     /// Whether the left operand is decoded, and so passes through the consumers' registers.
     pub is_decoded: bool,
     /// Whether the epilogue reads a tensor as large as the result.
@@ -251,7 +275,7 @@ impl TileSearch<'_> {
             split_k: config.split_k.into(),
             resident: tile.resident(self.costs.target).into(),
             overlaps_epilogue: tile.schedule == PingPong || tile.resident(self.costs.target) > 1,
-            line_cycles: [self.loads[0].method.line_cycles(), self.loads[1].method.line_cycles()],
+            line_cycles: [self.loads[0].line_cycles(), self.loads[1].line_cycles()],
             epilogue_instructions: self.epilogue_instructions,
         })
     }
@@ -280,7 +304,7 @@ impl TileSearch<'_> {
 
     /// See [`GemmConfig::kept_steps`]. A ring that had to be much shorter for it would hide less of the left operand's latency.
     fn kept_steps(&self, tile: Tile) -> Option<u32> {
-        let [k, n] = self.right_shape?;
+        let [k, n] = self.right_shape.filter(|_| !self.decodes_right())?;
         let steps = k.div_ceil(tile.k(self.loads[0].operand.dtype)).max(1);
         let stages = tile.stages(self.costs.target);
         let tiles_n = (n * self.matmuls()).div_ceil(tile.n);
@@ -288,9 +312,22 @@ impl TileSearch<'_> {
             .then_some(steps)
     }
 
+    fn decodes_right(&self) -> bool {
+        self.loads.iter().any(|load| load.run.is_some())
+    }
+
+    /// `tile`, as this matmul has it.
+    fn adapted(&self, tile: Tile) -> Tile {
+        let producers = self.family.gemm_producer_threads(tile.warpgroups);
+        let runs = (tile.n / self.matmuls() * CHUNK / RUN).next_multiple_of(producers);
+        let record_bytes: u32 = self.loads.iter().filter_map(|load| Some(load.run?.bytes)).sum();
+        Tile { is_bf16x6: self.is_bf16x6, fetched_bytes: FETCHED_STAGES * runs * record_bytes, ..tile }
+    }
+
     fn legal(&self) -> Vec<GemmConfig> {
         let tiles = match self.family {
             _ if self.is_bf16x6 => BF16X6_TILES,
+            _ if self.is_scaled => SCALED_TILES,
             InstructionFamily::MmaSync => MMA_SYNC_TILES,
             InstructionFamily::Wgmma => WGMMA_TILES,
         };
@@ -302,17 +339,15 @@ impl TileSearch<'_> {
             let in_main_loop = match self.family {
                 InstructionFamily::Wgmma if self.is_bf16x6 => accumulators + 48,
                 _ if self.is_bf16x6 => 72,
-                _ => {
-                    if self.is_decoded {
-                        rows / 4 + 16
-                    } else {
-                        0
-                    }
-                }
+                InstructionFamily::Wgmma if self.is_scaled => columns / 2,
+                _ if self.is_scaled => rows / 2 + 16,
+                _ if self.is_decoded => rows / 4 + 16,
+                _ => 0,
             };
             // Many warpgroups leave a thread few registers, for a producer's addresses or for an epilogue's loads.
             let is_crowded = tile.warpgroups == 4
-                && ((self.streams_in_epilogue && accumulators >= 64)
+                && (self.decodes_right()
+                    || (self.streams_in_epilogue && accumulators >= 64)
                     || (tile.m > 128 && self.loads[0].method != LoadMethod::Tma));
             columns % least_n == 0
                 && !is_crowded
@@ -322,7 +357,8 @@ impl TileSearch<'_> {
                     <= self.family.consumer_registers(tile.warpgroups, !is_all_tma)
         };
         let mut legal = Vec::new();
-        for tile in tiles.iter().map(|&tile| Tile { is_bf16x6: self.is_bf16x6, ..tile }).filter(fits) {
+        let tall = (self.decodes_right() && self.family == InstructionFamily::Wgmma).then_some(&DECODING_TILE);
+        for tile in tiles.iter().chain(tall).map(|&tile| self.adapted(tile)).filter(fits) {
             let most_splits = self.extents.k / f64::from(4 * tile.k(self.loads[0].operand.dtype));
             let splits = [1, 2, 4, 8, 16, 32, 64].into_iter().filter(|&it| it == 1 || f64::from(it) <= most_splits);
             legal.extend(splits.map(|split_k| GemmConfig {

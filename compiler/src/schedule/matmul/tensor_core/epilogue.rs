@@ -1,9 +1,10 @@
 //! The epilogue of a tensor-core GEMM, which takes a tile in patches. In each, a thread has one or two vectors in two rows.
 
+use super::scaled::total_dtype;
 use crate::cost::MatmulExtents;
 use crate::dtype::DType;
 use crate::fuse::MatmulProblem;
-use crate::scalar::{Expr, ValueId, Variable};
+use crate::scalar::{Expr, Func, ValueId, Variable};
 use crate::schedule::matmul::split_k::Partials;
 use crate::schedule::{Builder, Condition, ELEMENT, PART, Slot};
 use crate::size::Size;
@@ -34,7 +35,7 @@ pub fn work(builder: &mut Builder<'_>, problem: &MatmulProblem, spans: u32, part
 
         let result = |matmul| Variable::new("results").index(matmul).index(side).index(span).at_element();
         builder.accumulators =
-            (0..problem.nodes.len()).map(|matmul| builder.variable(result(matmul), DType::F32)).collect();
+            (0..problem.nodes.len()).map(|matmul| accumulator(builder, problem, result(matmul))).collect();
         match partials {
             None => slot.stores.extend(builder.stores_at(&position)),
             Some(partials) => {
@@ -69,4 +70,13 @@ pub fn prefetches(builder: &mut Builder<'_>) -> Slot {
 
 fn row(builder: &mut Builder<'_>, side: usize) -> ValueId {
     builder.variable(Variable::new("rows").index(side), DType::I64)
+}
+
+/// The template's `variable`, which is an `f32` even where it holds the bits of an integer.
+fn accumulator(builder: &mut Builder<'_>, problem: &MatmulProblem, variable: Variable) -> ValueId {
+    let held = builder.variable(variable, DType::F32);
+    match total_dtype(builder, problem) {
+        DType::F32 => held,
+        integer => builder.lowering.body.add(Expr::Apply(Func::Bitcast(integer), vec![held]), integer),
+    }
 }

@@ -3,9 +3,10 @@
 use crate::fuse::MatmulProblem;
 use crate::ir::Core;
 use crate::lower::{Lowering, PlainLoad};
-use crate::patterns::{vector_start, vector_width};
+use crate::patterns::{RUN, vector_start, vector_width};
 use crate::scalar::{ValueId, Variable};
 use crate::schedule::SharedMemory;
+use crate::schedule::matmul::decode::{RunCost, RunDecoder};
 use crate::schedule::matmul::is_bf16x6;
 use crate::schedule::matmul::matrices::{AlignedMatrices, CHUNK, LINE_BYTES, MatrixSource};
 use crate::schedule::matmul::operand::MatmulOperand;
@@ -20,19 +21,10 @@ pub enum LoadMethod {
     Tma,
     /// The producers start a `cp.async` for each vector, wherever it is. A convolution's windows come this way.
     CpAsync,
+    /// They fetch what runs of elements are decoded from, and store the decoded runs.
+    Decoding,
     /// They compute each element, and store it from registers.
     Registers,
-}
-
-impl LoadMethod {
-    /// The cycles that a block's producers take for a stage's part of one line.
-    pub fn line_cycles(self) -> f64 {
-        match self {
-            LoadMethod::Tma => 0.0,
-            LoadMethod::CpAsync => 3.8,
-            LoadMethod::Registers => 40.0,
-        }
-    }
 }
 
 parameters! {
@@ -71,13 +63,28 @@ parameters! {
         /// For vector `column` of line `row`, sets `offset` and perhaps `inside`, or else `elements`.
         work: Slot,
     }
+
+    pub struct DecodingLoad => {
+        tile: StageTile,
+        /// Those of the whole operand.
+        lines: Size,
+        length: Size,
+        /// The runs that a producer has in a stage.
+        items: u32,
+        /// What is fetched for each, and where that starts among a producer's records.
+        record_bytes: u32,
+        first_record: u32,
+        decoder: RunDecoder,
+    }
 }
 
 #[derive(Clone)]
 pub struct OperandLoad<'a> {
     pub operand: MatmulOperand<'a>,
     pub method: LoadMethod,
-    /// In BF16x6, the piece of the right operand that is loaded in its place.
+    /// What decoding takes, if that is the method.
+    pub run: Option<RunCost>,
+    /// What is loaded in its place: a piece of it in BF16x6, or an aligned copy of its codes.
     piece: Option<AlignedMatrices>,
 }
 
@@ -86,14 +93,28 @@ impl<'a> OperandLoad<'a> {
     /// cores cannot transpose TF32.
     pub fn all(job: Job<'_>, problem: &'a MatmulProblem) -> Vec<OperandLoad<'a>> {
         let operands = MatmulOperand::all(problem, &job.fused.core);
-        let slowest = |loads: &[OperandLoad<'_>]| loads.iter().map(|load| load.method).max();
+        let core = &job.fused.core;
+        if problem.scaled.is_some() {
+            let method =
+                if has_tma(job, operands[0].undecoded(core).dtype) { LoadMethod::Tma } else { LoadMethod::CpAsync };
+            let of_codes = |operand: &MatmulOperand<'a>| OperandLoad {
+                operand: operand.undecoded(core),
+                method,
+                run: None,
+                piece: None,
+            };
+            return operands.iter().map(of_codes).collect();
+        }
+        let slowest =
+            |loads: &[OperandLoad<'_>]| loads.iter().map(|load| (load.method, load.line_cycles() as u32)).max();
         let best = |operands: &[MatmulOperand<'a>]| {
-            let plain: Vec<_> = operands.iter().map(|&operand| OperandLoad::new(job, operand)).collect();
+            let plain: Vec<_> = operands.iter().map(|&operand| OperandLoad::new(job, problem, operand)).collect();
             let halves = operands.iter().filter(|operand| operand.dtype.is_half() || job.costs.allows_bf16x6());
-            let transposed: Vec<_> = halves.map(|operand| OperandLoad::new(job, operand.transposed())).collect();
+            let transposed: Vec<_> =
+                halves.map(|operand| OperandLoad::new(job, problem, operand.transposed())).collect();
             if !transposed.is_empty() && slowest(&transposed) < slowest(&plain) { transposed } else { plain }
         };
-        let mut loads = [best(&[operands[0].undecoded()]), best(&operands[1..])].concat();
+        let mut loads = [best(&[operands[0].undecoded(core)]), best(&operands[1..])].concat();
         if is_bf16x6(job, problem) {
             // The pieces lie as the operand does, but in aligned rows.
             loads[1].method = if has_tma(job, DType::BF16) { LoadMethod::Tma } else { LoadMethod::CpAsync };
@@ -102,21 +123,34 @@ impl<'a> OperandLoad<'a> {
         loads
     }
 
-    fn new(job: Job<'_>, operand: MatmulOperand<'a>) -> OperandLoad<'a> {
-        let method = if has_tma(job, operand.dtype) && operand.aligned(job).is_some() {
+    fn new(job: Job<'_>, problem: &MatmulProblem, operand: MatmulOperand<'a>) -> OperandLoad<'a> {
+        let request = operand.request(&job.fused.core);
+        let mut run = None;
+        let method = if has_tma(job, operand.dtype) && request.find_gathered(job, 0).is_some() {
             LoadMethod::Tma
         } else if whole_vector(job, &mut job.fused.lowering(job.fusion), operand).is_some() {
             LoadMethod::CpAsync
         } else {
-            LoadMethod::Registers
+            run = (problem.has_decoder && operand.is_right).then(|| request.run_cost(job)).flatten();
+            if run.is_some() { LoadMethod::Decoding } else { LoadMethod::Registers }
         };
-        OperandLoad { operand, method, piece: None }
+        OperandLoad { operand, method, run, piece: None }
     }
 
-    /// The load of one `piece` of the operand.
-    pub fn of_piece(&self, piece: AlignedMatrices) -> OperandLoad<'a> {
-        let mut load = OperandLoad { piece: Some(piece), ..self.clone() };
-        load.operand.dtype = DType::BF16;
+    /// The cycles that a block's producers take for a stage's part of one line.
+    pub fn line_cycles(&self) -> f64 {
+        match self.method {
+            LoadMethod::Tma => 0.0,
+            LoadMethod::CpAsync => 3.8,
+            LoadMethod::Decoding => self.run.map_or(0.0, |run| 1.0 + 0.03 * run.instructions),
+            LoadMethod::Registers => 40.0,
+        }
+    }
+
+    /// The load of `matrices` in place of the operand.
+    pub fn of_copy(&self, matrices: AlignedMatrices, dtype: DType) -> OperandLoad<'a> {
+        let mut load = OperandLoad { piece: Some(matrices), ..self.clone() };
+        load.operand.dtype = dtype;
         load
     }
 
@@ -149,9 +183,31 @@ impl<'a> OperandLoad<'a> {
         maps: &mut Vec<TensorMap<Size>>,
     ) -> Option<TmaLoad> {
         let box_rows = tile.lines / sharing;
-        let source =
-            self.piece.clone().or_else(|| self.operand.aligned(builder.job))?.tma_source(builder, box_rows, maps);
+        let own = || self.operand.request(builder.core()).find_gathered(builder.job, 0);
+        let source = self.piece.clone().or_else(own)?.tma_source(builder, box_rows, maps);
         Some(TmaLoad { tile, source, multicast_lines: (sharing > 1).then_some(box_rows) })
+    }
+
+    /// Its load by so many `producers` that decode it. What each fetches for a stage is placed in `records`.
+    pub fn by_decoding(
+        &self,
+        builder: &mut Builder<'_>,
+        tile: StageTile,
+        producers: u32,
+        records: &mut SharedMemory,
+    ) -> DecodingLoad {
+        let mut record = SharedMemory::default();
+        let decoder = self.operand.request(builder.core()).run_decoder(builder, Some(&mut record));
+        let items = (tile.lines * tile.chunks * CHUNK / RUN).div_ceil(producers);
+        DecodingLoad {
+            tile,
+            lines: self.operand.lines().clone(),
+            length: self.operand.length().clone(),
+            items,
+            record_bytes: record.bytes(),
+            first_record: records.allocate(items * record.bytes()),
+            decoder,
+        }
     }
 
     /// Its load by the producers' own threads.
@@ -178,7 +234,7 @@ impl<'a> OperandLoad<'a> {
 }
 
 fn has_tma(job: Job<'_>, dtype: DType) -> bool {
-    job.costs.instruction_family(dtype).is_some_and(InstructionFamily::has_tma)
+    super::family_for(job, dtype).is_some_and(InstructionFamily::has_tma)
 }
 
 /// The index of `operand` at `ELEMENT` of vector `COLUMN` of line `ROW`. Past the end, it is that of the last element.

@@ -8,13 +8,15 @@ mod config;
 mod epilogue;
 mod fragments;
 mod loads;
+mod scaled;
 
 use super::is_bf16x6;
 use crate::schedule::SharedMemory;
 pub use config::GemmConfig;
-use config::{GemmSharedMemory, Schedule, TileSearch};
+use config::{FETCHED_STAGES, GemmSharedMemory, Schedule, TileSearch};
 use fragments::{Bf16x6, LeftFragments};
-use loads::{LoadMethod, OperandLoad, ThreadLoad, TmaLoad};
+use loads::{DecodingLoad, LoadMethod, OperandLoad, ThreadLoad, TmaLoad};
+use scaled::{Scaled, total_dtype};
 
 use super::split_k::Partials;
 use super::warpgroup::{RegisterSplit, WARPGROUP, WgmmaShape};
@@ -22,6 +24,7 @@ use super::{likely_rows, typical_extents};
 use crate::cost::MatmulExtents;
 use crate::dtype::DType;
 use crate::fuse::MatmulProblem;
+use crate::lower::Place;
 use crate::schedule::{Builder, Instance, Job, Slot, Task, Template, parameters};
 use crate::size::Size;
 use crate::target::InstructionFamily;
@@ -41,6 +44,7 @@ parameters! {
         /// How the consumers get the left operand, if it passes through their registers.
         left: Option<LeftFragments>,
         bf16x6: Option<Bf16x6>,
+        scaled: Option<Scaled>,
         /// Those that share the left operand.
         matmuls: u32,
         tile_m: u32,
@@ -68,6 +72,7 @@ parameters! {
         full_arrivals: u32,
         empty_arrivals: u32,
         thread_loads: Vec<ThreadLoad>,
+        decoding: Option<Decoding>,
         uses_cp_async: bool,
         uses_registers: bool,
         /// 1 for an operand whose lines run across the inner axis, and otherwise 0.
@@ -78,6 +83,14 @@ parameters! {
         has_partial_vectors: bool,
         prefetches: Slot,
         epilogue: Slot,
+    }
+
+    /// The variables of `matmul/decoding_producer`.
+    struct Decoding => {
+        loads: Vec<DecodingLoad>,
+        /// The stages that are fetched at a time, and what a producer has in each.
+        stages: u32,
+        records_bytes: u32,
     }
 
     struct MmaSyncGemm for Template::new("matmul/mma_sync").on_tensor_cores() => {}
@@ -99,7 +112,11 @@ pub struct GemmCandidates {
 }
 
 fn family(job: Job<'_>, loads: &[OperandLoad<'_>]) -> InstructionFamily {
-    job.costs.instruction_family(loads[0].operand.dtype).expect("only what the tensor cores take is scheduled on them")
+    family_for(job, loads[0].operand.dtype).expect("only what the tensor cores take is scheduled on them")
+}
+
+fn family_for(job: Job<'_>, operands: DType) -> Option<InstructionFamily> {
+    job.costs.instruction_family(operands).or_else(|| job.costs.target.byte_instruction_family(operands))
 }
 
 pub fn candidates(job: Job<'_>, problem: &MatmulProblem) -> GemmCandidates {
@@ -120,6 +137,7 @@ pub fn candidates(job: Job<'_>, problem: &MatmulProblem) -> GemmCandidates {
         loads: &loads,
         epilogue_instructions: job.analysis.instructions,
         is_bf16x6: is_bf16x6(job, problem),
+        is_scaled: problem.scaled.is_some(),
         is_decoded: problem.decoded.is_some(),
         streams_in_epilogue: job
             .analysis
@@ -142,7 +160,14 @@ pub fn build(mut builder: Builder<'_>, problem: &MatmulProblem, config: &GemmCon
     if tile.is_bf16x6 {
         let right = loads.remove(1);
         let pieces = right.operand.request(builder.core()).split(&builder, problem.nodes[0], 1, &mut tasks);
-        loads.extend(pieces.into_iter().map(|piece| right.of_piece(piece)));
+        loads.extend(pieces.into_iter().map(|piece| right.of_copy(piece, DType::BF16)));
+    }
+    for (side, load) in loads.iter_mut().enumerate().filter(|_| problem.scaled.is_some()) {
+        let scratch = Place::Scratch(problem.nodes[0], 1 + side);
+        *load = load.of_copy(
+            load.operand.request(builder.core()).find_or_copy(&builder, scratch, &mut tasks),
+            load.operand.dtype,
+        );
     }
     let dtype = loads[1].operand.dtype;
     let tile_k = tile.k(loads[0].operand.dtype);
@@ -155,6 +180,9 @@ pub fn build(mut builder: Builder<'_>, problem: &MatmulProblem, config: &GemmCon
     let mut thread_loads = Vec::new();
     let mut tma_bytes = vec![0; 2];
     let mut stage = SharedMemory::default();
+    let mut decoding_loads = Vec::new();
+    let mut records = SharedMemory::default();
+    let producers = family.gemm_producer_threads(tile.warpgroups);
     for load in &loads {
         let side = if load.operand.is_right { tile_n } else { tile.m };
         let stage_tile = load.stage_tile(side, tile_k, &mut stage);
@@ -162,29 +190,35 @@ pub fn build(mut builder: Builder<'_>, problem: &MatmulProblem, config: &GemmCon
             let sharing = if load.operand.is_right { cluster } else { 1 };
             tma_loads.extend(load.by_tma(&mut builder, stage_tile, sharing, &mut tensor_maps));
             tma_bytes[usize::from(load.operand.is_right)] += side * tile_k * load.operand.dtype.bytes() as u32;
+        } else if load.method == LoadMethod::Decoding {
+            decoding_loads.push(load.by_decoding(&mut builder, stage_tile, producers, &mut records));
         } else {
             thread_loads.push(load.by_threads(&mut builder, stage_tile));
         }
     }
     let bf16x6 = tile.is_bf16x6.then(|| Bf16x6::new(&mut builder, problem));
     let left = LeftFragments::of(&mut builder, problem, tile);
+    let is_wgmma = family == InstructionFamily::Wgmma;
+    let scaled = problem.scaled.as_ref().map(|scaled| Scaled::new(&mut builder, problem, scaled, tile_n, is_wgmma));
     builder.share_reads();
     let uses = |method| loads.iter().any(|load| load.method == method);
-    let registers = (tile.warpgroups > 1).then(|| RegisterSplit::new(tile.warpgroups, !thread_loads.is_empty()));
-    let producers = family.gemm_producer_threads(tile.warpgroups);
+    let uses_registers = uses(LoadMethod::Registers) || uses(LoadMethod::Decoding);
+    let has_busy_producers = uses_registers || uses(LoadMethod::CpAsync);
+    let registers = (tile.warpgroups > 1).then(|| RegisterSplit::new(tile.warpgroups, has_busy_producers));
 
     // The consumers' part.
     let ping_pong = tile.schedule == Schedule::PingPong;
     let stored = job.fusion.members.iter().filter(|member| job.fused.is_stored(member.node)).count();
-    let epilogue_tensors = job.fusion.inputs().len().saturating_sub(1 + problem.nodes.len()) + stored;
+    let operand_tensors = if problem.has_decoder { builder.lowering.reads.len() } else { 1 + problem.nodes.len() };
+    let epilogue_tensors = job.fusion.inputs().len().saturating_sub(operand_tensors) + stored;
     let spans = tile.epilogue_spans(
         matmuls,
         epilogue_tensors as u32,
-        family.consumer_registers(tile.warpgroups, !thread_loads.is_empty()),
+        family.consumer_registers(tile.warpgroups, has_busy_producers),
     );
     let [own_rows, own_columns] = tile.share();
     let strips = own_rows / 64;
-    let partials = Partials::new(problem, DType::F32, split_k);
+    let partials = Partials::new(problem, total_dtype(&builder, problem), split_k);
     let epilogue = epilogue::work(&mut builder, problem, spans, partials.as_ref());
 
     let target = job.costs.target;
@@ -202,6 +236,7 @@ pub fn build(mut builder: Builder<'_>, problem: &MatmulProblem, config: &GemmCon
         dtype,
         left,
         bf16x6,
+        scaled,
         matmuls,
         tile_m: tile.m,
         tile_n,
@@ -219,11 +254,16 @@ pub fn build(mut builder: Builder<'_>, problem: &MatmulProblem, config: &GemmCon
         team: tile.team(),
         own_columns: own_columns / matmuls,
         full_arrivals: u32::from(uses(LoadMethod::Tma))
-            + producers * (u32::from(uses(LoadMethod::CpAsync)) + u32::from(uses(LoadMethod::Registers))),
+            + producers * (u32::from(uses(LoadMethod::CpAsync)) + u32::from(uses_registers)),
         empty_arrivals: family.warpgroup_arrivals() * cluster * tile.team(),
         thread_loads,
+        decoding: uses(LoadMethod::Decoding).then(|| Decoding {
+            loads: decoding_loads,
+            stages: FETCHED_STAGES,
+            records_bytes: records.bytes(),
+        }),
         uses_cp_async: uses(LoadMethod::CpAsync),
-        uses_registers: uses(LoadMethod::Registers),
+        uses_registers,
         transposed_a: loads[0].operand.is_transposed.into(),
         transposed_b: loads[1].operand.is_transposed.into(),
         patches: strips * own_columns / matmuls / (32 * spans),
@@ -235,7 +275,8 @@ pub fn build(mut builder: Builder<'_>, problem: &MatmulProblem, config: &GemmCon
     let instance = match family {
         InstructionFamily::MmaSync => Instance::extending(gemm, MmaSyncGemm {}),
         InstructionFamily::Wgmma => {
-            let wgmmas = vec![WgmmaShape::new(tile.n, dtype, gemm.left.is_some())];
+            let wgmmas =
+                Vec::from_iter(gemm.scaled.is_none().then(|| WgmmaShape::new(tile.n, dtype, gemm.left.is_some())));
             Instance::extending(gemm, WgmmaGemm { wgmmas, ping_pong, registers, tma_loads, tma_bytes })
         }
     };
