@@ -42,7 +42,7 @@ pub struct Args {
     link_speed: Option<NonZeroU32>,
 }
 
-fn arch(text: &str) -> Result<u32, &'static str> {
+pub fn arch(text: &str) -> Result<u32, &'static str> {
     text.strip_prefix("sm_").unwrap_or(text).parse().map_err(|_| "expected an architecture such as sm_90")
 }
 

@@ -1,10 +1,11 @@
 //! The flags that name a graph, and loading it with its data.
 
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use anyhow::{Result, bail, ensure};
 use symfuse::files::{self, Checkpoint, Tensors};
-use symfuse::{DType, Feed, Graph, Options, Role, Sizes, onnx};
+use symfuse::{Built, DType, Feed, Graph, Options, Role, Sizes, onnx};
 
 use crate::data::{Data, DataArgs, shortened};
 use crate::remark;
@@ -12,7 +13,7 @@ use crate::used_files::UsedFiles;
 
 #[derive(clap::Args)]
 pub struct GraphArgs {
-    /// A .ron or .onnx file
+    /// A .ron or .onnx file, or one from `symfuse build`
     graph: PathBuf,
     /// The value of a named size, where no tensor's shape tells it
     #[arg(long = "size", value_name = "NAME=N", value_parser = named_size)]
@@ -26,7 +27,7 @@ pub struct GraphArgs {
     /// Regroup sums and products of floats in their own dtype, which may overflow or cost accuracy
     #[arg(long)]
     reassociate: bool,
-    /// Load a graph that has kernels of its own, which are code that can do anything
+    /// Load a built program, or a graph that has kernels of its own. Those are code that can do anything
     #[arg(long)]
     allow_kernels: bool,
     /// Fail at the first node whose result holds a NaN
@@ -50,6 +51,8 @@ pub struct GraphArgs {
     /// Run every step on one stream
     #[arg(long)]
     no_streams: bool,
+    #[arg(skip)]
+    built: OnceLock<Built>,
 }
 
 pub fn named_size(text: &str) -> Result<(String, u64), &'static str> {
@@ -101,6 +104,11 @@ impl GraphArgs {
     /// The graph and its stored weights. The inputs that an ONNX model takes as constants are removed from `data`.
     pub fn read(&self, data: &mut Data, used: &mut UsedFiles) -> Result<(Graph, Tensors)> {
         used.reads("the graph", &self.graph)?;
+        if let Some(built) = self.built()? {
+            let (graph, file) = (built.graph()?, built.weights_file()?);
+            file.iter().try_for_each(|path| used.reads("the program's weights", path))?;
+            return Ok((graph, file.map(files::read).transpose()?.unwrap_or_default()));
+        }
         if !self.is_onnx() {
             ensure!(self.dtype.is_none(), "--dtype applies to ONNX models: a RON graph states its own dtypes");
             let (graph, weights) = self.read_ron()?;
@@ -137,17 +145,50 @@ impl GraphArgs {
         used: &mut UsedFiles,
     ) -> Result<Loaded> {
         let (graph, weights) = self.read(&mut data, used)?;
+        ensure!(ranks == 1 || self.built()?.is_none(), "a built program runs on one GPU");
+        let options = self.built()?.map_or(options, Built::options);
         let options = options.on_mesh(graph.mesh(options, ranks)?);
         let mut feed = Feed::on_mesh(&graph, &options.mesh)?;
-        // An ONNX model has taken its sizes already.
-        self.sizes()?.iter().filter(|_| !self.is_onnx()).for_each(|(name, value)| feed.set_size(name, *value));
+        let pinned = self.built()?.map(|built| built.options().pinned.clone()).unwrap_or_default();
+        pinned.iter().chain(&self.graph_sizes()?).for_each(|(name, value)| feed.set_size(name, *value));
         data.add_weights(self.weights_file(&graph).unwrap_or_else(|| self.graph.clone()), weights);
         resumed.into_iter().for_each(|(path, checkpoint)| data.add_resumed(path, checkpoint));
         data.supply(&graph, &mut feed)?;
         Ok(Loaded { graph, feed, options, drawn: None })
     }
 
+    pub fn path(&self) -> &Path {
+        &self.graph
+    }
+
+    /// The file, if it is a built program.
+    pub fn built(&self) -> Result<Option<&Built>> {
+        if self.built.get().is_some() || !Built::is_at(&self.graph) {
+            return Ok(self.built.get());
+        }
+        let file = self.graph.display();
+        ensure!(
+            self.allow_kernels,
+            "{file} is a built program, which is code that can do anything\n  help: if you trust it, pass --allow-kernels"
+        );
+        ensure!(
+            self.dtype.is_none() && self.options() == Options::default(),
+            "{file} is compiled already, so the compiler's flags do not apply\n  help: give them to `symfuse build`"
+        );
+        // SAFETY: the flag is the user's word for the file.
+        let built = unsafe { Built::open(&self.graph)? };
+        Ok(Some(self.built.get_or_init(|| built)))
+    }
+
+    /// The sizes given, unless an ONNX model has taken them already.
+    pub fn graph_sizes(&self) -> Result<Sizes> {
+        if self.is_onnx() { Ok(Sizes::new()) } else { self.sizes() }
+    }
+
     fn weights_file(&self, graph: &Graph) -> Option<PathBuf> {
+        if let Some(built) = self.built.get() {
+            return built.weights_file().ok()?;
+        }
         graph.weights_file().map(|name| self.graph.with_file_name(name))
     }
 

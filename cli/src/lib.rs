@@ -1,5 +1,6 @@
 //! The `symfuse` command. `docs/cli.md` describes it.
 
+mod build;
 mod check;
 mod convert;
 mod data;
@@ -35,6 +36,8 @@ enum Command {
     Explain(explain::Args),
     /// Time each step of a graph, and show the longest first with their lines of source
     Profile(profile::Args),
+    /// Compile a graph to a file that runs with only the driver. Needs no GPU
+    Build(build::Args),
     /// Write an ONNX model as a RON graph and a safetensors file of its weights
     Convert(convert::Args),
     /// Show what is installed, where it was looked for, and how to get what is missing
@@ -62,6 +65,7 @@ pub fn main(program: &[OsString], arguments: &[OsString]) -> u8 {
         Command::Check(args) => check::check(&args, out),
         Command::Explain(args) => explain::explain(&args, out),
         Command::Profile(args) => profile::profile(&args, out),
+        Command::Build(args) => build::build(&args, out),
         Command::Convert(args) => convert::convert(&args, out),
         Command::Doctor { json } => machine::doctor(json, out),
         Command::Cache { clear } => machine::cache(clear, out),

@@ -73,11 +73,17 @@ fn run_rank(args: &Args, rank: Option<(&World, Device)>, out: &mut impl Write) -
     args.out.iter().try_for_each(|path| check_out(path, &feed))?;
     drawn.iter().try_for_each(|drawn| args.train.refuse_saving(drawn))?;
     let mut report = Vec::from_iter(drawn.map(|drawn| format!("inputs: {drawn}")));
-    let device = device.map_or_else(|| args.device.as_deref().map_or_else(Device::best, str::parse), Ok)?;
+    let built = args.graph.built()?;
+    // The best GPU is one that NVRTC knows, which a built program does not need.
+    let best = || built.and_then(|_| Device::cuda(0).ok()).map_or_else(Device::best, Ok);
+    let device = device.map_or_else(|| args.device.as_deref().map_or_else(best, str::parse), Ok)?;
 
     let start = Instant::now();
-    let mut program = world
-        .map_or_else(|| device.compile_with(&graph, &options), |world| world.compile(&device, &graph, &options))?;
+    let mut program = match (built, world) {
+        (Some(built), _) => built.without_weights(&device)?,
+        (None, Some(world)) => world.compile(&device, &graph, &options)?,
+        (None, None) => device.compile_with(&graph, &options)?,
+    };
     let mut compiling = start.elapsed();
     let mut training = args.train.start(
         checkpoint,
@@ -122,7 +128,7 @@ fn run_rank(args: &Args, rank: Option<(&World, Device)>, out: &mut impl Write) -
     }
     reported?;
     for (name, array) in outputs.iter() {
-        writeln!(out, "\n{}: {}\n{array}", name.escape_debug(), Value::from(array))?;
+        writeln!(out, "\n{}: {}\n{array}", symfuse::printable(name), Value::from(array))?;
     }
     Ok(writeln!(out, "\ncompiled in {compiling:.1?}, ran in {running:.1?}")?)
 }

@@ -268,6 +268,6 @@ fn scalars(outputs: &Outputs) -> impl Iterator<Item = (&str, &Array)> {
 /// The [`scalars`], each after two spaces.
 fn summary(outputs: &Outputs) -> String {
     scalars(outputs)
-        .flat_map(|(name, array)| array.scalars().map(move |x| format!("  {} {x}", name.escape_debug())))
+        .flat_map(|(name, array)| array.scalars().map(move |x| format!("  {} {x}", symfuse::printable(name))))
         .collect()
 }

@@ -288,8 +288,8 @@ fn data_that_was_supplied_is_not_asked_for() {
     for flags in ["", "--steps 1 --batch n=1"] {
         folder.refused(&format!("run sum.ron data.npy {flags}"), &[r#"data.npy holds "data""#, "NAME=FILE.npy"]);
     }
-    let header = r#"{"x":{"dtype":"F8_E5M2","shape":[1],"data_offsets":[0,1]}}"#;
+    let header = r#"{"x":{"dtype":"F8_E8M0","shape":[1],"data_offsets":[0,1]}}"#;
     fs::write(folder.path("fp8"), [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[0]].concat()).unwrap();
-    folder.refused("run sum.ron fp8", &[r#"fp8: "x": the dtype "F8_E5M2" is not supported"#]);
+    folder.refused("run sum.ron fp8", &[r#"fp8: "x": the dtype "F8_E8M0" is not supported"#]);
     folder.run("run sum.ron fp8 x=data.npy", 0, &[]);
 }

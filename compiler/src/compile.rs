@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use rayon::prelude::*;
+
 use crate::array::Array;
 use crate::cost::{Costs, KernelWork};
 use crate::differentiate::{differentiate, recomputing_long_loops};
@@ -14,11 +16,14 @@ use crate::ir::{Core, Kind, NodeId};
 use crate::lower::Place;
 use crate::options::Options;
 use crate::passes::{self, Prepacked};
-use crate::plan::{Action, KernelId, Plan, Provenance, plan};
+use crate::plan::{Action, KernelId, ParametricPlan, Plan, Provenance, Scope, parametric_plan, plan};
 use crate::rewrite::{Rewrites, hoist_matmuls, rewrite};
 use crate::schedule::{Choices, Cover, Kernel, Scheduler};
 use crate::size::Sizes;
 use crate::target::Target;
+
+/// The sets of sizes whose variants are found side by side.
+const SIZES_AT_ONCE: usize = 1024;
 
 /// A graph that has been rewritten and fused, ready to be planned at any sizes from any thread.
 pub struct Compiled {
@@ -40,6 +45,15 @@ pub struct Executable {
     pub plan: Plan,
     /// The kernels, by their [`KernelId`].
     pub kernels: Vec<Arc<KernelSource>>,
+}
+
+/// The plans for a list of sizes.
+#[derive(Default)]
+pub struct PlanTable {
+    /// Each with its kernels.
+    pub plans: Vec<(ParametricPlan, Vec<Arc<KernelSource>>)>,
+    /// For each set of sizes, the position of its plan.
+    pub plan_of: Vec<usize>,
 }
 
 /// Rewrites and fuses `core` for `target`. Its sources, outputs and updates keep their positions.
@@ -132,7 +146,9 @@ impl Compiled {
 
     /// Some of `sizes`, the first included, whose plans have between them every kernel that the plans of all do.
     pub fn cover(&self, sizes: impl IntoIterator<Item = Sizes>) -> Result<Vec<Sizes>> {
-        let mut cover = Cover::new(&self.scheduler);
+        let mut sizes = sizes.into_iter().peekable();
+        let Some(first) = sizes.peek() else { return Ok(Vec::new()) };
+        let mut cover = Cover::new(&self.scheduler, self.costs(first))?;
         let mut chosen = Vec::new();
         for sizes in sizes {
             if cover.extend(self.costs(&sizes))? || chosen.is_empty() {
@@ -190,6 +206,34 @@ impl Compiled {
         let _span = tracing::debug_span!("planning", ?sizes).entered();
         let costs = self.costs(sizes);
         let (plan, kernels) = plan(&self.scheduler, costs, options, choices)?;
+        Ok(Executable::new(plan, &self.sources(kernels)?))
+    }
+
+    /// A few plans that between them serve all of `sizes`, with the choices that were `tuned` for some. The largest should come first.
+    pub fn plan_all(&self, sizes: &[Sizes], tuned: &HashMap<Sizes, Choices>) -> Result<PlanTable> {
+        let mut table = PlanTable::default();
+        let Some(first) = sizes.first() else { return Ok(table) };
+        let (cover, usual) = (Cover::new(&self.scheduler, self.costs(first))?, Choices::new());
+        let mut scopes = HashMap::<_, Vec<(Scope, usize)>>::new();
+        for some in sizes.chunks(SIZES_AT_ONCE) {
+            let choices = |sizes| tuned.get(sizes).unwrap_or(&usual);
+            let variants = some.par_iter().map(|sizes| cover.variants(self.costs(sizes), choices(sizes)));
+            for (sizes, variants) in some.iter().zip(variants.collect::<Result<Vec<_>>>()?) {
+                let alike = scopes.entry(variants).or_default();
+                let known = alike.iter().find(|(scope, _)| scope.contains(sizes)).map(|&(_, at)| at);
+                table.plan_of.push(known.unwrap_or(table.plans.len()));
+                if known.is_none() {
+                    let (plan, scope, kernels) =
+                        parametric_plan(&self.scheduler, self.costs(sizes), &self.options, choices(sizes))?;
+                    alike.push((scope, table.plans.len()));
+                    table.plans.push((plan, self.sources(kernels)?));
+                }
+            }
+        }
+        Ok(table)
+    }
+
+    fn sources(&self, kernels: Vec<Arc<Kernel>>) -> Result<Vec<Arc<KernelSource>>> {
         let mut emitted = self.emitted.lock().unwrap_or_else(PoisonError::into_inner);
         let source = |kernel: Arc<Kernel>| match emitted.get(&kernel) {
             Some(source) => Ok(source.clone()),
@@ -199,8 +243,7 @@ impl Compiled {
                 Ok(source)
             }
         };
-        let sources = kernels.into_iter().map(source).collect::<Result<Vec<_>>>()?;
-        Ok(Executable::new(plan, &sources))
+        kernels.into_iter().map(source).collect()
     }
 
     pub(crate) fn costs<'a>(&'a self, sizes: &'a Sizes) -> Costs<'a> {

@@ -44,7 +44,7 @@ impl fmt::Display for Location {
 }
 
 /// A mistake in a graph, or in the sizes or values given to it.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Error {
     /// What was wrong.
@@ -104,6 +104,11 @@ impl std::error::Error for Error {}
 /// `name` with the characters that a terminal would obey, rather than show, escaped as in Rust.
 pub fn printable(name: &str) -> String {
     escaped(name, &[])
+}
+
+/// `name` in quotes. Unlike `{:?}`, it leaves combining marks with their letters.
+pub fn quoted(name: &str) -> String {
+    format!("\"{}\"", printable(&name.replace('\\', "\\\\").replace('"', "\\\"")))
 }
 
 /// As [`printable`], for a whole message, which keeps its line breaks and tabs.

@@ -52,7 +52,7 @@ mod compile;
 mod explain;
 pub mod program;
 
-pub use compile::{Compiled, Executable, compile};
+pub use compile::{Compiled, Executable, PlanTable, compile};
 pub use emit::KernelSource;
 pub use explain::{
     Bound, BoundaryReport, CollectiveReport, Communication, Diagram, Explanation, RuleUse, StepReport, Vertex,

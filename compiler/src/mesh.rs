@@ -14,7 +14,7 @@ use crate::error::{Error, Result, printable};
 /// assert_eq!((mesh.position(4, "data"), mesh.position(4, "model")), (1, 1));
 /// assert_eq!(mesh.group(4, "data"), [1, 4]);
 /// ```
-#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Deserialize, serde::Serialize)]
 #[serde(transparent)]
 pub struct Mesh(IndexMap<String, usize>);
 

@@ -4,7 +4,7 @@ use crate::mesh::Mesh;
 use crate::size::Sizes;
 
 /// Settings for compiling a graph. The default is right for most uses.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Deserialize, serde::Serialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Options {

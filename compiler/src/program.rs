@@ -35,6 +35,8 @@ pub enum Code {
     Interpreted(Box<Core>),
     /// Fused kernels, which are planned for each set of sizes.
     Planned(Box<Compiled>),
+    /// The same, planned ahead of time.
+    Stored(Box<dyn Planner>),
 }
 
 /// Compiles `core` for `target`, or without one for the reference evaluator, with the checks that `options` ask for. There is a
@@ -107,6 +109,9 @@ pub trait Planner: Send + Sync {
     /// For the fusions with each signature, a description of each candidate at `sizes`.
     fn candidates(&self, sizes: &Sizes) -> Result<BTreeMap<u64, Vec<String>>>;
 
+    /// Some of `sizes`, the first included, whose plans have between them every kernel that the plans of all do.
+    fn cover(&self, sizes: &mut dyn Iterator<Item = Sizes>) -> Result<Vec<Sizes>>;
+
     /// The signature of the fusion that a step works for.
     fn signature(&self, step: &Provenance) -> Option<u64>;
 
@@ -139,6 +144,10 @@ impl Planner for Compiled {
 
     fn candidates(&self, sizes: &Sizes) -> Result<BTreeMap<u64, Vec<String>>> {
         Compiled::candidates(self, sizes)
+    }
+
+    fn cover(&self, sizes: &mut dyn Iterator<Item = Sizes>) -> Result<Vec<Sizes>> {
+        Compiled::cover(self, sizes)
     }
 
     fn signature(&self, step: &Provenance) -> Option<u64> {

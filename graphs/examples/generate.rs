@@ -5,6 +5,7 @@
 //! ```
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
@@ -54,6 +55,9 @@ struct Arguments {
     /// Prints the ids of the new tokens, separated by spaces, instead of their text.
     #[arg(long)]
     ids: bool,
+    /// Writes the logits that follow the first prompt to this safetensors file.
+    #[arg(long, value_name = "FILE")]
+    logits: Option<PathBuf>,
 }
 
 fn main() -> ExitCode {
@@ -85,7 +89,12 @@ fn generate(arguments: &Arguments) -> Result<()> {
     settings.sequences = prompts.len();
     settings.temperature = arguments.temperature.unwrap_or(0.0);
     (settings.top_k, settings.top_p, settings.quantisation) = (arguments.top_k, arguments.top_p, arguments.quantise);
-    let mut batch = Batch::new(Generator::new(&device, &*pretrained.model, &pretrained.tensors, settings)?);
+    let mut generator = Generator::new(&device, &*pretrained.model, &pretrained.tensors, settings)?;
+    if let Some(path) = &arguments.logits {
+        let logits = generator.feed(&prompts[0])?.logits.download()?;
+        symfuse::files::write(path, [("logits", &logits)])?;
+    }
+    let mut batch = Batch::new(generator);
 
     let started = Instant::now();
     let mut spellers = Vec::new();

@@ -177,6 +177,7 @@ fn a_quantised_model_has_no_second_copy_of_its_weights() -> Result<()> {
     let mut config = decoder("llama")["configs"][0].clone();
     config.as_object_mut().unwrap().extend([
         ("hidden_size".into(), json!(256)),
+        ("intermediate_size".into(), json!(128)),
         ("head_dim".into(), json!(64)),
         ("attention_bias".into(), json!(false)),
     ]);

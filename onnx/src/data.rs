@@ -6,6 +6,7 @@ use symfuse_compiler::dtype::DType::{self, *};
 use symfuse_compiler::error::{Error, Result};
 use symfuse_compiler::scalar::Scalar;
 
+use crate::sub_byte::SubByte;
 use crate::{External, proto};
 
 /// The dtype that has the number `code`.
@@ -24,10 +25,15 @@ pub fn dtype(code: i64) -> Result<DType> {
         12 => return Ok(U32),
         13 => return Ok(U64),
         16 => return Ok(BF16),
+        17 => return Ok(F8E4M3),
+        19 => return Ok(F8E5M2),
         8 => "strings",
         14 | 15 => "complex numbers",
-        17..=20 | 24 => "8-bit floats",
-        21.. => "elements of fewer than 8 bits",
+        18 | 20 | 24 => "8-bit floats other than E4M3FN and E5M2",
+        _ if SubByte::of(code).is_some() => {
+            "elements of 2 or 4 bits, other than as initialisers and from QuantizeLinear,"
+        }
+        27 | 28 => "6-bit floats",
         _ => "elements of no type",
     };
     Err(Error::new(format!("{missing} (ONNX's data type {code}) are not supported")))
@@ -35,7 +41,21 @@ pub fn dtype(code: i64) -> Result<DType> {
 
 /// The elements of `tensor`, which share the file's bytes if they are aligned there.
 pub fn array(tensor: &proto::Tensor, external: External<'_>) -> Result<Array> {
-    read(tensor, external).map_err(|error| about("tensor", &tensor.name, error))
+    let array = dtype(tensor.data_type.into()).and_then(|dtype| read(tensor, dtype, shape(tensor)?, external));
+    array.map_err(|error| about("tensor", &tensor.name, error))
+}
+
+/// The shape of `tensor`, whose elements are `narrow`, and its bytes. These keep its axes if its rows are whole bytes.
+pub fn packed(tensor: &proto::Tensor, narrow: SubByte, external: External<'_>) -> Result<(Vec<usize>, Array)> {
+    let both = shape(tensor).and_then(|shape| {
+        let per_byte = 8 / narrow.bits();
+        let stored = match shape.split_last() {
+            Some((row, outer)) if row % per_byte == 0 => [outer, &[row / per_byte]].concat(),
+            _ => vec![U8.tensor_bytes(&shape).unwrap_or(usize::MAX).div_ceil(per_byte)],
+        };
+        Ok((shape, read(tensor, U8, stored, external)?))
+    });
+    both.map_err(|error| about("tensor", &tensor.name, error))
 }
 
 /// `error`, said of the `kind` of thing called `name`.
@@ -44,10 +64,12 @@ pub fn about(kind: &str, name: &str, mut error: Error) -> Error {
     error
 }
 
-fn read(tensor: &proto::Tensor, external: External<'_>) -> Result<Array> {
-    let dtype = dtype(tensor.data_type.into())?;
+fn shape(tensor: &proto::Tensor) -> Result<Vec<usize>> {
     let shape = tensor.dims.iter().map(|&extent| usize::try_from(extent)).collect::<Result<Vec<_>, _>>();
-    let shape = shape.map_err(|_| Error::new(format!("the shape {:?} has a negative size", tensor.dims)))?;
+    shape.map_err(|_| Error::new(format!("the shape {:?} has a negative size", tensor.dims)))
+}
+
+fn read(tensor: &proto::Tensor, dtype: DType, shape: Vec<usize>, external: External<'_>) -> Result<Array> {
     let from_bits = |bits| Scalar::from_bits(dtype, bits);
     match dtype {
         _ if tensor.is_external => {

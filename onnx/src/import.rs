@@ -13,6 +13,7 @@ use symfuse_compiler::size::Sizes;
 use crate::known::Known;
 use crate::scope::Scope;
 use crate::source::{Source, is_parameter};
+use crate::sub_byte::unpacked;
 use crate::value::{Cause, Form, Lineage, Value};
 use crate::{External, Model, Options, fold, proto};
 
@@ -94,6 +95,7 @@ impl<'a> Importer<'a> {
             let bound = sources.iter().filter(|(name, source)| match source {
                 Source::Input(..) => self.is_bound(name),
                 Source::Initializer(..) => self.options.inputs.contains_key(*name) && !weights.contains_key(*name),
+                Source::Packed(..) => false,
             });
             let bound: Vec<_> = bound.map(|(name, _)| name.to_string()).collect();
             // A saved graph keeps what was frozen under its name, so that another value for it can be refused.
@@ -199,6 +201,11 @@ impl<'a> Importer<'a> {
                 (_, Some(array)) if self.is_bound(name) => Known::from(array).into(),
                 (Source::Initializer(array, _), _) if !is_parameter(name, array) => Known::from(array).into(),
                 (Source::Initializer(array, stored), _) => self.weight(g, name, array.dtype(), stored.clone()),
+                (Source::Packed(narrow, shape, bytes), _) => {
+                    let codes = unpacked(self.weight(g, name, DType::U8, bytes.clone()).tensor(g)?, narrow.bits());
+                    let codes = codes.flatten().narrow(0, 0, shape.iter().product::<usize>()).reshape(&shape[..]);
+                    Form::SubByte(narrow.decoded(codes), *narrow).into()
+                }
                 (Source::Input(dtype, axes, _), _) => {
                     let input = g.input(name, *dtype, axes.iter().map(|axis| axis.dim(g, fixed)).collect::<Vec<_>>());
                     // The range concerns only random data, which for a mask must be ones and zeros to mean anything.

@@ -17,6 +17,7 @@ mod order;
 mod proto;
 mod scope;
 mod source;
+mod sub_byte;
 mod survey;
 #[cfg(test)]
 mod tests;

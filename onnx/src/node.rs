@@ -13,6 +13,7 @@ use crate::data;
 use crate::ops::Operator;
 use crate::proto::{self, Holds};
 use crate::scope::Scope;
+use crate::sub_byte::SubByte;
 use crate::value::{Cause, Form, Value};
 
 /// Attributes by name.
@@ -115,6 +116,14 @@ impl<'g> Node<'_, 'g> {
             (Form::Narrowed(tensor), Some(_)) => Ok(*tensor),
             (_, Some(half)) => value.tensor(self.g).map(|x| if x.dtype() == DType::F32 { x.cast(half) } else { x }),
             (_, None) => value.tensor(self.g),
+        }
+    }
+
+    /// An input whose elements may have fewer than 8 bits, and their type if they do.
+    pub fn codes(&self, at: usize) -> Result<(Tensor<'g>, Option<SubByte>)> {
+        match self.value(at)?.form {
+            Form::SubByte(numbers, narrow) => Ok((numbers, Some(narrow))),
+            _ => Ok((self.x(at)?, None)),
         }
     }
 

@@ -9,6 +9,7 @@ use symfuse_compiler::graph::{Dim, Graph};
 use symfuse_compiler::size::Sizes;
 
 use crate::import::Importer;
+use crate::sub_byte::SubByte;
 use crate::{data, fold, proto};
 
 /// What converters call an axis that they know no name for, in lower case.
@@ -20,6 +21,8 @@ pub enum Source {
     Input(DType, Vec<Axis>, Option<Array>),
     /// Its elements, and the same as they are stored: narrowed, if they are to be.
     Initializer(Array, Array),
+    /// An initialiser of narrow elements: their type, its shape and its bytes.
+    Packed(SubByte, Vec<usize>, Array),
 }
 
 pub enum Axis {
@@ -47,6 +50,11 @@ impl<'a> Importer<'a> {
         }
         self.separate_axes(&mut sources);
         for tensor in initializers {
+            if let Some(narrow) = SubByte::of(tensor.data_type.into()) {
+                let (shape, bytes) = data::packed(tensor, narrow, self.external)?;
+                sources.push((&tensor.name, Source::Packed(narrow, shape, bytes)));
+                continue;
+            }
             let mut array = data::array(tensor, self.external)?;
             // A large one is a weight, which the run can replace.
             if let Some(given) = self.options.inputs.get(&tensor.name).filter(|_| array.len() <= fold::LIMIT) {
@@ -147,6 +155,7 @@ impl Source {
                 given.dtype() == *dtype && given.shape().len() == axes.len() && axes.iter().zip(given.shape()).all(fits)
             }),
             Source::Initializer(array, _) => Some(array),
+            Source::Packed(..) => None,
         }
     }
 }

@@ -37,7 +37,9 @@ pub fn check(model: &proto::Model, graph: &proto::Graph) -> Result<()> {
     };
     let list: Vec<_> = missing.iter().map(counted).collect();
     let help = match missing.keys().any(|name| name.starts_with("com.microsoft")) {
-        true => "those of com.microsoft are onnxruntime's own; use the model as it was before that optimised it",
+        true => {
+            "docs/onnx.md lists those that are; for the others of com.microsoft, use the model as it was before onnxruntime optimised it"
+        }
         false => "docs/onnx.md lists those that are",
     };
     Err(Error::new(format!("the model needs operators that are not supported: {}", list.join(", "))).help(help))

@@ -10,6 +10,7 @@ use symfuse_compiler::graph::{Dim, Graph, Tensor};
 use symfuse_compiler::size::Size;
 
 use crate::known::{Element, Known};
+use crate::sub_byte::SubByte;
 
 #[derive(Clone)]
 pub struct Value<'g> {
@@ -25,6 +26,8 @@ pub enum Form<'g> {
     Tensor(Tensor<'g>),
     /// A tensor of halves that is `F32` in the model.
     Narrowed(Tensor<'g>),
+    /// The numbers of a tensor whose elements have fewer than 8 bits in the model.
+    SubByte(Tensor<'g>, SubByte),
     Sequence(Vec<Value<'g>>),
 }
 
@@ -53,17 +56,20 @@ impl<'g> Value<'g> {
             Form::Known(known) => Ok(known.tensor(g)),
             Form::Tensor(tensor) => Ok(*tensor),
             Form::Narrowed(tensor) => Ok(tensor.cast(DType::F32)),
+            Form::SubByte(..) => {
+                Err(Error::new("elements of 2 or 4 bits can only be cast, dequantised or gathered in blocks"))
+            }
             Form::Sequence(_) => Err(Error::new("a sequence cannot stand where a tensor is needed")),
         }
     }
 
-    /// The dtype that the model gives it and its shape, unless it is a sequence.
+    /// The dtype that the model gives it and its shape, unless it is a sequence or has no dtype of ours.
     pub fn ty(&self, g: &'g Graph) -> Option<(DType, Vec<Dim<'g>>)> {
         match &self.form {
             Form::Known(known) => Some((known.dtype, known.shape.iter().map(|&extent| g.dim(extent)).collect())),
             Form::Tensor(tensor) => Some((tensor.dtype(), tensor.shape())),
             Form::Narrowed(tensor) => Some((DType::F32, tensor.shape())),
-            Form::Sequence(_) => None,
+            Form::SubByte(..) | Form::Sequence(_) => None,
         }
     }
 

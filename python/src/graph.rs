@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
-use symfuse::{Location, Number, Sizes, Target, files, onnx};
+use symfuse::{Build, Location, Number, Sizes, Target, files, onnx};
 use symfuse_compiler::graph::{Argument, GraphHandle, TensorHandle};
 
 use crate::array::Array;
@@ -119,11 +119,32 @@ impl Graph {
 
     fn save(&self, py: Python<'_>, path: PathBuf, weights: Weights) -> PyResult<()> {
         let graph = self.0.to_graph();
+        interruptible(py, None, move || files::save_graph(path, &graph, &owned(weights)?))
+    }
+
+    /// Each of `targets` is an architecture such as `sm_90`, or a device.
+    fn build(
+        &self,
+        py: Python<'_>,
+        path: PathBuf,
+        targets: Vec<String>,
+        bounds: BTreeMap<String, Vec<u64>>,
+        options: &str,
+        weights: Weights,
+    ) -> PyResult<()> {
+        let (graph, options) = (self.0.to_graph(), options_from(options)?);
+        let add = |build: Build, target: &String| match target.strip_prefix("sm_").map(str::parse) {
+            Some(Ok(arch)) => build.arch(arch),
+            _ => build.device(&target.parse()?),
+        };
         interruptible(py, None, move || {
-            let weights = weights.into_iter().map(|(name, array)| Ok((name, array.owned_copy()?)));
-            files::save_graph(path, &graph, &weights.collect::<symfuse::Result<_>>()?)
+            targets.iter().try_fold(Build::new(&graph, &options, bounds)?, add)?.write(path, &owned(weights)?)
         })
     }
+}
+
+fn owned(weights: Weights) -> symfuse::Result<files::Tensors> {
+    weights.into_iter().map(|(name, array)| Ok((name, array.owned_copy()?))).collect()
 }
 
 fn loaded(graph: symfuse::Graph, weights: files::Tensors) -> (Graph, Weights) {

@@ -65,6 +65,12 @@ impl Program {
 
 #[pymethods]
 impl Program {
+    #[staticmethod]
+    fn from_file(py: Python<'_>, path: PathBuf, device: String) -> PyResult<Program> {
+        // SAFETY: the package's only caller says that the file is code.
+        interruptible(py, None, move || unsafe { symfuse::Built::open(path)? }.load(&device.parse()?)).map(Program::new)
+    }
+
     #[getter]
     fn device(&self) -> String {
         self.device.to_string()

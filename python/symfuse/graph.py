@@ -6,7 +6,7 @@ import itertools
 import json
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from types import FrameType, MappingProxyType
 from typing import Any
@@ -76,6 +76,21 @@ class Graph:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes it as RON, with its weights in a safetensors file beside that."""
         self.native.save(path, {name: arrays.compact(value) for name, value in self.weights.items()})
+
+    def build(
+        self,
+        path: str | os.PathLike[str],
+        bounds: Mapping[str, Iterable[int]] | None = None,
+        arch: Iterable[str] = ("sm_90",),
+        **options: Any,
+    ) -> None:
+        """Compiles it for the listed values of each size, to a file for `Program.from_file`. The weights go beside that.
+
+        Each of `arch` is an architecture, which needs no GPU, or else a device.
+        """
+        listed = {name: list(values) for name, values in (bounds or {}).items()}
+        weights = {name: arrays.compact(value) for name, value in self.weights.items()}
+        self.native.build(path, [arch] if isinstance(arch, str) else list(arch), listed, json.dumps(options), weights)
 
 
 def load(path: str | os.PathLike[str], dtype: DTypeLike = None, sizes: Mapping[str, int] = NO_NAMES) -> Graph:

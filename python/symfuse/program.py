@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from . import _native, arrays
-from ._native import Array, Report
+from ._native import Array, Error, Report
 
 
 class Program:
@@ -15,6 +15,13 @@ class Program:
 
     def __init__(self, native: _native.Program) -> None:
         self.native = native
+
+    @staticmethod
+    def from_file(path: str | os.PathLike[str], device: str = "cuda", *, allow_kernels: bool = False) -> Program:
+        """The program that `Graph.build` wrote, with its weights. The file is code, so it needs `allow_kernels`."""
+        if not allow_kernels:
+            raise Error("a built program is code that can do anything\n  help: if you trust it, pass allow_kernels=True")
+        return Program(_native.Program.from_file(path, device))
 
     @property
     def device(self) -> str:

@@ -225,3 +225,22 @@ def test_the_manuals_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     assert examples
     exec("\n".join(examples), {"__name__": "manual"})  # noqa: S102
+
+
+def test_a_built_program_runs_within_its_bounds(tmp_path):
+    with sf.Graph() as graph:
+        x = sf.input("x", sf.F32, [graph.size("n")])
+        graph.output("y", x * sf.weight("w", sf.F32, []))
+    graph.weights["w"] = np.array(3, np.float32)
+    graph.build(tmp_path / "model.symfuse", {"n": range(1, 4)}, arch=["emulated"])
+    with pytest.raises(sf.Error, match="allow_kernels"):
+        sf.Program.from_file(tmp_path / "model.symfuse", "emulated")
+    program = sf.Program.from_file(tmp_path / "model.symfuse", "emulated", allow_kernels=True)
+    assert np.asarray(program.run({"x": np.ones(2, np.float32)})["y"]).tolist() == [3, 3]
+    with pytest.raises(sf.Error, match="built for 1 to 3"):
+        program.run({"x": np.ones(4, np.float32)})
+
+
+def test_fp8_rounds_to_nearest_and_saturates():
+    rounded = sf.jit(lambda x: x.cast(sf.F8E4M3).cast(sf.F32))(np.array([1.07, -1e6], np.float32))
+    assert np.asarray(rounded).tolist() == [1.125, -448]

@@ -188,6 +188,16 @@ impl Feed {
         Ok(inputs)
     }
 
+    /// The values that its variables and weights have been given.
+    #[doc(hidden)]
+    pub fn stored(&self) -> Tensors {
+        let named = self.supplied().map(|(id, array)| (&self.sources()[id.index()], array));
+        named
+            .filter(|(source, _)| source.role != Role::Input)
+            .map(|(source, array)| (source.name.clone(), array.clone()))
+            .collect()
+    }
+
     /// [`load`](Feed::load)s `program`, and runs it once.
     pub fn run(&self, program: &mut Program) -> Result<Outputs> {
         let inputs = self.load(program)?;

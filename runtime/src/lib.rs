@@ -65,12 +65,12 @@ pub use inspect::{Profile, Timing};
 pub use ndarray;
 #[doc(hidden)]
 pub use program::Launcher;
-pub use program::{Call, Footprint, NO_INPUTS, Outputs, Program, Trial};
+pub use program::{Build, Built, Call, Footprint, NO_INPUTS, Outputs, Program, Trial};
 pub use symfuse_compiler::array::{Array, ArrayElement, Complex, Element};
 pub use symfuse_compiler::dtype::DType;
-#[doc(hidden)]
-pub use symfuse_compiler::error::printable_lines;
 pub use symfuse_compiler::error::{Error as Refusal, Location};
+#[doc(hidden)]
+pub use symfuse_compiler::error::{printable, printable_lines};
 pub use symfuse_compiler::fault::{Fault, FaultKind};
 pub use symfuse_compiler::graph::{
     Attention, Axes, Axis, Between, Called, Callee, ClassLoss, Combine, Conv, Dim, Graph, Loop, Operand, Optimizer,

@@ -55,6 +55,18 @@ fn every_operation_is_in_a_fixture() {
 }
 
 #[test]
+fn a_built_program_keeps_its_graph_its_options_and_its_weights() -> Result<()> {
+    // SAFETY: the fixture is our own.
+    let built = unsafe { symfuse::Built::open(fixture("built.symfuse"))? };
+    assert!(built.options().deterministic && built.options().pinned["width"] == 2);
+    for device in [Device::cpu(), Device::emulated()?] {
+        let outputs = built.load(&device)?.run([("x", &Array::new([2, 2], vec![1f32, 2.0, 3.0, 4.0])?)])?;
+        assert_eq!(outputs["y"], Array::from([21f32, 43.0]));
+    }
+    Ok(())
+}
+
+#[test]
 fn collectives_keep_their_values() -> Result<()> {
     let outputs = symfuse::World::threads(2, |world| {
         let (graph, _) = files::load_graph(fixture("collectives.ron"))?;

@@ -128,7 +128,11 @@ template <class Half> HELPER u32 fma_pairs(Half, u32 a, u32 b, u32 c) {
 
 HELPER u32 insert_bits(u32 bits, u32 mask, u32 rest) { return (bits & mask) | rest; }
 
-template <int BYTES> HELPER void cp_async_bytes(u32 to, const void* from, u32 wanted) {
+HELPER u32 spread_half(u32 word, int half) { return (word >> 16 * half & 0xff) | (word >> 16 * half & 0xff00) << 8; }
+
+HELPER void prefetch_to_l1(const void*) {}
+
+template <int BYTES, bool = false> HELPER void cp_async_bytes(u32 to, const void* from, u32 wanted) {
   if (BYTES == 16) return cp_async_16(to, from, wanted);
   __builtin_memset(shared_at<u8>(to), 0, BYTES);
   if (wanted) __builtin_memcpy(shared_at<u8>(to), checked_aligned((const Word<BYTES>*)from), wanted);

@@ -69,6 +69,7 @@ pub const SKELETONS: &[(&str, &str)] = files!(
     "common/tma",
     "common/wgmma",
     "convolution/direct",
+    "convolution/few_windows",
     "custom/kernel",
     "custom/sample",
     "custom/signature",

@@ -13,7 +13,7 @@ use anyhow::{Result, ensure};
 
 use crate::{cargo, python, run};
 
-const LIMIT: u64 = 48 << 20;
+const LIMIT: u64 = 60 << 20;
 
 pub fn bundle() -> Result<()> {
     let built = cargo::build(&["build", "--release", "--workspace", "--exclude", "xtask", "--bins", "--examples"])?;

@@ -20,7 +20,7 @@ const OPINFO_SWEEPS: [&[&str]; 6] = [
 /// Runs the suite that the first of `arguments` names on the others. ONNX's needs no name, and with no arguments all run.
 pub fn run(arguments: &[OsString]) -> Result<()> {
     let Some((suite, rest)) = arguments.split_first() else {
-        return ["onnx", "opinfo", "transformers"].into_iter().try_for_each(|suite| run(&[suite.into()]));
+        return ["onnx", "opinfo", "transformers", "language"].into_iter().try_for_each(|suite| run(&[suite.into()]));
     };
     match suite.to_str() {
         Some("opinfo") if rest.is_empty() => {
@@ -28,6 +28,7 @@ pub fn run(arguments: &[OsString]) -> Result<()> {
         }
         Some("opinfo") => with_pytorch("opinfo.py", rest),
         Some("transformers") => with_pytorch("transformers_models.py", rest),
+        Some("language") => language(rest),
         Some("onnx") => onnx(rest),
         _ => onnx(arguments),
     }
@@ -37,7 +38,16 @@ fn with_pytorch(script: &str, arguments: &[impl AsRef<std::ffi::OsStr>]) -> Resu
     crate::run(python::with_package("release")?.arg(format!("tests/conformance/{script}")).args(arguments))
 }
 
-/// Judges the command on the cases that ONNX's package generates, and on those of `reported.py`.
+fn language(arguments: &[OsString]) -> Result<()> {
+    cargo::build(&["build", "--release", "--package", "symfuse-models", "--example", "generate", "--example", "lora"])?;
+    let mut script = Command::new(python::environment("python", "python/tests/requirements.txt")?);
+    script
+        .arg(cargo::root().join("tests/conformance/language_models.py"))
+        .arg(cargo::target()?.join("release/examples"));
+    crate::run(script.args(arguments))
+}
+
+/// Judges the command on the cases that ONNX's package generates, and on our own.
 fn onnx(arguments: &[OsString]) -> Result<()> {
     let symfuse = cargo::build(&["build", "--release", "--package", "symfuse-cli"])?.binary("symfuse")?;
     let python = python::environment("conformance", "tests/conformance/requirements.txt")?;
@@ -47,7 +57,9 @@ fn onnx(arguments: &[OsString]) -> Result<()> {
         crate::run(Command::new(&python).arg(&script).arg("export").arg(&partial))?;
         std::fs::rename(partial, &cases)?;
     }
-    crate::run(Command::new(&python).arg(source.join("reported.py")).arg(&cases))?;
+    for writer in ["reported.py", "language_operators.py"] {
+        crate::run(Command::new(&python).arg(source.join(writer)).arg(&cases))?;
+    }
     let mut judge = nvrtc::Found::by(&symfuse)?.command(python)?;
     judge.env("SYMFUSE_CACHE_DIR", cargo::target()?.join("kernel-cache"));
     crate::run(judge.arg(script).arg("run").arg(cases).arg("--program").arg(symfuse).args(arguments))

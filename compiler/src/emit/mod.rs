@@ -30,6 +30,14 @@ pub struct KernelSource {
     pub alone: bool,
 }
 
+impl KernelSource {
+    /// What stands for the kernel `name` where only its machine code is at hand.
+    #[doc(hidden)]
+    pub fn without_text(name: &str, alone: bool) -> KernelSource {
+        KernelSource { name: name.into(), skeleton: "", text: String::new(), alone }
+    }
+}
+
 /// Spells `kernel` in CUDA.
 pub fn emit(kernel: &Kernel) -> Result<KernelSource> {
     let spelled = spell(kernel)?;

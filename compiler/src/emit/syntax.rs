@@ -96,6 +96,7 @@ pub fn packed(operation: Packed, args: &[String]) -> String {
     match operation {
         Packed::Pack(half) => format!("narrow_pair(({half}*)0, {args})"),
         Packed::Fma(half) => format!("fma_pairs({half}{{}}, {args})"),
+        Packed::Spread => format!("spread_bytes({args})"),
         Packed::Insert => format!("insert_bits({args})"),
     }
 }

@@ -7,12 +7,15 @@ use std::collections::{BTreeMap, HashMap};
 use indexmap::IndexSet;
 use serde::Serialize;
 
+use super::boundaries;
 use super::fusions::FusionIndex;
 use crate::compile::Compiled;
+use crate::error::quoted;
 use crate::fuse::FusionKind;
 use crate::ir::{Core, Kind, NodeId, Origin, OriginId, Role};
 use crate::lower::Place;
 use crate::plan::{Arg, Buffer, Step, Visit};
+use crate::rewrite::Rewrites;
 
 /// What a picture of a plan shows beyond its [`Explanation`](super::Explanation)'s own fields.
 #[derive(Clone, Debug, Default)]
@@ -63,6 +66,9 @@ pub struct Vertex {
     /// Why it passes through memory between kernels, if it does.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub boundary: Option<String>,
+    /// What to write instead.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub advice: Option<String>,
 }
 
 /// The styles of a [`Vertex`].
@@ -142,8 +148,9 @@ impl Diagram {
             let first_node = diagram.rewritten.len();
             let first_fusion = diagram.fusions.len();
             append_vertices(&mut diagram.rewritten, &fused.core, within, &mut origins);
-            for (node, reason) in &fused.boundaries {
-                diagram.rewritten[first_node + node.index()].boundary = Some(reason.to_string());
+            for (node, report) in boundaries::of(fused, &compiled.fused().core.interface) {
+                let vertex = &mut diagram.rewritten[first_node + node.index()];
+                (vertex.boundary, vertex.advice) = (Some(report.reason), report.advice);
             }
             let index = FusionIndex::new(fused);
             diagram.fusions.extend(fused.fusions.iter().zip(&index.nodes).map(|(fusion, nodes)| FusionNodes {
@@ -167,8 +174,9 @@ impl Diagram {
             subgraphs.insert(loops, Subgraph { index, first_node, first_fusion });
         }
 
-        let step_nodes =
-            |&Visit { step, .. }: &Visit<'_>| subgraphs[&step.provenance.loops].step_nodes(step, &mut origins);
+        let step_nodes = |&Visit { step, .. }: &Visit<'_>| {
+            subgraphs[&step.provenance.loops].step_nodes(step, &compiled.rewrites, &mut origins)
+        };
         diagram.steps = visits.iter().map(step_nodes).collect();
         diagram.allocations = allocations(visits, &diagram.steps);
         let interface = &compiled.fused().core.interface;
@@ -179,11 +187,16 @@ impl Diagram {
 }
 
 impl Subgraph<'_> {
-    fn step_nodes(&self, step: &Step, origins: &mut IndexSet<OriginId>) -> StepNodes {
+    fn step_nodes(&self, step: &Step, rewrites: &Rewrites, origins: &mut IndexSet<OriginId>) -> StepNodes {
         let node = |place: &Place| if let Place::Node(id) = place { Some(self.first_node + id.index()) } else { None };
         StepNodes {
             fusions: self.index.of_step(step).into_iter().map(|fusion| self.first_fusion + fusion).collect(),
-            operations: self.index.operations(step).into_iter().map(|origin| origins.insert_full(origin).0).collect(),
+            operations: self
+                .index
+                .operations(step, rewrites)
+                .into_iter()
+                .map(|origin| origins.insert_full(origin).0)
+                .collect(),
             reads: step.provenance.reads.iter().map(node).collect(),
             writes: step.provenance.writes.iter().map(node).collect(),
         }
@@ -219,7 +232,7 @@ fn append_vertices(vertices: &mut Vec<Vertex>, core: &Core, within: Option<usize
     vertices.extend(core.nodes().iter().map(|node| Vertex {
         label: match &node.kind {
             Kind::Source(source, _) if is_body => format!("loop argument {source}"),
-            Kind::Source(source, _) => format!("{:?}", core.interface[*source].name),
+            Kind::Source(source, _) => quoted(&core.interface[*source].name),
             Kind::Loop(node) => node.title(),
             kind => kind.to_string(),
         },
@@ -240,13 +253,14 @@ fn append_vertices(vertices: &mut Vec<Vertex>, core: &Core, within: Option<usize
         within,
         results: Vec::new(),
         boundary: None,
+        advice: None,
     }));
     for (position, (output, node)) in core.outputs.iter().enumerate() {
         let result = if is_body { format!("loop result {position}") } else { output.to_string() };
         vertices[first + node.index()].results.push(result);
     }
     for (variable, node) in &core.updates {
-        vertices[first + node.index()].results.push(format!("update {:?}", core.interface[*variable].name));
+        vertices[first + node.index()].results.push(format!("update {}", quoted(&core.interface[*variable].name)));
     }
 }
 

@@ -2,10 +2,13 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use indexmap::IndexSet;
+
 use crate::fuse::{FusedGraph, Fusion};
 use crate::ir::{Core, Kind, NodeId, OriginId};
 use crate::lower::Place;
 use crate::plan::Step;
+use crate::rewrite::Rewrites;
 use crate::scalar::Func;
 
 /// An index into a fused graph. A fusion is named by its position there.
@@ -54,15 +57,18 @@ impl<'a> FusionIndex<'a> {
             && !matches!(self.fused.core[node].kind, Kind::Source(..) | Kind::Constant(_))
     }
 
-    /// The user's operations in `step`, with the most prominent first.
-    pub fn operations(&self, step: &Step) -> Vec<OriginId> {
+    /// The user's operations in `step`, with the most prominent first. Those that `rewrites` merged into one follow it.
+    pub fn operations(&self, step: &Step, rewrites: &Rewrites) -> Vec<OriginId> {
         let fusions = self.of_step(step);
         let mut origins = step.origins.clone();
         origins.sort_by_cached_key(|origin| {
             let best = fusions.iter().filter_map(|&fusion| self.prominence[fusion].get(origin)).min();
             (best.is_none(), best)
         });
-        origins
+        let absorbed =
+            |origin: OriginId| rewrites.values().filter_map(move |benefit| benefit.absorbed.get(&origin)).flatten();
+        let all = origins.iter().flat_map(|origin| [origin].into_iter().chain(absorbed(*origin)));
+        IndexSet::<OriginId>::from_iter(all.copied()).into_iter().collect()
     }
 
     fn with_inlined(&self, fusion: &Fusion) -> BTreeSet<NodeId> {

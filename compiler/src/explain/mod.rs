@@ -1,9 +1,10 @@
 //! What the compiler made of a graph, and why.
 //!
 //! An [`Explanation`] is put together here from a plan. `fusions` leads from a step back to the nodes that it computes,
-//! `roofline` bounds its time, `communication` estimates those of its collectives, `text` prints the report, and `diagram`
+//! `boundaries` says why values pass between steps, `roofline` bounds its time, `communication` estimates those of its collectives, `text` prints the report, and `diagram`
 //! collects what the HTML page draws.
 
+mod boundaries;
 mod communication;
 mod diagram;
 mod fusions;
@@ -23,9 +24,9 @@ pub use text::source_lines;
 use self::roofline::RooflineModel;
 use crate::compile::{Compiled, Executable};
 use crate::emit::KernelSource;
-use crate::error::Result;
-use crate::ir::{Loop, Origin};
-use crate::plan::{Action, Step, Visit};
+use crate::error::{Result, quoted};
+use crate::ir::{Core, Loop, Origin};
+use crate::plan::{Action, Buffer, Range, Step, Visit};
 use crate::size::Sizes;
 
 /// A report on a graph's plan at one set of sizes. It prints as text and serialises as one object.
@@ -117,6 +118,10 @@ pub struct BoundaryReport {
     pub tensor: String,
     /// Why it is written to memory.
     pub reason: String,
+    /// The operation that reads it back.
+    pub reader: Origin,
+    /// What to write instead, if anything is likely to help.
+    pub advice: Option<String>,
 }
 
 impl Compiled {
@@ -131,13 +136,8 @@ impl Compiled {
         let interface = &self.fused().core.interface;
         let visits = plan.walk();
         let graphs = IndexSet::<_>::from_iter(visits.iter().map(|visit| &visit.step.provenance.loops));
-        let boundaries = graphs.into_iter().map(|loops| self.body(loops)).flat_map(|fused| {
-            fused.boundaries.iter().map(|(&node, reason)| BoundaryReport {
-                operation: interface.operation(fused.core[node].origin),
-                tensor: fused.core[node].ty.to_string(),
-                reason: reason.to_string(),
-            })
-        });
+        let boundaries =
+            graphs.into_iter().flat_map(|loops| boundaries::of(self.body(loops), interface)).map(|(_, it)| it);
         let folded_bytes = self.folding().map_or(0, |folding| {
             let core = &folding.fused().core;
             core.results().filter_map(|node| core[node].ty.bytes(sizes)).fold(0, u64::saturating_add)
@@ -183,7 +183,7 @@ impl Compiled {
             let roofline = model.roofline(step, launches > 0);
             reports.push(StepReport {
                 name: name(step, executable).into(),
-                extent: extent(&step.action, launches > 0),
+                extent: extent(&step.action, launches > 0, &self.body(loops).core, parent.is_some()),
                 within: parent,
                 runs,
                 stream: parent.map_or(step.stream.index(), |parent| reports[parent].stream),
@@ -194,7 +194,7 @@ impl Compiled {
                 bound: roofline.bound,
                 operations: model
                     .fusions
-                    .operations(step)
+                    .operations(step, &self.rewrites)
                     .into_iter()
                     .map(|origin| interface.operation(origin))
                     .collect(),
@@ -215,12 +215,20 @@ fn name<'a>(step: &Step, executable: &'a Executable) -> &'a str {
 }
 
 /// The size of the grid, the problem, the copy or the loop.
-fn extent(action: &Action, is_launched: bool) -> String {
+fn extent(action: &Action, is_launched: bool, core: &Core, is_body: bool) -> String {
+    let place = |range: &Range| match range.buffer {
+        Buffer::Arena => "a temporary".into(),
+        Buffer::Constant(_) => "a constant".into(),
+        Buffer::Source(source) if is_body => format!("loop argument {source}"),
+        Buffer::Output(position) if is_body => format!("loop result {position}"),
+        Buffer::Source(source) => quoted(&core.interface[source].name),
+        Buffer::Output(position) => core.outputs[position].0.to_string(),
+    };
     match action {
         Action::Launch(launch) => format!("{} x {} threads", launch.blocks, launch.threads),
         Action::Library(call) => call.routine.to_string(),
         Action::Copy { .. } if !is_launched => "in place, so nothing moves".into(),
-        Action::Copy { from, .. } => format!("{} bytes", from.bytes),
+        Action::Copy { from, to } => format!("{} bytes from {} to {}", from.bytes, place(from), place(to)),
         Action::Loop(call) => match call.layout.trips {
             trips if !call.layout.is_while => format!("{trips} times"),
             1 => "once, if its condition holds".into(),

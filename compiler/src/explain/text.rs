@@ -5,7 +5,7 @@ use std::fmt;
 use indexmap::{IndexMap, IndexSet};
 
 use super::{BoundaryReport, Explanation, RuleUse, StepReport};
-use crate::error::{Location, printable};
+use crate::error::{Location, printable, quoted};
 use crate::ir::Origin;
 
 impl Explanation {
@@ -39,8 +39,8 @@ pub fn source_lines<'a>(operations: impl IntoIterator<Item = &'a Origin>) -> Vec
 }
 
 /// An operation, with the name of its result if it has one.
-fn describe(origin: &Origin) -> String {
-    origin.name.as_ref().map_or_else(|| origin.op.clone(), |name| format!("{} {name:?}", origin.op))
+pub fn describe(origin: &Origin) -> String {
+    origin.name.as_ref().map_or_else(|| origin.op.clone(), |name| format!("{} {}", origin.op, quoted(name)))
 }
 
 impl fmt::Display for Explanation {
@@ -76,9 +76,10 @@ impl fmt::Display for Explanation {
         if !self.boundaries.is_empty() {
             write!(f, "\n\nwritten to memory:")?;
         }
-        self.boundaries.iter().try_for_each(|BoundaryReport { operation, tensor, reason }| {
+        self.boundaries.iter().try_for_each(|BoundaryReport { operation, tensor, reason, advice, .. }| {
             let of = if operation.gradient { "of the gradient of" } else { "of" };
-            write!(f, "\n  {tensor} {of} {} at {}: {reason}", describe(operation), operation.location)
+            write!(f, "\n  {tensor} {of} {} at {}: {reason}", describe(operation), operation.location)?;
+            advice.iter().try_for_each(|advice| write!(f, "\n    help: {advice}"))
         })
     }
 }

@@ -27,7 +27,7 @@ pub struct Merged {
     /// In an order in which they can run.
     pub fusions: Vec<Fusion>,
     /// Why each value that passes between two must do so.
-    pub boundaries: BTreeMap<NodeId, Boundary>,
+    pub boundaries: BTreeMap<NodeId, (Boundary, NodeId)>,
 }
 
 /// The positions of two fusions. If they merge, the earlier is kept.
@@ -67,7 +67,7 @@ pub fn merge(roots: &Roots<'_>) -> Merged {
         let is_outside = |reader: &&NodeId| merger.owner.get(&node).is_some_and(|owner| *owner != merger.owner[reader]);
         if let Some(&reader) = readers.iter().find(is_outside) {
             let reason = merger.refusals.get(&merger.pair([node, reader]));
-            boundaries.insert(node, reason.copied().unwrap_or(Boundary::Disabled));
+            boundaries.insert(node, (reason.copied().unwrap_or(Boundary::Disabled), reader));
         }
     }
     let mut fusions: Vec<_> = merger.fusions.into_iter().enumerate().filter(|(_, fusion)| fusion.is_some()).collect();

@@ -46,8 +46,8 @@ pub struct FusedGraph {
     pub core: Core,
     /// The fusions, each after those that it reads from.
     pub fusions: Vec<Fusion>,
-    /// For each root that another fusion reads, why the two are apart.
-    pub boundaries: BTreeMap<NodeId, Boundary>,
+    /// For each root that another fusion reads, why the two are apart, and the root that reads it.
+    pub boundaries: BTreeMap<NodeId, (Boundary, NodeId)>,
     /// The body of each loop, divided likewise. A scheduler moves them out, to give each a scheduler of its own.
     pub bodies: BTreeMap<NodeId, FusedGraph>,
     /// The loops that have no such body, since one kernel runs each.

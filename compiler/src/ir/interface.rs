@@ -18,7 +18,7 @@ id! {
 }
 
 /// The part of a graph that no stage of the compiler changes.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Interface {
     /// The named sizes.
     pub symbols: Vec<Symbol>,
@@ -34,7 +34,7 @@ pub struct Interface {
 }
 
 /// A named size.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Symbol {
     /// Its name.
     pub name: String,
@@ -47,7 +47,7 @@ pub struct Symbol {
 }
 
 /// A condition on the sizes, checked when they are bound.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Constraint {
     /// What must hold.
     pub condition: Condition,
@@ -56,7 +56,7 @@ pub struct Constraint {
 }
 
 /// What a [`Constraint`] demands.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Condition {
     /// At least one of these is 0.
     AnyZero(Vec<Size>),
@@ -77,7 +77,7 @@ impl Condition {
 }
 
 /// A tensor that the graph reads but does not compute.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Source {
     /// Its name.
     pub name: String,

@@ -21,7 +21,7 @@ id! {
 }
 
 /// A tensor's dtype and shape.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub struct Type {
     /// The type of the elements.
     pub dtype: DType,

@@ -15,7 +15,7 @@ use crate::scalar::Func;
 use crate::scalar::Scalar;
 
 /// A set of kinds of non-finite value.
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct NonFinite(u8);
 
 impl NonFinite {

@@ -4,14 +4,14 @@ use std::fmt;
 
 use super::{Builder, Core, Kind, NodeId};
 use crate::dtype::DType;
-use crate::error::Result;
+use crate::error::{Result, quoted};
 use crate::fault::Claim;
 use crate::scalar::{Func, Reducer};
 use crate::size::Shape;
 
 /// What an output of a [`Core`] is for. Prints and checks are outputs so that every pass keeps them alive, and every
 /// loop passes them out.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub enum Output {
     /// The caller gets it under this name.
     Named(String),
@@ -42,11 +42,11 @@ impl Output {
 impl fmt::Display for Output {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Output::Named(name) => write!(f, "output {name:?}"),
+            Output::Named(name) => write!(f, "output {}", quoted(name)),
             Output::Positional => write!(f, "result"),
-            Output::Print(label) => write!(f, "print {label:?}"),
+            Output::Print(label) => write!(f, "print {}", quoted(label)),
             Output::Check => write!(f, "check"),
-            Output::Size(name) => write!(f, "size {name:?}"),
+            Output::Size(name) => write!(f, "size {}", quoted(name)),
             Output::Complex(output) => output.fmt(f),
         }
     }

@@ -294,6 +294,15 @@ impl<'a> Lowering<'a> {
         }
     }
 
+    /// Whether `strict` is `loose`, or was made of it by [`both`](Self::both).
+    fn implies(&self, strict: Guard, loose: Guard) -> bool {
+        let parts = match strict.map(|strict| &self.body[strict].expr) {
+            Some(Expr::Apply(Func::And, parts)) => &parts[..],
+            _ => &[],
+        };
+        strict == loose || parts.iter().any(|&part| self.implies(Some(part), loose))
+    }
+
     fn zero(&mut self, dtype: DType) -> ValueId {
         self.constant(Scalar::from_bits(dtype, 0))
     }

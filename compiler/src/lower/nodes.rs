@@ -232,7 +232,7 @@ impl Lowering<'_> {
         }
         let value = self.read_if(node.args[0], &source, valid);
         match (valid, &self.body[value].expr) {
-            (_, Expr::Load(load)) if load.guard == valid => value,
+            (_, Expr::Load(load)) if self.implies(load.guard, valid) => value,
             // The checks must stay alive even if the table's value does not depend on the index.
             (Some(valid), _) if Some(valid) != guard => {
                 let zero = self.zero(node.ty.dtype);

@@ -9,6 +9,7 @@ mod block_masks;
 mod channels_last;
 mod collectives;
 mod few_outputs;
+mod filter_gradients;
 mod gated_gemm;
 mod grouped_matmul;
 mod log_sum_exp;
@@ -85,6 +86,9 @@ fn run_as(role: Role, core: Core, costs: Costs<'_>) -> Result<Prepacked> {
     }
     graph.apply("narrow groups", narrow_groups::run)?;
     graph.apply("channels last", channels_last::run)?;
+    if costs.options.fuse {
+        graph.apply("filter gradients", filter_gradients::run)?;
+    }
     if uses_tensor_cores {
         graph.apply("few outputs", few_outputs::run)?;
         graph.apply("gated GEMM", gated_gemm::run)?;

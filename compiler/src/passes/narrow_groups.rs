@@ -58,16 +58,23 @@ pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
     direct.map(Some)
 }
 
+/// Whether so many `groups`, each with these channels, are better not multiplied as matrices.
+pub fn is_narrow(groups: &Size, inputs: &Size, outputs: &Size) -> bool {
+    let [groups, inputs, outputs] = [groups, inputs, outputs].map(Size::as_constant);
+    groups >= Some(MIN_GROUPS)
+        && inputs.is_some_and(|it| it <= MAX_INPUTS)
+        && outputs.is_some_and(|it| it <= MAX_OUTPUTS)
+}
+
 impl Axes {
     /// Those of `id`, if it is a convolution with narrow groups that the direct kernel takes.
     fn of(graph: &Graph<'_>, id: NodeId) -> Option<Axes> {
         let core = &graph.core;
         let (Kind::Matmul(dtype), [groups, _, outputs]) = (&core[id].kind, &core[id].ty.shape[..]) else { return None };
-        let is_narrow = groups.as_constant()? >= MIN_GROUPS && outputs.as_constant()? <= MAX_OUTPUTS;
-        (is_narrow && dtype.computed_as() == DType::F32).then_some(())?;
+        (is_narrow(groups, &Size::ONE, outputs) && dtype.computed_as() == DType::F32).then_some(())?;
         let convolution = Convolution::of(core, core[id].args[0], |_| true, graph.costs)?;
         let inputs = &convolution.channels.extent;
-        (inputs.as_constant()? <= MAX_INPUTS).then_some(())?;
+        is_narrow(groups, inputs, outputs).then_some(())?;
         let axes = Axes {
             rows: [&convolution.batch.extent]
                 .into_iter()

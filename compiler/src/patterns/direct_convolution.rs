@@ -20,6 +20,9 @@ const MAX_TILE_ELEMENTS: i64 = 4096;
 const MAX_FILTER_ELEMENTS: i64 = 8192;
 /// The fewest windows that a thread has along a row.
 pub const MIN_STRIP: u32 = 4;
+/// With a few large windows, the channels that a thread has, and the most pixels that a row of windows may start in.
+pub const FEW_WINDOWS_VECTOR: u32 = 4;
+const MAX_FEW_WINDOWS: i64 = 13;
 
 /// A convolution that is computed tap by tap.
 #[derive(Debug, PartialEq)]
@@ -42,6 +45,8 @@ pub struct DirectConvolution {
     pub outputs: Channels,
     /// The channels that it reads.
     pub inputs: Channels,
+    /// Whether the images have filters of their own.
+    has_own_filters: bool,
 }
 
 /// An axis of the terms that counts channels.
@@ -80,7 +85,8 @@ impl DirectConvolution {
             [false, true].into_iter().map(move |is_grouped| Reading { core, id, reduced, factors, is_grouped })
         });
         let found = readings.find_map(|reading| reading.convolution())?;
-        (found.fits_a_tile() && !found.interior.iter().any(|&node| users.is_result(node))).then_some(found)
+        ((found.has_few_windows() || found.fits_a_tile()) && !found.interior.iter().any(|&node| users.is_result(node)))
+            .then_some(found)
     }
 
     /// Whether a group has channels of its own to sum over.
@@ -96,6 +102,18 @@ impl DirectConvolution {
     /// The terms of each sum.
     pub fn terms(&self) -> u32 {
         self.slides[0].taps * self.slides[1].taps * self.inputs.count
+    }
+
+    /// Whether a thread can keep a whole row of windows, as in the gradient of a filter.
+    pub fn has_few_windows(&self) -> bool {
+        let is_few = |slide: &Slide| {
+            let starts = slide.windows.as_constant().map(|windows| (windows - 1) * i64::from(slide.stride));
+            starts.is_some_and(|starts| (0..MAX_FEW_WINDOWS).contains(&starts)) && !slide.is_flipped
+        };
+        self.has_own_filters
+            && self.slides.iter().all(is_few)
+            && self.inputs.count == 1
+            && self.channels().is_multiple_of(FEW_WINDOWS_VECTOR)
     }
 
     fn fits_a_tile(&self) -> bool {
@@ -215,6 +233,7 @@ impl Reading<'_> {
         let is_legal = positions.iter().any(|&axis| varies(windows, axis))
             && !positions.iter().any(|&axis| varies(filters, axis))
             && (!self.is_grouped || (outputs.count % 4 == 0 && !varies(windows, outputs.axis?)));
+        let has_own_filters = kept.iter().any(|&axis| varies(filters, axis));
         let [windows, filters] = self.factors;
         is_legal.then_some(DirectConvolution {
             node: self.id,
@@ -226,6 +245,7 @@ impl Reading<'_> {
             groups,
             outputs,
             inputs,
+            has_own_filters,
         })
     }
 }

@@ -16,7 +16,7 @@ pub use convolution::{Convolution, ImageAxis};
 pub use decoded_operand::DecodedOperand;
 pub use decoder::{Decoder, RUN};
 pub use digits::{digits_of, in_runs, is_constant_in_runs, spare_var};
-pub use direct_convolution::{Channels, DirectConvolution, MIN_STRIP, Slide};
+pub use direct_convolution::{Channels, DirectConvolution, FEW_WINDOWS_VECTOR, MIN_STRIP, Slide};
 pub use flash_attention::{
     FRAGMENT_SIDE, FlashAttention, FlashAttentions, HIDING_BIAS, MASK_BLOCK, Score, is_constant_in_blocks,
     is_large_enough_to_split, recomputed_probabilities,

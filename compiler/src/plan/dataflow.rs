@@ -25,6 +25,8 @@ type Search<'a> = DfsSpace<JobId, <DiGraph<Job<'a>, ()> as Visitable>::Map>;
 #[derive(Default)]
 pub struct TensorValue {
     pub bytes: u64,
+    /// What those follow from, unless it is a loop's workspace.
+    pub ty: Option<Type>,
     /// The source, constant or output that it fills. Without one it is a temporary.
     pub external: Option<Buffer>,
     /// The jobs that write it, in order. There are none if it is there before the run.
@@ -193,7 +195,7 @@ impl<'a> Dataflow<'a> {
             let trips = evaluate(&of.trips, self.sizes)?;
             let Planned { plan, rings } = &bodies[node];
             let layout = LoopLayout::new(of, plan, rings, trips, &bytes(&job.reads), &bytes(&job.writes));
-            job.writes.push(self.add_value(layout.workspace_bytes, None));
+            job.writes.push(self.add_value(layout.workspace_bytes, None, None));
             job.looped = Some((plan, layout));
         }
         self.add_job(job);
@@ -316,19 +318,19 @@ impl<'a> Dataflow<'a> {
             _ => None,
         };
         let too_large = || Error::new(format!("the size of {ty} is negative or too large at {:?}", self.sizes));
-        let value = self.add_value(ty.bytes(self.sizes).ok_or_else(too_large)?, external);
+        let value = self.add_value(ty.bytes(self.sizes).ok_or_else(too_large)?, Some(ty.clone()), external);
         self.value_of_place.insert(place, value);
         Ok(value)
     }
 
-    fn add_value(&mut self, bytes: u64, external: Option<Buffer>) -> ValueId {
-        self.values.push(TensorValue { bytes, external, ..TensorValue::default() });
+    fn add_value(&mut self, bytes: u64, ty: Option<Type>, external: Option<Buffer>) -> ValueId {
+        self.values.push(TensorValue { bytes, ty, external, ..TensorValue::default() });
         ValueId::new(self.values.len() - 1)
     }
 
     /// Adds a temporary that is a copy of `from`.
     fn add_copy(&mut self, from: ValueId) -> ValueId {
-        let to = self.add_value(self[from].bytes, None);
+        let to = self.add_value(self[from].bytes, self[from].ty.clone(), None);
         if self[from].bytes > 0 {
             self.add_job(Job { task: None, reads: vec![from], writes: vec![to], looped: None, outside_slices: 0 });
         }

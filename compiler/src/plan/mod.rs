@@ -10,6 +10,7 @@
 //! | `arena` | gives each live range an offset in the arena |
 //! | `loops` | lays out the buffers of each loop, whose body is a plan of its own |
 //! | `steps` | writes the [`Plan`], which `tree` walks |
+//! | `parametric` | keeps the formulas of its numbers, so that it serves other sizes too |
 //! | `check` | proves the plan free of races, knowing nothing of how it was made |
 
 mod arena;
@@ -21,6 +22,7 @@ mod estimate;
 mod liveness;
 mod loops;
 mod order;
+mod parametric;
 mod steps;
 mod streams;
 mod tree;
@@ -32,6 +34,7 @@ pub use check::check;
 pub use data::*;
 use indexmap::IndexSet;
 pub use loops::{LoopCall, LoopCommand, LoopLayout, Ring};
+pub use parametric::{ParametricPlan, Scope};
 pub use tree::Visit;
 
 use self::arena::{Arena, Reuse};
@@ -61,6 +64,27 @@ pub fn plan(
     let plan = planner.plan(scheduler, None, &[])?.plan;
     check(&plan, &scheduler.fused.core.interface)?;
     Ok((plan, planner.kernels.into_iter().collect()))
+}
+
+/// As [`plan`], for all the sizes in the scope that call for the same variants of the kernels.
+pub fn parametric_plan(
+    scheduler: &Scheduler,
+    costs: Costs<'_>,
+    options: &Options,
+    choices: &Choices,
+) -> Result<(ParametricPlan, Scope, Vec<Arc<Kernel>>)> {
+    let tasks = scheduler.tasks(costs, choices)?;
+    if !tasks.iter().all(parametric::suits) {
+        let (plan, kernels) = plan(scheduler, costs, options, choices)?;
+        return Ok((plan.into(), Scope::only(costs.sizes), kernels));
+    }
+    let mut planner = Planner { costs, options, choices, kernels: IndexSet::new() };
+    let no_bodies = BTreeMap::new();
+    let flow = Dataflow::new(&scheduler.fused, &tasks, &no_bodies, costs.sizes, None)?;
+    let assignment = planner.assign(&flow)?;
+    let plan = steps::write(&flow, &assignment, &[], &mut planner.kernels)?;
+    let scope = Scope::of(&flow, &tasks)?;
+    Ok((ParametricPlan::new(plan, &flow, &assignment.timeline), scope, planner.kernels.into_iter().collect()))
 }
 
 /// A graph or a loop's body that has been planned.

@@ -20,7 +20,7 @@ mod rewriter;
 mod rule;
 mod rules;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use egg::{Id, Language};
 pub use hoist::hoist_matmuls;
@@ -30,7 +30,7 @@ use self::rewriter::Rewriter;
 use self::rule::{Added, Rule};
 use crate::cost::Costs;
 use crate::error::Result;
-use crate::ir::{Casts, Core, NodeId};
+use crate::ir::{Casts, Core, NodeId, OriginId};
 
 const MAX_PASSES: usize = 6;
 const MAX_ROUNDS: usize = 8;
@@ -43,12 +43,14 @@ const EXTRA_TERMS: usize = 20_000;
 pub type Rewrites = BTreeMap<&'static str, Benefit>;
 
 /// What a rule did for a graph.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Benefit {
     /// In how many places it was used.
     pub count: usize,
     /// The seconds that it takes off a run, by the cost model.
     pub seconds: f64,
+    /// For an operation whose nodes now do the work of others too, those others.
+    pub absorbed: BTreeMap<OriginId, BTreeSet<OriginId>>,
 }
 
 fn note(rewrites: &mut Rewrites, rule: &'static str, seconds: f64) {
@@ -69,6 +71,7 @@ struct Finding {
     witness: Option<Witness>,
     /// If there is no witness, the class turned out to be one that existed, and this is what its own term cost.
     spared: f64,
+    absorbed: Vec<[OriginId; 2]>,
 }
 
 /// A new term whose choice shows that a rule was used.
@@ -130,8 +133,11 @@ fn pass(core: &Core, costs: Costs<'_>, rules: &[&Rule], rewrites: &mut Rewrites)
     };
     findings.retain(|it| it.witness.as_ref().map_or(choice.term(egraph.find(it.class)).is_some(), is_chosen));
     choice.pass_savings_on(&findings.iter().map(|it| egraph.find(it.class)).collect());
-    for Finding { rule, class, witness, spared } in &findings {
+    for Finding { rule, class, witness, spared, absorbed } in &findings {
         note(rewrites, rule, if witness.is_some() { choice.take_saving(egraph.find(*class)) } else { *spared });
+        for &[kept, gone] in absorbed {
+            rewrites.entry(rule).or_default().absorbed.entry(kept).or_default().insert(gone);
+        }
     }
     Ok(Pass { core: choice.to_core(&rewriter.core, class)?, has_moved: !findings.is_empty() })
 }
@@ -151,12 +157,18 @@ fn load(egraph: &mut EGraph, rewriter: &Rewriter<'_>) -> Loaded {
         classes[id.index()] = egraph.add(term(&classes, id));
     }
     let mut findings = Vec::new();
-    for &rewriter::Proposal { rule, old, new } in &rewriter.proposals {
+    for &rewriter::Proposal { rule, old, new, ref absorbed } in &rewriter.proposals {
         if egraph.union(classes[old.index()], classes[new.index()]) {
             // The views on top may merge with others.
             let witness = rewriter.layers(new, Casts::None).take_while(|node| !is_written[node.index()]).last();
             let witness = witness.map(|node| Witness { class: classes[node.index()], term: term(&classes, node) });
-            findings.push(Finding { rule, class: classes[old.index()], witness, spared: rewriter.price(old) });
+            findings.push(Finding {
+                rule,
+                class: classes[old.index()],
+                witness,
+                spared: rewriter.price(old),
+                absorbed: absorbed.clone(),
+            });
         }
     }
     egraph.rebuild();
@@ -180,7 +192,7 @@ fn saturate(egraph: &mut EGraph, rules: &[&Rule], costs: Costs<'_>) -> Vec<Findi
                 && egraph.union(found.class, equal)
             {
                 let witness = term.map(|term| Witness { class: found.class, term });
-                findings.push(Finding { rule: rule.name, class: found.class, witness, spared });
+                findings.push(Finding { rule: rule.name, class: found.class, witness, spared, absorbed: Vec::new() });
             }
         }
         egraph.rebuild();

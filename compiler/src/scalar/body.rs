@@ -84,6 +84,8 @@ pub enum Packed {
     Pack(DType),
     /// `a * b + c` of pairs of this half, with one rounding.
     Fma(DType),
+    /// The bits of two integers of 8 bits, 16 apart.
+    Spread,
     /// `a & b | c`.
     Insert,
 }

@@ -8,7 +8,7 @@ use indexmap::{IndexMap, IndexSet};
 use super::{Assumptions, Call, Job, Kernel, Skeleton, Task, Tensor};
 use crate::dtype::DType;
 use crate::fuse::{Domain, Member};
-use crate::ir::{Core, Kind, NodeId, Type};
+use crate::ir::{Core, Kind, NodeId, OriginId, Type};
 use crate::lower::{Lowering, Place};
 use crate::scalar::{Expr, Func, Store, ValueId, Variable};
 use crate::size::Size;
@@ -178,7 +178,7 @@ impl<'a> Builder<'a> {
         let label = self.label();
         let computed = &self.lowering.computed;
         let flops = computed.iter().map(|&node| self.flops_of(node, points)).sum::<Size>() + &self.flops;
-        let origins: BTreeSet<_> = computed.iter().map(|&node| self.core()[node].origin).collect();
+        let origins = origins_of(self.core(), computed.iter().copied());
 
         let Lowering { body, reads, blamed, .. } = self.lowering;
         for (number, origin) in blamed.iter().enumerate() {
@@ -206,7 +206,7 @@ impl<'a> Builder<'a> {
             writes: self.writes.into_iter().collect(),
             in_place,
             flops,
-            origins: origins.into_iter().collect(),
+            origins,
         }
     }
 
@@ -272,4 +272,19 @@ impl<'a> Builder<'a> {
             _ => Size::ZERO,
         }
     }
+}
+
+/// The operations that `nodes` are part of. Equal constants are one node, whose origin is whichever needed it first, so they count
+/// only if there is nothing else.
+pub fn origins_of(core: &Core, nodes: impl IntoIterator<Item = NodeId>) -> Vec<OriginId> {
+    let [mut varying, mut constant] = [BTreeSet::new(), BTreeSet::new()];
+    let mut constants = BTreeSet::new();
+    for id in BTreeSet::from_iter(nodes) {
+        let node = &core[id];
+        let is_constant = matches!(node.kind, Kind::Fill(..) | Kind::Iota(..) | Kind::View(_) | Kind::Map(_))
+            && node.args.iter().all(|arg| constants.contains(arg));
+        constants.extend(is_constant.then_some(id));
+        if is_constant { &mut constant } else { &mut varying }.insert(node.origin);
+    }
+    Vec::from_iter(if varying.is_empty() { constant } else { varying })
 }

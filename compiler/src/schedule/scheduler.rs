@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Mutex, PoisonError};
 
 use super::horizontal::HorizontalFusions;
+use super::matmul::CandidateCache;
 use super::{FusionAnalysis, FusionVariant, Job, Task, offsets};
 use crate::cost::Costs;
 use crate::error::Result;
@@ -62,9 +63,7 @@ impl Scheduler {
                 tasks.extend_from_slice(replacement);
                 continue;
             }
-            let mut candidates = job.cached_candidates(&mut cache)?;
-            let chosen = choices.get(&job.analysis.signature).copied().filter(|&chosen| chosen < candidates.len());
-            let variant = candidates.swap_remove(chosen.unwrap_or(0));
+            let variant = job.chosen(choices, &mut cache)?;
             tasks.extend_from_slice(built[position].entry(variant).or_insert_with_key(|variant| job.build(variant)));
         }
         tasks.extend_from_slice(&self.horizontal.trailing);
@@ -78,9 +77,14 @@ impl Scheduler {
     }
 
     /// For each signature of a fusion here or in a loop, a description of each of its candidates.
-    pub fn candidates(&self, costs: Costs<'_>) -> Result<BTreeMap<u64, Vec<String>>> {
+    pub fn candidates<'a>(&'a self, costs: Costs<'_>) -> Result<BTreeMap<u64, Vec<String>>> {
         let mut descriptions = BTreeMap::new();
-        for (signature, (scheduler, position)) in self.representatives() {
+        let by_signature = |(scheduler, position): (&'a Scheduler, usize)| {
+            (scheduler.analyses[position].signature, (scheduler, position))
+        };
+        for (signature, (scheduler, position)) in
+            BTreeMap::from_iter(self.variable_fusions().into_iter().map(by_signature))
+        {
             let candidates = scheduler.job(position, costs).candidates()?;
             descriptions
                 .insert(signature, candidates.iter().map(|variant| format!("{:?}", variant.strategy)).collect());
@@ -88,12 +92,23 @@ impl Scheduler {
         Ok(descriptions)
     }
 
-    /// One fusion of each signature, here or in a loop, as its scheduler and its position there. Horizontally fused ones
-    /// are left out, since their kernels are the same at any sizes.
-    pub(super) fn representatives(&self) -> BTreeMap<u64, (&Scheduler, usize)> {
+    /// Each fusion here or in a loop, as its scheduler and its position there. Horizontally fused ones are left out, since
+    /// their kernels are the same at any sizes.
+    pub(super) fn variable_fusions(&self) -> Vec<(&Scheduler, usize)> {
         let positions =
             (0..self.analyses.len()).filter(|position| !self.horizontal.replacements.contains_key(position));
-        let own = positions.map(|position| (self.analyses[position].signature, (self, position)));
-        own.chain(self.bodies.values().flat_map(Scheduler::representatives)).collect()
+        positions
+            .map(|position| (self, position))
+            .chain(self.bodies.values().flat_map(Scheduler::variable_fusions))
+            .collect()
+    }
+}
+
+impl Job<'_> {
+    /// The candidate that `choices` name, or else the first.
+    pub(super) fn chosen(self, choices: &Choices, cache: &mut CandidateCache) -> Result<FusionVariant> {
+        let mut candidates = self.cached_candidates(cache)?;
+        let chosen = choices.get(&self.analysis.signature).copied().filter(|&chosen| chosen < candidates.len());
+        Ok(candidates.swap_remove(chosen.unwrap_or(0)))
     }
 }

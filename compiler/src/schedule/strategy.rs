@@ -43,7 +43,7 @@ pub enum Strategy {
     Reduce(reduce::ReduceStrategy),
     Matmul(matmul::MatmulStrategy),
     Attention(attention::AttentionStrategy),
-    Convolution(convolution::ConvolutionTile),
+    Convolution(convolution::ConvolutionStrategy),
     Scatter(scatter::ScatterStrategy),
     Scan(scan::ScanStrategy),
     Sort(sort::SortStrategy),

@@ -36,7 +36,7 @@ pub type Sizes = BTreeMap<String, u64>;
 ///
 /// It is an integer polynomial in normal form, so that equal polynomials compare equal. Arithmetic never wraps: a result
 /// that is too large stays overflowed through every later operation, as a NaN does, and has no value.
-#[derive(Clone, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Default, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub struct Size {
     /// Sorted by degree and then by factors. `None` rather than empty, so that a constant allocates nothing.
     terms: Option<Arc<[Term]>>,
@@ -44,7 +44,7 @@ pub struct Size {
 }
 
 /// A product of at least one atom, and a coefficient other than 0.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub struct Term {
     /// The atoms, sorted.
     pub factors: Vec<Atom>,
@@ -53,7 +53,7 @@ pub struct Term {
 }
 
 /// What a polynomial is a polynomial in.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub enum Atom {
     /// A named size, which is never negative.
     Symbol(Arc<str>),

@@ -8,7 +8,7 @@ use super::{Size, Sizes, Var};
 
 /// The size of each axis of a tensor. Methods take it as an array, a slice or a vector of sizes, or as a tuple, which may
 /// mix numbers and named sizes. A scalar's is `()`.
-#[derive(Clone, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Default, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub struct Shape(Arc<[Size]>);
 
 #[doc(hidden)]

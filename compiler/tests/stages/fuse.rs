@@ -46,7 +46,7 @@ fn one_long_row_is_split_rather_than_left_to_one_block() {
         [x / x.sum(..)]
     });
     assert_eq!(report.launches, 3);
-    assert_eq!(report.boundaries[0].reason, "one kernel would be slower");
+    assert!(report.boundaries[0].reason.ends_with("would be slower"), "{report}");
 }
 
 #[test]
@@ -89,7 +89,7 @@ fn a_sequence_keeps_its_features_last_when_its_tokens_are_mixed() {
         let mixed = x.t().linear(g.weight("w", F16, [192, 192]), g.weight("b", F16, [192])).t();
         [(x + mixed).layer_norm(None, None, 1e-5).linear(g.weight("v", F16, [512, 512]), None)]
     });
-    assert!(!report.boundaries.iter().any(|it| it.reason == "one kernel would be slower"), "{report}");
+    assert!(!report.boundaries.iter().any(|it| it.reason.ends_with("would be slower")), "{report}");
 }
 
 #[test]
@@ -117,7 +117,9 @@ fn a_read_of_other_threads_elements_is_a_boundary() {
         [y, y.flip(0) + 1.0]
     });
     assert_eq!(report.launches, 2);
-    assert_eq!(report.boundaries[0].reason, "its reader needs elements that other threads compute");
+    let boundary = &report.boundaries[0];
+    assert_eq!(boundary.reason, format!("{} needs elements of it that other threads compute", boundary.reader.op));
+    assert!(report.to_string().contains("help: reduce along the same axis"), "{report}");
 }
 
 #[test]

@@ -117,9 +117,9 @@ impl Kind {
     pub fn row_bytes(&self, columns: usize) -> Option<usize> {
         match self {
             Kind::Plain(dtype) => columns.checked_mul(dtype.bytes()),
-            Kind::Blocks(format) => {
-                (columns / format.elements).checked_mul(format.bytes).filter(|_| columns % format.elements == 0)
-            }
+            Kind::Blocks(format) => (columns / format.elements)
+                .checked_mul(format.bytes)
+                .filter(|_| columns.is_multiple_of(format.elements)),
         }
     }
 }

@@ -112,13 +112,13 @@ impl Batch {
     pub fn step(&mut self) -> Result<Vec<Token>> {
         let due = |sequence: &Option<Sequence>| sequence.as_ref().filter(|it| it.is_reported).map(|it| it.newest);
         let due = Vec::from_iter(self.sequences.iter().map(due));
-        let chosen = if due.iter().any(Option::is_some) { self.generator.step(&due)? } else { Vec::new() };
+        let chosen = if due.iter().any(Option::is_some) { self.generator.step(&due)? } else { vec![0; due.len()] };
 
         let mut tokens = Vec::new();
-        for slot in 0..self.sequences.len() {
+        for (slot, chosen) in chosen.into_iter().enumerate() {
             let Some(sequence) = &mut self.sequences[slot] else { continue };
             if std::mem::replace(&mut sequence.is_reported, true) {
-                sequence.newest = chosen[slot];
+                sequence.newest = chosen;
             }
             sequence.request.max_tokens -= 1;
             let is_stop = sequence.request.stop_tokens.contains(&sequence.newest);

@@ -17,7 +17,14 @@ const PIECES: [usize; 3] = [16, 128, 1024];
 /// `token`. The size `capacity` is that of the cache. The matrices are floats and the head is as the config says, whereas a
 /// [`Generator`] looks at the checkpoint too.
 pub fn graphs(model: &dyn LanguageModel, settings: Settings) -> [Graph; 2] {
-    [false, true].map(|is_step| graph(model, &Weights::default(), settings, is_step))
+    Weights::default().graphs(model, settings)
+}
+
+impl Weights {
+    /// The [`graphs`] of `model` for these weights, however they are stored.
+    pub fn graphs(&self, model: &dyn LanguageModel, settings: Settings) -> [Graph; 2] {
+        [false, true].map(|is_step| graph(model, self, settings, is_step))
+    }
 }
 
 fn graph(model: &dyn LanguageModel, weights: &Weights, settings: Settings, is_step: bool) -> Graph {
@@ -41,9 +48,9 @@ fn graph(model: &dyn LanguageModel, weights: &Weights, settings: Settings, is_st
     drop(blame);
 
     let tuning = settings.adapters.map_or(Tuning::Frozen, Tuning::Lora);
-    let logits =
-        model.logits(Pass::new(ids, positions, settings.dtype, weights, tuning, Some(cache))).reshape((batch, -1));
+    let logits = model.logits(Pass::new(ids, positions, settings.dtype, weights, tuning, Some(cache)));
     let blame = g.blame_model("the choice of a token");
+    let logits = logits.reshape((batch, -1));
     let tokens = sampling::choose(logits, settings);
     for (name, rows) in [("logits", logits), ("token", tokens)] {
         g.output(name, if batch == 1 { rows.squeeze(0) } else { rows });
@@ -91,7 +98,7 @@ impl Generator {
         ensure!(capacity <= model.context(), "the model reads at most {} tokens, not {capacity}", model.context());
 
         let weights = Weights::new(model, stored, settings.quantisation)?;
-        let [many, one] = [false, true].map(|is_step| graph(model, &weights, settings, is_step));
+        let [many, one] = weights.graphs(model, settings);
         let mut adapters = many.variables().into_iter().filter_map(Tensor::name).filter(|name| name.contains(".lora_"));
         let missing = adapters.find(|name| !weights.tensors.contains_key(name));
         ensure!(missing.is_none(), "the checkpoint lacks the adapter {:?}", missing.unwrap_or_default());

@@ -133,8 +133,9 @@ fn unpack_fp8(layer: &str, block: Option<[usize; 2]>, stored: &mut Tensors) -> R
     );
 
     // The last blocks may be cut short, and then the scales are repeated for smaller ones that are all alike.
-    let unit =
-        |side: usize, block: usize| (1..=block).rev().find(|&unit| side % unit == 0 && block % unit == 0).unwrap_or(1);
+    let unit = |side: usize, block: usize| {
+        (1..=block).rev().find(|&unit| side.is_multiple_of(unit) && block.is_multiple_of(unit)).unwrap_or(1)
+    };
     let units = [unit(rows, block[0]), unit(columns, block[1])];
     let shape = [rows / units[0], columns / units[1]];
     let scales = scales.cast(F32)?.to_vec::<f32>()?;
@@ -160,7 +161,7 @@ fn unpack_words(layer: &str, bits: usize, gptq_raise: Option<u8>, stored: &mut T
     let fits = inputs > 0
         && inputs % 32 == 0
         && inputs % groups == 0
-        && outputs * bits % 32 == 0
+        && (outputs * bits).is_multiple_of(32)
         && packed.len() * 32 == inputs * outputs * bits
         && zeros.shape() == [groups, row_words]
         && scales.dtype().is_float();

@@ -17,22 +17,22 @@ operators! {
 }
 
 /// `[batch, length, heads * width]` as `[batch, length, heads, width]`.
-fn split_heads<'g>(x: Tensor<'g>, heads: Dim<'g>) -> Tensor<'g> {
+pub fn split_heads<'g>(x: Tensor<'g>, heads: Dim<'g>) -> Tensor<'g> {
     let [batch, length, hidden] = x.dims();
     x.reshape([batch, length, heads, hidden / heads])
 }
 
 /// `x` with each head along `axis` repeated, so that there are `heads`.
-fn share_heads<'g>(x: Tensor<'g>, axis: usize, heads: Dim<'g>) -> Tensor<'g> {
+pub fn share_heads<'g>(x: Tensor<'g>, axis: usize, heads: Dim<'g>) -> Tensor<'g> {
     if x.dim(axis) == heads { x } else { x.repeat(axis, heads / x.dim(axis)) }
 }
 
 /// `q @ k.T * scale`, of `[batch, heads, length, width]`.
-fn scores<'g>(n: &Node<'_, 'g>, q: Tensor<'g>, k: Tensor<'g>) -> Tensor<'g> {
+pub fn scores<'g>(q: Tensor<'g>, k: Tensor<'g>, scale: Option<f64>) -> Tensor<'g> {
     let product = wide(q).matmul(wide(share_heads(k, 1, q.dim(1))).t());
-    match n.try_float("scale") {
+    match scale {
         Some(scale) => product * scale,
-        None => product / n.g.size_value(product.dtype(), q.dim(-1)).sqrt(),
+        None => product / q.graph().size_value(product.dtype(), q.dim(-1)).sqrt(),
     }
 }
 
@@ -66,7 +66,7 @@ fn attention<'g>(n: &Node<'_, 'g>) -> Result<Vec<Tensor<'g>>> {
         };
         return Ok(vec![merged(q.attention_with(k, v, options)), k, v]);
     }
-    let plain = scores(n, q, k);
+    let plain = scores(q, k, n.try_float("scale"));
     let capped = if softcap > 0.0 { (plain / softcap).tanh() * softcap } else { plain };
     let biased = masks.bias.map_or(capped, |bias| capped + bias.cast(capped.dtype()));
     let masked = masks.keep.map_or(biased, |keep| keep.select(biased, f64::NEG_INFINITY));
@@ -122,7 +122,7 @@ fn flex_attention<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
         let outputs = n.scope.inner()?.subgraph(graph, vec![x.into()])?;
         outputs.first().ok_or_else(|| Error::new(format!("{name} has no output")))?.tensor(n.g)
     };
-    let scores = scores(n, q, k);
+    let scores = scores(q, k, n.try_float("scale"));
     let scores = scores.cast(n.dtype("softmax_precision")?.unwrap_or(scores.dtype()));
     let weights = modified("prob_mod", modified("score_mod", scores)?.softmax(-1))?;
     Ok(weights.matmul(share_heads(v, 1, q.dim(1)).cast(weights.dtype())).cast(v.dtype()))
@@ -174,20 +174,27 @@ fn rotary_embedding<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
     ensure(given.rank() == 4 || heads > 0, "RotaryEmbedding needs num_heads for an input of three axes")?;
     let (x, head_axis) = if given.rank() == 4 { (given, 1) } else { (split_heads(given, n.g.dim(heads)), 2) };
     let positions = n.optional(3)?;
-    let [cos, sin] = [cos, sin].map(|it| wide(positions.map_or(it, |at| it.take(at, 0))).unsqueeze(head_axis));
+    let [cos, sin] = [cos, sin].map(|it| positions.map_or(it, |at| it.take(at, 0)).unsqueeze(head_axis));
     let width =
         Some(n.int("rotary_embedding_dim", 0)).filter(|&width| width > 0).map_or(x.dim(3), |width| n.g.dim(width));
+    Ok(rotated(x, cos, sin, width, n.flag("interleaved", false)).reshape(given.shape()))
+}
 
+/// `x`, of four axes, with the first `width` along the last turned in pairs. These are neighbours, or half of `width` apart.
+pub fn rotated<'g>(
+    x: Tensor<'g>,
+    cos: Tensor<'g>,
+    sin: Tensor<'g>,
+    width: Dim<'g>,
+    is_interleaved: bool,
+) -> Tensor<'g> {
+    let (g, cos, sin) = (x.graph(), wide(cos), wide(sin));
     // The two of a pair lie along `pair`.
-    let (pair, pairs) =
-        if n.flag("interleaved", false) { (4, [width / 2, n.g.dim(2)]) } else { (3, [n.g.dim(2), width / 2]) };
+    let (pair, pairs) = if is_interleaved { (4, [width / 2, g.dim(2)]) } else { (3, [g.dim(2), width / 2]) };
     let paired = wide(x).narrow(3, 0, width).reshape([x.dim(0), x.dim(1), x.dim(2), pairs[0], pairs[1]]);
     let real = paired.at(pair, 0);
     let imaginary = paired.at(pair, 1);
     let turned =
-        n.g.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], pair)
-            .flatten_axes(3, 4)
-            .cast(x.dtype());
-    let whole = if width == x.dim(3) { turned } else { n.g.concat([turned, x.slice(3, width..)], 3) };
-    Ok(whole.reshape(given.shape()))
+        g.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], pair).flatten_axes(3, 4).cast(x.dtype());
+    if width == x.dim(3) { turned } else { g.concat([turned, x.slice(3, width..)], 3) }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Sub};
 
-use symfuse_compiler::dtype::DType::*;
+use symfuse_compiler::dtype::DType::{self, *};
 use symfuse_compiler::error::{Error, Result};
 use symfuse_compiler::graph::Tensor;
 
@@ -37,8 +37,8 @@ operators! {
     "BitShift" => |n| shift(n)?;
     "Where" => |n| select(aligned(n, n.xs()?));
     "Clip" => |n| clip(n)?;
-    "Cast" => |n| cast(n)?.cast(data::dtype(n.required("to", Node::try_int)?)?);
-    "CastLike" Like => |n| cast(n)?.cast(n.ty(1)?.0);
+    "Cast" => |n| cast(n, data::dtype(n.required("to", Node::try_int)?)?)?;
+    "CastLike" Like => |n| cast(n, n.ty(1)?.0)?;
     "BitCast" => |n| bitcast(n)?;
 
     "Abs" => |n| n.x(0)?.abs();
@@ -143,10 +143,21 @@ fn clip<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
     Ok(bound("max", 2)?.map_or(x, |max| x.minimum(max)))
 }
 
-/// The input of a cast. The two attributes concern only 8-bit floats.
-fn cast<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
+/// The two attributes concern only 8-bit floats.
+fn cast<'g>(n: &Node<'_, 'g>, to: DType) -> Result<Tensor<'g>> {
     n.accept(&["saturate", "round_mode"]);
-    n.x(0)
+    Ok(converted(n, n.codes(0)?.0, to))
+}
+
+/// `x` as `to`. An 8-bit float saturates unless the node says not to, and then overflows to E4M3's NaN or E5M2's infinity.
+pub fn converted<'g>(n: &Node<'_, 'g>, x: Tensor<'g>, to: DType) -> Tensor<'g> {
+    if !matches!(to, F8E4M3 | F8E5M2) || n.flag("saturate", true) {
+        return x.cast(to);
+    }
+    // The code that follows the greatest is what it overflows to. A tie goes to the even one.
+    let magnitude = x.cast(F32).abs();
+    let overflows = if to == F8E4M3 { magnitude.gt(464) } else { magnitude.ge(61440) };
+    (x.cast(to).bitcast(U8) + overflows.cast(U8)).bitcast(to)
 }
 
 fn bitcast<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {

@@ -2,6 +2,7 @@
 
 mod attention;
 mod broadcast;
+mod contrib;
 mod control;
 mod create;
 mod detection;
@@ -10,6 +11,7 @@ mod image;
 mod index;
 mod matmul;
 mod norm;
+mod packing;
 mod quantise;
 mod recurrent;
 mod reduce;
@@ -46,8 +48,10 @@ pub const FAMILIES: &[(&str, &[Operator])] = &[
     ("Detection", detection::FAMILY),
     ("Signals", signal::FAMILY),
     ("Quantisation", quantise::FAMILY),
+    ("Packed codes", packing::FAMILY),
     ("Control", control::FAMILY),
     ("Sequences and optionals", sequence::FAMILY),
+    ("onnxruntime's operators", contrib::FAMILY),
 ];
 
 pub struct Operator {

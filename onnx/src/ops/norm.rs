@@ -58,7 +58,7 @@ fn layer_norm<'g>(n: &Node<'_, 'g>) -> Result<Vec<Tensor<'g>>> {
     Ok(vec![y, mean.cast(stash), factor.cast(stash)])
 }
 
-fn rms_norm<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
+pub fn rms_norm<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
     let (x, axes) = trailing(n)?;
     let weight = n.x(1)?;
     let unit = x * (x.square().mean_keepdims(axes) + n.float("epsilon", 1e-5)).rsqrt();

@@ -1,16 +1,16 @@
-//! Integers that stand for floats: `(integer - zero) * scale`.
+//! Codes that stand for floats: `(code - zero) * scale`.
 
-use symfuse_compiler::dtype::DType::{self, F32, I32, U8};
+use symfuse_compiler::dtype::DType::{self, F8E4M3, F8E5M2, F32, I32, U8};
 use symfuse_compiler::error::Result;
 use symfuse_compiler::graph::Tensor;
 
-use super::{along, axis_of, ensure, matmul as matmuls, operators, wide, window};
+use super::{along, axis_of, elementwise, ensure, matmul as matmuls, operators, wide, window};
 use crate::node::Node;
+use crate::sub_byte::SubByte;
+use crate::value::{Form, Value};
 
 operators! {
-    /// To integers of 8 or 16 bits.
     "QuantizeLinear" => |n| quantise(n)?;
-    /// From integers of 8 bits or more.
     "DequantizeLinear" => |n| dequantise(n)?;
     "DynamicQuantizeLinear" => |n| quantise_dynamically(n.x(0)?);
     /// Computed in `I32`, without tensor cores, as are the next three.
@@ -41,19 +41,31 @@ fn rounded<'g>(x: Tensor<'g>, zero: Option<Tensor<'g>>, dtype: DType) -> Tensor<
     zero.map_or(x, |zero| x + zero.cast(F32)).cast(dtype)
 }
 
-fn quantise<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
+fn quantise<'g>(n: &Node<'_, 'g>) -> Result<Value<'g>> {
     n.accept(&["saturate"]);
     let [x, scale] = n.xs()?;
-    let zero = n.optional(2)?.map(|zero| spread(n, zero, x)).transpose()?;
-    let dtype = n.dtype("output_dtype")?.or(zero.map(Tensor::dtype)).unwrap_or(U8);
-    ensure(dtype.is_integer(), format!("cannot quantise to {dtype}"))?;
+    let (zero, narrow) = n.has(2).then(|| n.codes(2)).transpose()?.unzip();
+    let zero = zero.map(|zero| spread(n, zero, x)).transpose()?;
     let precision = n.dtype("precision")?.unwrap_or(if scale.dtype().is_float() { scale.dtype() } else { F32 });
-    Ok(rounded(x.cast(precision) / spread(n, scale, x)?.cast(precision), zero, dtype))
+    let scaled = x.cast(precision) / spread(n, scale, x)?.cast(precision);
+    let moved = |x: Tensor<'g>| zero.map_or(x.cast(F32), |zero| x.cast(F32) + zero.cast(F32));
+    if let Some(narrow) = SubByte::of(n.int("output_dtype", 0)).or(narrow.flatten()) {
+        let near = if narrow == SubByte::Float4 { scaled } else { scaled.round() };
+        return Ok(Form::SubByte(narrow.nearest(moved(near)), narrow).into());
+    }
+    let dtype = n.dtype("output_dtype")?.or(zero.map(Tensor::dtype)).unwrap_or(U8);
+    if matches!(dtype, F8E4M3 | F8E5M2) {
+        return Ok(elementwise::converted(n, moved(scaled), dtype).into());
+    }
+    ensure(dtype.is_integer(), format!("cannot quantise to {dtype}"))?;
+    Ok(rounded(scaled, zero, dtype).into())
 }
 
 fn dequantise<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
-    let [x, scale] = n.xs()?;
-    let centred = centred(n, [0, 2], |zero| spread(n, zero, x))?;
+    let (x, scale) = (n.codes(0)?.0, n.x(1)?);
+    let exact = if x.dtype().is_integer() { I32 } else { F32 };
+    let zero = n.has(2).then(|| spread(n, n.codes(2)?.0.cast(exact), x)).transpose()?;
+    let centred = zero.map_or(x.cast(exact), |zero| x.cast(exact) - zero);
     Ok((centred.cast(F32) * spread(n, scale, x)?.cast(F32)).cast(n.dtype("output_dtype")?.unwrap_or(scale.dtype())))
 }
 

@@ -1,6 +1,7 @@
 //! Tiny models for what ONNX's own node tests leave out: dynamic axes, binding, functions and refusals.
 
 mod halves;
+mod quantised;
 mod sizes;
 
 use bytes::Bytes;
@@ -268,10 +269,10 @@ fn half_precision_narrows_products_but_not_sums_or_huge_weights() {
 #[test]
 fn every_missing_operator_is_listed_with_its_count() {
     let branch = |name| subgraph(name, "", nodes("c = StringNormalizer x"), "c");
-    let mut all = nodes("a = StringNormalizer x; b = com.microsoft.FastGelu x");
+    let mut all = nodes("a = StringNormalizer x; b = com.microsoft.Tokenizer x");
     all.push(node("y = If x", [branch("then_branch"), branch("else_branch")]));
     let outcome = import(&model(&[("x", DType::Bool, "")], &[], all), &[]);
-    refusal(outcome, &["StringNormalizer (3 nodes), com.microsoft.FastGelu (1 node)"]);
+    refusal(outcome, &["StringNormalizer (3 nodes), com.microsoft.Tokenizer (1 node)"]);
 }
 
 #[test]

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
 
 from .. import Error
 from .attention import keep_attention_whole
 from .partition import Partitioner
 from .resize import keep_resizes_whole
+from .saved import split
 from .settings import Settings
 
 __all__ = ["FallbackWarning", "backend"]
@@ -44,7 +44,7 @@ def backend(
         inference_compiler=functools.partial(compile_for, "inference"),
         fw_compiler=functools.partial(compile_for, "forward"),
         bw_compiler=functools.partial(compile_for, "backward"),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=split,
         keep_inference_input_mutations=True,
     )(module, inputs)
 

@@ -111,6 +111,11 @@ pub(crate) fn images<'a>(toolchain: &dyn Toolchain, sources: &[Source<'a>]) -> R
     images_in(open().inspect_err(|problem| store::warn(problem)).ok().as_ref(), toolchain, sources)
 }
 
+/// As [`images`], but none holds any other kernel, as one in the cache may.
+pub(crate) fn fresh_images<'a>(toolchain: &dyn Toolchain, sources: &[Source<'a>]) -> Result<Vec<Image<'a>>> {
+    images_in(None, toolchain, sources)
+}
+
 fn images_in<'a>(store: Option<&Store>, toolchain: &dyn Toolchain, sources: &[Source<'a>]) -> Result<Vec<Image<'a>>> {
     let identity = toolchain.identity();
     let key = |source: &Source<'_>| stable_digest(&(identity, source.digest()));

@@ -1,11 +1,11 @@
 //! A device that runs plans: its driver, the streams of the threads that use it, and its loaded kernels.
 
 use std::cell::RefCell;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::thread::ThreadId;
 
 use super::driver::Driver;
-use super::function::Loaded;
+use super::function::{Adopted, Loaded};
 use super::interrupt::Interruptions;
 use super::queue::Queue;
 use super::texture::Scratch;
@@ -17,6 +17,7 @@ pub(crate) struct Context {
     pub target: Target,
     pub(super) interruptions: Interruptions,
     pub(super) loaded: Loaded,
+    pub(super) adopted: Mutex<Vec<Weak<Adopted>>>,
     pub(super) scratch: Scratch,
     /// By the [`Seat`] of the thread, or the user's stream, that it belongs to.
     streams: Mutex<Vec<Option<Arc<Queue>>>>,
@@ -29,6 +30,7 @@ impl Context {
             target,
             interruptions: Interruptions::default(),
             loaded: Loaded::default(),
+            adopted: Mutex::default(),
             scratch: Scratch::default(),
             streams: Mutex::default(),
         }

@@ -1,7 +1,7 @@
 //! Loaded kernels, and the cache of them in memory.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex, Weak};
 
 use blake3::Hash;
 
@@ -20,6 +20,12 @@ pub(crate) struct Function {
     _module: Arc<Module>,
 }
 
+impl Function {
+    fn of(module: &Arc<Module>, name: &str) -> Result<Arc<Function>> {
+        Ok(Arc::new(Function { raw: module.raw.kernel(name)?, _module: module.clone() }))
+    }
+}
+
 struct Module {
     context: &'static Context,
     raw: Box<dyn driver::Module>,
@@ -29,6 +35,12 @@ impl Drop for Module {
     fn drop(&mut self) {
         self.context.drain();
     }
+}
+
+/// A module that came from a built file. While it lives, its kernels are never compiled.
+pub(crate) struct Adopted {
+    module: Arc<Module>,
+    digests: HashSet<Hash>,
 }
 
 /// A device's kernels, by the digests of their sources.
@@ -46,20 +58,41 @@ impl Context {
             let loaded = lock(&self.loaded);
             digests.iter().filter_map(|digest| Some((*digest, loaded.get(digest)?.clone()))).collect()
         };
-        let missing: Vec<Source<'_>> =
-            sources.iter().zip(&digests).filter(|(_, digest)| !found.contains_key(digest)).map(|(s, _)| *s).collect();
+        let adopted = Vec::from_iter(lock(&self.adopted).iter().filter_map(Weak::upgrade));
+        let mut missing = Vec::new();
+        for (source, digest) in sources.iter().zip(&digests) {
+            match adopted.iter().find(|it| it.digests.contains(digest)) {
+                _ if found.contains_key(digest) => {}
+                Some(adopted) => drop(found.insert(*digest, Function::of(&adopted.module, source.name)?)),
+                None => missing.push(*source),
+            }
+        }
         if !missing.is_empty() {
             for image in cache::images(self.driver.toolchain()?, &missing)? {
                 // SAFETY: the image is what this device's toolchain made of the caller's sources.
                 let module = Arc::new(Module { context: self, raw: unsafe { self.driver.load(&image.bytes)? } });
                 for source in image.kernels {
-                    let kernel = Function { raw: module.raw.kernel(source.name)?, _module: module.clone() };
-                    found.insert(source.digest(), Arc::new(kernel));
+                    found.insert(source.digest(), Function::of(&module, source.name)?);
                 }
             }
-            self.remember(&found);
         }
+        self.remember(&found);
         Ok(digests.iter().map(|digest| found[digest].clone()).collect())
+    }
+
+    /// Loads `image`, which has the kernels whose sources have these `digests`.
+    ///
+    /// # Safety
+    /// The image is code, and must be what a toolchain for this device made of those sources.
+    pub unsafe fn adopt(&'static self, image: &[u8], digests: HashSet<Hash>) -> Result<Arc<Adopted>> {
+        self.driver.check_process()?;
+        // SAFETY: the caller vouches for the image.
+        let module = Arc::new(Module { context: self, raw: unsafe { self.driver.load(image)? } });
+        let new = Arc::new(Adopted { module, digests });
+        let mut adopted = lock(&self.adopted);
+        adopted.retain(|old| old.strong_count() > 0);
+        adopted.push(Arc::downgrade(&new));
+        Ok(new)
     }
 
     fn remember(&self, kernels: &HashMap<Hash, Arc<Function>>) {

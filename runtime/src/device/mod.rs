@@ -46,7 +46,7 @@ pub(crate) use context::Context;
 pub use copy::copy;
 pub use cudarc;
 pub use error::{Error, ErrorKind};
-pub(crate) use function::Function;
+pub(crate) use function::{Adopted, Function};
 use interrupt::Interruptions;
 pub(crate) use kernels::HOST;
 pub use kernels::{Arg, CustomOp, Dim3, Grid, Kernel, Module, Source};

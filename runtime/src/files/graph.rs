@@ -1,7 +1,7 @@
 //! A graph's RON file, and the weights beside it.
 
 use std::io;
-use std::path::{Component, Path};
+use std::path::{Component, Path, PathBuf};
 
 use symfuse_compiler::graph;
 use symfuse_compiler::ir::Host;
@@ -9,6 +9,7 @@ use symfuse_compiler::limits;
 
 use super::format::{Format, other_than_graph};
 use super::safetensors::{self, Extras};
+use super::staged::Staged;
 use super::{Entries, Tensors, contents, invalid, parse, read_entries, stage_tensors, stage_text, stem, unreadable};
 use crate::device::HOST;
 use crate::{Error, Graph, Result};
@@ -39,6 +40,10 @@ pub unsafe fn parse_graph_with_kernels(text: &str, file_name: &str) -> Result<Gr
 
 fn load(path: &Path, host: Option<Host>) -> Result<(Graph, Tensors)> {
     let bytes = contents(path).map_err(Error::io(path))?;
+    if super::built::is_built(&bytes) {
+        let help = "run it with `symfuse run --allow-kernels`, or open it with `Built::open`";
+        return Err(Error::io(path)(invalid(format!("it is a built program, which is code\n  help: {help}"))));
+    }
     let read =
         || -> Result<_> { Ok(graph::read(text(&bytes).map_err(Error::io(path))?, &path.display().to_string(), host)?) };
     let graph = read().map_err(|error| match other_than_graph(path, &bytes) {
@@ -49,10 +54,7 @@ fn load(path: &Path, host: Option<Host>) -> Result<(Graph, Tensors)> {
         _ => error,
     })?;
     let Some(name) = graph.weights_file() else { return Ok((graph, Tensors::new())) };
-    if !Path::new(&name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
-        return Err(Error::io(path)(invalid(format!("its weights file, {name:?}, must be in or beneath its folder"))));
-    }
-    let weights = path.with_file_name(name);
+    let weights = beside(path, &name)?;
     let Entries { tensors, unreadable: others } = read_entries(&weights)?;
     if !others.is_empty() {
         for source in &graph.core()?.interface.sources {
@@ -60,6 +62,14 @@ fn load(path: &Path, host: Option<Host>) -> Result<(Graph, Tensors)> {
         }
     }
     Ok((graph, tensors))
+}
+
+/// The path of the weights file `name` of the file at `path`.
+pub(crate) fn beside(path: &Path, name: &str) -> Result<PathBuf> {
+    if !Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
+        return Err(Error::io(path)(invalid(format!("its weights file, {name:?}, must be in or beneath its folder"))));
+    }
+    Ok(path.with_file_name(name))
 }
 
 fn text(bytes: &[u8]) -> io::Result<&str> {
@@ -79,17 +89,30 @@ fn text(bytes: &[u8]) -> io::Result<&str> {
 pub fn save_graph(path: impl AsRef<Path>, graph: &Graph, weights: &Tensors) -> Result<()> {
     let path = path.as_ref();
     let graph = graph.clone();
+    save_with_weights(path, weights, |name| {
+        name.into_iter().for_each(|name| graph.set_weights_file(name));
+        stage_text(path, &graph.to_ron()?)
+    })
+}
+
+/// Writes the file that `stage` makes for `path`, given the name of any file of `weights`, and that file beside it.
+pub(super) fn save_with_weights<'a>(
+    path: &Path,
+    weights: &Tensors,
+    stage: impl FnOnce(Option<String>) -> Result<Staged<'a>>,
+) -> Result<()> {
     if weights.is_empty() {
-        return super::write_text(path, &graph.to_ron()?);
+        return stage(None)?.commit();
     }
     let name = format!("{}.safetensors", stem(path));
     let beside = path.with_file_name(&name);
     if beside == path {
-        return Err(Error::io(path)(invalid("the graph's weights need that name: give it the extension .ron")));
+        return Err(Error::io(path)(invalid(
+            "the graph's weights need that name: give it another extension, such as .ron",
+        )));
     }
-    graph.set_weights_file(name);
     // Both are complete before either replaces an older one.
-    let text = stage_text(path, &graph.to_ron()?)?;
+    let text = stage(Some(name))?;
     let existing = beside.symlink_metadata().is_ok().then(|| held(&beside));
     match existing {
         Some(Some((tensors, _))) if tensors == *weights => return text.commit(),
@@ -117,7 +140,7 @@ fn mark(weights: &Tensors) -> Extras {
 }
 
 /// Other tools copy a file's metadata when they change its tensors, so a mark must depend on those.
-fn digest(weights: &Tensors) -> String {
+pub(super) fn digest(weights: &Tensors) -> String {
     let mut hasher = blake3::Hasher::new();
     for (name, array) in weights {
         let heading = serde_json::json!([name, array.dtype().name(), array.shape()]);

@@ -15,6 +15,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+pub(crate) mod built;
 mod checkpoint;
 mod format;
 mod graph;
@@ -33,6 +34,7 @@ use std::path::Path;
 use bytes::Bytes;
 pub use checkpoint::Checkpoint;
 use format::Format;
+pub(crate) use graph::beside;
 pub use graph::{load_graph, load_graph_with_kernels, parse_graph_with_kernels, save_graph};
 use mapping::Version;
 pub(crate) use mapping::{check_unchanged, detached};
@@ -60,7 +62,7 @@ pub struct Entries {
 }
 
 /// Every tensor in a file. That of an `.npy` file is named after the file, without the extension. Entries that cannot be
-/// arrays, such as strings or 8-bit floats, are left out.
+/// arrays, such as strings, are left out.
 ///
 /// A file of over 64 MiB is mapped rather than copied. If it is overwritten in place while its arrays live, they show
 /// other elements, and programs, [`Batches`](crate::Batches) and [`write()`] refuse them with [`Error::Io`]. Replacing the
@@ -101,7 +103,7 @@ pub fn read_array(path: impl AsRef<Path>) -> Result<Array> {
     only.map(|(_, array)| array).ok_or_else(|| Error::io(path.as_ref())(several))
 }
 
-/// Writes `tensors` to a file. NumPy's formats have no `BF16`, which is stored in them exactly, as `F32`.
+/// Writes `tensors` to a file. NumPy's formats have no `BF16` or FP8, which are stored in them exactly, as `F32`.
 pub fn write<'a>(
     path: impl AsRef<Path>,
     tensors: impl IntoIterator<Item = (impl AsRef<str>, &'a Array)>,

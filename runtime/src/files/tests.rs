@@ -22,8 +22,13 @@ fn every_dtype_survives_every_format() {
         let odd = [Array::from(1.5f64), Array::new::<f32>([0, 3], []).unwrap()];
         for array in DType::ALL.iter().map(|&dtype| counting(dtype)).chain(odd) {
             write(&path, [("x", &array)]).unwrap();
-            let widened = array.dtype() == DType::BF16 && name != "x.safetensors";
-            assert_eq!(read(&path).unwrap()["x"], if widened { counting(DType::F32) } else { array }, "{name}");
+            let widened =
+                matches!(array.dtype(), DType::BF16 | DType::F8E4M3 | DType::F8E5M2) && name != "x.safetensors";
+            assert_eq!(
+                read(&path).unwrap()["x"],
+                if widened { array.cast(DType::F32).unwrap() } else { array },
+                "{name}"
+            );
         }
     }
 }
@@ -123,7 +128,7 @@ fn with_odd_dtype(dtype: &str) -> Vec<u8> {
 fn an_entry_that_cannot_be_read_is_refused_only_where_it_is_needed() {
     let folder = tempfile::tempdir().unwrap();
     let path = |name: &str| folder.path().join(name);
-    fs::write(path("fp8.safetensors"), with_odd_dtype("F8_E4M3")).unwrap();
+    fs::write(path("fp8.safetensors"), with_odd_dtype("F8_E8M0")).unwrap();
     fs::write(path("newer.safetensors"), with_odd_dtype("F8_FROM_THE_FUTURE")).unwrap();
     let mut archive = zip::ZipWriter::new(File::create(path("mixed.npz")).unwrap());
     archive.start_file("odd.npy", zip::write::SimpleFileOptions::default()).unwrap();

@@ -30,7 +30,7 @@ pub struct Profile {
     #[serde(skip)]
     pub(super) durations: Vec<f64>,
     #[serde(skip)]
-    is_emulated: bool,
+    pub(super) is_emulated: bool,
 }
 
 /// The time of one step, in all the trips of any loops around it, or the sum for [several](Profile::by_kernel).

@@ -10,6 +10,7 @@ use dagre::{EdgeLabel, LayoutOptions, NodeLabel};
 use rayon::prelude::*;
 use serde::Serialize;
 use symfuse_compiler::{Diagram, Vertex, VertexClass};
+use unicode_width::UnicodeWidthStr;
 
 /// The most nodes on a sheet, without its stubs.
 const NODES: usize = 48;
@@ -114,7 +115,7 @@ fn sheet(vertices: &[Vertex], items: &[Item]) -> Sheet {
     let mut graph = Graph::with_options(GraphOptions { directed: true, multigraph: true, compound: true });
     groups.iter().for_each(|&group| _ = graph.set_node(frame(group), Some(NodeLabel::default())));
     for (at, Placed { group, lines, .. }) in boxes.iter().enumerate() {
-        let longest = lines.iter().map(|line| line.chars().count()).max().unwrap_or(0);
+        let longest = lines.iter().map(|line| line.width()).max().unwrap_or(0);
         let width = longest as f64 * CHARACTER_WIDTH + 16.0;
         let height = lines.len() as f64 * LINE_HEIGHT + 8.0;
         graph.set_node(at.to_string(), Some(NodeLabel { width, height, ..NodeLabel::default() }));

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Engine, Footprint, Program};
 use crate::error::located;
 use crate::{Error, Result, Sizes};
@@ -30,16 +32,16 @@ impl Program {
         &self,
         bounds: impl IntoIterator<Item = (impl AsRef<str>, impl IntoIterator<Item = u64>)>,
     ) -> Result<Footprint> {
-        let bounds = listed(bounds)?;
+        let bounds = Bounds::new(bounds)?;
         let (top, reserved) = located(|| {
-            let count = bounds.values().map(Vec::len).product();
-            let bind = |nth| self.bind(&self.interface.with_measures_hinted(&combination(&bounds, nth)), &[]);
+            let count = bounds.count();
+            let bind = |nth| self.bind(&self.interface.with_measures_hinted(&bounds.combination(nth)), &[]);
             let legal = (0..count).rev().filter_map(|nth| bind(nth).ok());
             let Some(top) = legal.clone().next() else { return bind(count - 1).map(|sizes| (sizes, 0)) };
             let reserve = |stage: &Program| match &stage.engine {
                 Engine::Reference(_) => Ok(0),
-                Engine::Planned { runner, compiled } => {
-                    runner.reserve(&compiled.cover(legal.clone().map(|sizes| stage.known_of(&sizes)))?)
+                Engine::Planned { runner, .. } => {
+                    runner.reserve(&runner.planner.cover(&mut legal.clone().map(|sizes| stage.known_of(&sizes)))?)
                 }
             };
             Ok((top, self.earlier().iter().chain([self]).map(reserve).sum::<Result<u64>>()?))
@@ -49,35 +51,50 @@ impl Program {
 }
 
 /// The values of each size, in ascending order.
-fn listed(
-    bounds: impl IntoIterator<Item = (impl AsRef<str>, impl IntoIterator<Item = u64>)>,
-) -> Result<BTreeMap<String, Vec<u64>>> {
-    let mut listed = BTreeMap::new();
-    let mut count = 1;
-    for (name, values) in bounds {
-        let name = name.as_ref();
-        let mut values = Vec::from_iter(values.into_iter().take(MAX_COMBINATIONS + 1));
-        values.sort_unstable();
-        count *= values.len();
-        if count == 0 {
-            return Err(Error::refused(format!("no value is listed for the size {name:?}"), "list at least one"));
-        }
-        if count > MAX_COMBINATIONS {
-            let message = format!("with {name:?} there are more than {MAX_COMBINATIONS} combinations of sizes");
-            return Err(Error::refused(message, "pad the data to fewer sizes, and list those with `step_by`"));
-        }
-        if listed.insert(name.to_owned(), values).is_some() {
-            return Err(Error::refused(format!("the size {name:?} is listed twice"), "list it once"));
-        }
-    }
-    Ok(listed)
-}
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Bounds(pub BTreeMap<String, Vec<u64>>);
 
-fn combination(bounds: &BTreeMap<String, Vec<u64>>, mut nth: usize) -> Sizes {
-    let digit = |(name, values): (&String, &Vec<u64>)| {
-        let value = values[nth % values.len()];
-        nth /= values.len();
-        (name.clone(), value)
-    };
-    bounds.iter().map(digit).collect()
+impl Bounds {
+    pub fn new(bounds: impl IntoIterator<Item = (impl AsRef<str>, impl IntoIterator<Item = u64>)>) -> Result<Bounds> {
+        let mut listed = Bounds::default();
+        for (name, values) in bounds {
+            let name = name.as_ref();
+            let mut values = Vec::from_iter(values.into_iter().take(MAX_COMBINATIONS + 1));
+            values.sort_unstable();
+            values.dedup();
+            if values.is_empty() {
+                return Err(Error::refused(format!("no value is listed for the size {name:?}"), "list at least one"));
+            }
+            if listed.count() * values.len() > MAX_COMBINATIONS {
+                let message = format!("with {name:?} there are more than {MAX_COMBINATIONS} combinations of sizes");
+                return Err(Error::refused(message, "pad the data to fewer sizes, and list only those"));
+            }
+            if listed.0.insert(name.to_owned(), values).is_some() {
+                return Err(Error::refused(format!("the size {name:?} is listed twice"), "list it once"));
+            }
+        }
+        Ok(listed)
+    }
+
+    /// The number of combinations. The last has the greatest of each.
+    pub fn count(&self) -> usize {
+        self.0.values().map(Vec::len).product()
+    }
+
+    pub fn combination(&self, mut nth: usize) -> Sizes {
+        let digit = |(name, values): (&String, &Vec<u64>)| {
+            let value = values[nth % values.len()];
+            nth /= values.len();
+            (name.clone(), value)
+        };
+        self.0.iter().map(digit).collect()
+    }
+
+    /// Which combination `sizes` are, or else the name of one that is not listed.
+    pub fn position(&self, sizes: &Sizes) -> Result<usize, &str> {
+        self.0.iter().rev().try_fold(0, |nth, (name, values)| {
+            let digit = sizes.get(name).and_then(|value| values.binary_search(value).ok());
+            Ok(nth * values.len() + digit.ok_or(name.as_str())?)
+        })
+    }
 }

@@ -13,7 +13,9 @@ impl Program {
     /// tuning might. Returns the kernels that such a run needs.
     #[doc(hidden)]
     pub fn choose(&self, sizes: &Sizes, mut pick: impl FnMut(usize) -> usize) -> Result<Vec<Arc<KernelSource>>> {
-        let (Engine::Planned { runner, compiled }, None) = (&self.engine, &self.stages) else { return Ok(Vec::new()) };
+        let (Engine::Planned { runner, compiled: Some(compiled) }, None) = (&self.engine, &self.stages) else {
+            return Ok(Vec::new());
+        };
         let candidates = compiled.candidates(sizes)?;
         let choices: Choices = candidates.iter().map(|(&signature, all)| (signature, pick(all.len()))).collect();
         let mut kernels = compiled.plan_with(sizes, &choices)?.kernels;

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod bounds;
+mod built;
 mod call;
 mod checkpoint;
 mod commands;
@@ -33,6 +34,7 @@ use std::fmt;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
+pub use built::{Build, Built};
 pub use call::Call;
 pub use launcher::Launcher;
 pub use outputs::Outputs;
@@ -90,10 +92,10 @@ pub struct Program {
 
 enum Engine {
     Reference(Arc<Core>),
-    /// The runner only asks `compiled` for plans. The rest of it serves reports and `prepare_all`.
+    /// The runner only asks `compiled` for plans. The rest of it serves reports, and a built file has none.
     Planned {
         runner: Box<Runner>,
-        compiled: Arc<Compiled>,
+        compiled: Option<Arc<Compiled>>,
     },
 }
 
@@ -143,11 +145,23 @@ impl Program {
         let newer = context.zip(options.architecture).and_then(|(context, arch)| context.driver.stand_in(arch));
         let target = newer.as_ref().or(context.map(|context| &context.target));
         let uncut = core.measures().next().filter(|_| !whole).map(|_| core.clone());
-        let stages = compile_program(core, options, target, whole)?.into_iter();
-        let mut earlier =
-            stages.map(|stage| Program::stage(device, stage, options, ranks.clone())).collect::<Result<Vec<_>>>()?;
+        Program::of_stages(device, compile_program(core, options, target, whole)?, uncut, options, ranks)
+    }
+
+    /// The last of `stages`, which owns the others. They may come with the graph that was cut into them.
+    fn of_stages(
+        device: &Device,
+        stages: Vec<CompiledProgram>,
+        core: Option<Core>,
+        options: &Options,
+        ranks: Option<Arc<Ranks>>,
+    ) -> Result<Program> {
+        let mut earlier = stages
+            .into_iter()
+            .map(|stage| Program::stage(device, stage, options, ranks.clone()))
+            .collect::<Result<Vec<_>>>()?;
         let mut program = earlier.pop().expect("a graph has a stage");
-        if let Some(core) = uncut {
+        if core.is_some() || !earlier.is_empty() {
             program.sources.retain(|name, _| earlier[0].sources.contains_key(name));
             program.stages = Some(Box::new(Stages { earlier, core, options: options.clone() }));
             program.state_changed();
@@ -163,8 +177,11 @@ impl Program {
                 let compiled = Arc::<Compiled>::from(compiled);
                 Engine::Planned {
                     runner: Box::new(Runner::new(device.gpu()?, compiled.clone(), ranks.clone())?),
-                    compiled,
+                    compiled: Some(compiled),
                 }
+            }
+            Code::Stored(planner) => {
+                Engine::Planned { runner: Box::new(Runner::new(device.gpu()?, planner.into(), None)?), compiled: None }
             }
         };
         let ids = (0..interface.sources.len()).map(SourceId::new);
@@ -266,7 +283,8 @@ impl Program {
         }
         match &self.engine {
             Engine::Reference(_) => Err(Error::refused("the cpu device has no plan", "compile for emulated or cuda")),
-            Engine::Planned { runner, compiled } => {
+            Engine::Planned { compiled: None, .. } => Err(built::has_no_report()),
+            Engine::Planned { runner, compiled: Some(compiled) } => {
                 let sizes = self.bind(sizes, &[])?;
                 match runner.known(&sizes) {
                     Some(prepared) => Ok(compiled.report(prepared.executable(), &sizes)),

@@ -134,6 +134,11 @@ impl Runner {
         self.forget_bindings();
     }
 
+    /// What has been chosen, by sizes.
+    pub fn choices(&self) -> HashMap<Sizes, Choices> {
+        lock(&self.choices).clone()
+    }
+
     /// Does `work` in the context of the calling thread's stream.
     pub fn on_stream<T>(&self, work: impl FnOnce(&mut StreamContext) -> Result<T>) -> Result<T> {
         let stream = self.context.stream()?;

@@ -13,8 +13,8 @@ use crate::{Error, Options, Result, Sizes, Value};
 
 pub(super) struct Stages {
     pub earlier: Vec<Program>,
-    /// What they were compiled from.
-    pub core: Core,
+    /// What they were compiled from, unless they come from a built file.
+    pub core: Option<Core>,
     pub options: Options,
 }
 
@@ -47,9 +47,8 @@ impl Program {
 
     /// The graph as one plan, if it has stages. Given the measured sizes, that does the same work, so reports show it.
     pub(super) fn uncut(&self) -> Result<Option<Program>> {
-        let Some(stages) = &self.stages else { return Ok(None) };
-        let mut uncut =
-            Program::compiled(&self.device, stages.core.clone(), &stages.options, self.ranks.clone(), true)?;
+        let Some(Stages { core: Some(core), options, .. }) = self.stages.as_deref() else { return Ok(None) };
+        let mut uncut = Program::compiled(&self.device, core.clone(), options, self.ranks.clone(), true)?;
         uncut.state.clone_from_slice(&self.state[..self.declared()]);
         Ok(Some(uncut))
     }

@@ -57,6 +57,7 @@ impl Program {
         let Engine::Planned { runner, compiled } = &self.engine else {
             return Err(Error::refused("the cpu device has no steps to time", "use cuda or emulated"));
         };
+        let compiled = compiled.as_ref().ok_or_else(super::built::has_no_report)?;
         let call = self.with_sizes(given);
         let arguments = Arguments::new(self, inputs.iter().copied())?;
         if let Some(uncut) = self.uncut()? {

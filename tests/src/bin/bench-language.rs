@@ -9,7 +9,7 @@ use serde_json::json;
 use symfuse::Feed;
 use symfuse::files::Tensors;
 use symfuse::prelude::*;
-use symfuse_models::language::{self, Generator, LanguageModel, Settings};
+use symfuse_models::language::{self, Generator, LanguageModel, Settings, Weights};
 use symfuse_models::llama;
 use symfuse_models::quantised::Quantisation;
 use symfuse_tests::timing::microseconds;
@@ -124,25 +124,26 @@ fn noise(dtype: DType, shape: &[usize]) -> Result<Array> {
     Ok(Array::from_bytes(dtype, shape.to_vec(), bytes)?)
 }
 
-/// A token of Llama 3.1 8B with so many `layers`, after a prompt of 1,024. Its matrices have 4 bits, other than its tables.
+/// A token of Llama 3.1 8B with so many `layers`, after a prompt of 1,024. Its matrices have 4 bits, other than its table of tokens.
 fn llama(device: &Device, layers: usize) -> Result<serde_json::Value> {
     let config: llama::Config = serde_json::from_value(json!({
         "vocab_size": 128_256, "max_position_embeddings": 8192, "hidden_size": INPUTS, "intermediate_size": OUTPUTS,
         "num_hidden_layers": layers, "num_attention_heads": 32, "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "hidden_act": "silu",
     }))?;
     let settings = Settings::new(BF16, 2048);
-    let mut made = HashMap::<Vec<usize>, Tensors>::new();
+    let mut made = HashMap::<(Vec<usize>, bool), Tensors>::new();
     let mut stored = Tensors::new();
     for weight in language::graphs(&config, settings)[1].weights() {
         let (name, shape) = (weight.name().unwrap_or_default(), shape_of(weight));
-        if !made.contains_key(&shape) {
+        let kind = (shape.clone(), config.quantises(&name) || name == "lm_head.weight");
+        if !made.contains_key(&kind) {
             let mut parts = Tensors::from_iter([(String::new(), noise(weight.dtype(), &shape)?)]);
-            if config.quantises(&name) {
+            if kind.1 {
                 Quantisation::Int4.apply("", &mut parts)?;
             }
-            made.insert(shape.clone(), parts);
+            made.insert(kind.clone(), parts);
         }
-        stored.extend(made[&shape].iter().map(|(part, array)| (format!("{name}{part}"), array.clone())));
+        stored.extend(made[&kind].iter().map(|(part, array)| (format!("{name}{part}"), array.clone())));
     }
 
     let mut generator = Generator::new(device, &config, &stored, settings)?;
@@ -150,7 +151,18 @@ fn llama(device: &Device, layers: usize) -> Result<serde_json::Value> {
     token = generator.feed(&[token])?.token;
     let started = Instant::now();
     (0..TOKENS).try_fold(token, |token, _| generator.feed(&[token]).map(|next| next.token))?;
-    Ok(json!({ "problem": format!("llama:{layers}"), "us": 1e6 * started.elapsed().as_secs_f64() / f64::from(TOKENS) }))
+    let us = 1e6 * started.elapsed().as_secs_f64() / f64::from(TOKENS);
+
+    let weights = Weights::new(&config, &stored, None)?;
+    let [_, step] = weights.graphs(&config, settings);
+    let mut program = device.compile(&step)?;
+    weights.load(&mut program, &step)?;
+    let inputs = [("ids", Array::from([0i64])), ("start", Array::from(1024i64))];
+    let inputs = || inputs.iter().map(|(name, array)| (name, array));
+    let sizes = Sizes::from([("capacity".into(), settings.capacity as u64)]);
+    let steps = program.profile_at(&sizes, inputs())?.timings;
+    let kernels = Vec::from_iter(steps.iter().map(|step| json!([step.name, step.microseconds])));
+    Ok(json!({ "problem": format!("llama:{layers}"), "us": us, "kernels": kernels }))
 }
 
 fn shape_of(source: Tensor<'_>) -> Vec<usize> {

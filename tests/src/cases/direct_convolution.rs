@@ -78,6 +78,18 @@ pub fn cases(s: &mut Suite) {
             y.sin().sum(..).grads(vec![x, w]).into_iter().for_each(|gradient| t.is_right(gradient));
         }
     });
+    s.case("gradients_of_filters_are_direct_convolutions_of_bands", |t| {
+        let spacings = [(1, [7, 7], 1, 1), (1, [3, 5], 2, 1), (1, [3, 3], 1, 2), (4, [3, 3], 1, 1), (8, [3, 3], 2, 1)];
+        for (inputs, [down, along], stride, dilation) in spacings {
+            let x = t.random(BF16, (t.size("batch").hint(64), 12, 19, 32));
+            let w = t.random(BF16, [32, inputs, down, along]);
+            let options = Conv::new().groups(32 / inputs).stride(stride).dilation(dilation).padding(2);
+            let y = channels_last(x.permute([0, 3, 1, 2]).conv(w, None, options));
+            y.vjp(vec![x, w], t.random(BF16, y.shape())).into_iter().for_each(|gradient| t.is_right(gradient));
+        }
+        t.at([("batch", 2)]);
+        t.at([("batch", 0)]);
+    });
     s.case("norms_and_resizes_after_a_convolution", |t| {
         let x = t.random(F16, (t.size("batch").hint(2), 8, 12, 10)).conv(t.random(F16, [32, 8, 3, 3]), None, Conv::new().padding(1));
         let normalised = x.group_norm(8, t.random(F16, [32]), None, 1e-5).silu();

@@ -130,6 +130,20 @@ impl Browser {
         })
     }
 
+    /// Presses `key` on the first visible element that `selector` finds, which must take the focus.
+    pub fn press(&mut self, selector: &str, key: &str) -> Result<()> {
+        let focus =
+            format!("{{ const it = {}[0]; it.focus(); return it === document.activeElement; }}", visible(selector));
+        ensure!(self.evaluate(&focus)? == true, "{selector} takes no focus");
+        self.call("Input.dispatchKeyEvent", json!({"type": "keyDown", "key": key})).map(drop)
+    }
+
+    /// Makes the window so many pixels wide.
+    pub fn resize(&mut self, width: u32) -> Result<()> {
+        let metrics = json!({"width": width, "height": 860, "deviceScaleFactor": 1, "mobile": false});
+        self.call("Emulation.setDeviceMetricsOverride", metrics).map(drop)
+    }
+
     /// Types into whatever was last clicked.
     pub fn write(&mut self, text: &str) -> Result<()> {
         self.call("Input.insertText", json!({"text": text})).map(drop)

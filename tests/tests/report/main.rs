@@ -1,6 +1,7 @@
 //! The page of `explain --html`, used in a real browser.
 
 mod browser;
+mod usability;
 
 use std::process::ExitCode;
 
@@ -28,7 +29,8 @@ fn visit() -> Result<()> {
     a_model_leads_from_steps_to_lines_and_back(browser).context("gpt2_train")?;
     names_stay_text(browser).context("names")?;
     a_loop_is_profiled(browser).context("a loop")?;
-    a_graph_that_computes_nothing_has_a_page(browser).context("nothing")
+    a_graph_that_computes_nothing_has_a_page(browser).context("nothing")?;
+    usability::visit(browser)
 }
 
 fn explain(g: &Graph) -> Result<Explanation> {
@@ -139,6 +141,7 @@ fn a_loop_is_profiled(browser: &mut Browser) -> Result<()> {
     let profile = Device::emulated()?.compile(&g)?.profile([("w", &Array::new([16, 16], vec![0.1f32; 256])?)])?;
     browser.open(&profile.html())?;
     has(browser.texts("#subject")?, &profile.device);
+    has(browser.texts("#clock")?, "the host's times");
     has(browser.texts("#details h2")?, &format!("{}: ", profile.timings[0].steps[0]));
     has(browser.texts("#fused .node")?, "loop argument");
     has(browser.texts("#fused .node")?, "in loop 5 times");

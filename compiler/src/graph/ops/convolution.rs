@@ -205,8 +205,17 @@ fn correlate<'g>(
         let read = tapped(&from, slides, terms.clone(), [index[0].clone(), index[1].floor_div(&outputs)], window, tap);
         let factor = View::new(terms.clone(), |_| [&[index[1].clone(), Size::ZERO], tap].concat());
         let wide = x.dtype().computed_as();
-        let products = x.view(read).cast(wide) * weight.view(factor).cast(wide);
-        let sums = products.reduce(Reducer::Sum, &Vec::from_iter(result.len()..terms.len()), false);
+        let patches = x.view(read).cast(wide);
+        let products = patches * weight.view(factor).cast(wide);
+        let mut sums = products.reduce(Reducer::Sum, &Vec::from_iter(result.len()..terms.len()), false);
+        if gradient == Gradient::Own {
+            sums = sums.own_gradient([x, weight], |dy, _| {
+                let dx = spread(dy.cast(x.dtype()), weight, None, slides, &from[2..].into(), groups, Gradient::Derived);
+                let by_tap = patches * dy.view(View::new(terms.clone(), |index| index[..result.len()].to_vec()));
+                let pixels = Vec::from_iter([0].into_iter().chain(2..result.len()));
+                [dx, by_tap.reduce(Reducer::Sum, &pixels, false).unsqueeze(1).cast(x.dtype())]
+            });
+        }
         return bias.map_or(sums, |bias| add_bias(sums, bias, |index| index[1].clone())).cast(x.dtype());
     }
 
@@ -262,8 +271,10 @@ struct Phases {
     first: Size,
     count: Size,
     period: i64,
-    /// The convolution that gives their values. Its window 0 is the least `j` that the result needs.
+    /// The convolution that gives their values. Its taps are theirs from the last to the first.
     slide: Slide,
+    /// The `j` of its window 0: the least that the result needs.
+    least: Size,
     windows: Size,
 }
 
@@ -281,9 +292,10 @@ impl Phases {
                 let greatest = (&slide.before + length - 1 - &first * slide.dilation).floor_div(&stride);
                 let windows =
                     if slide.stride == 1 { length.clone() } else { (greatest - &least + 1).maximum(&Size::ZERO) };
+                let dilation = slide.dilation / common;
                 let slide =
-                    Slide { taps, stride: 1, dilation: -slide.dilation / common, before: -least, after: Size::ZERO };
-                Phases { first, count, period, slide, windows }
+                    Slide { before: (&taps - 1) * dilation - &least, taps, stride: 1, dilation, after: Size::ZERO };
+                Phases { first, count, period, slide, least, windows }
             });
         phases.collect()
     }
@@ -295,7 +307,7 @@ impl Phases {
         let uncut = at + &slide.before;
         let (steps, between) = uncut.div_mod(&common.into());
         let phase = (steps * inverse.rem_euclid(self.period)).modulo(&self.period.into());
-        let window = (uncut - &phase * slide.dilation).floor_div(&slide.stride.into()) + &self.slide.before;
+        let window = (uncut - &phase * slide.dilation).floor_div(&slide.stride.into()) - &self.least;
         let phase = phase - &self.first;
         mask.extend([-between, phase.clone(), &self.count - 1 - &phase]);
         (if self.count == 1 { Size::ZERO } else { phase }, window)
@@ -343,7 +355,9 @@ fn spread<'g>(
         let shape = [&channels.elements(), &inputs].into_iter().chain(taps(&inner).iter()).collect();
         let weight = weight.view(View::new(shape, |index| {
             let channel = channels.unflatten(&index[0]);
-            let tap = |(axis, it): (usize, &Phases)| &it.first + &channel[1 + axis] + &index[2 + axis] * it.period;
+            let tap = |(axis, it): (usize, &Phases)| {
+                &it.first + &channel[1 + axis] + (&it.slide.taps - 1 - &index[2 + axis]) * it.period
+            };
             let plane = [&channel[0] * &inputs + &index[1], channel[1 + phases.len()].clone()];
             plane.into_iter().chain(phases.iter().enumerate().map(tap)).collect()
         }));

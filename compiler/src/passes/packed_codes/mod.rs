@@ -94,8 +94,9 @@ fn repacking(core: &Core, at: &Element, axes: [Var; 2], weights: &BTreeSet<NodeI
     };
     let axis = inner.filter(shares_scales).or(outer.filter(shares_scales)).or(inner)?;
 
-    let code = |leaf| if let &Formula::Code(ref at, ref range) = leaf { Some((at, range)) } else { None };
-    let codes: BTreeMap<_, _> = formula.leaves().into_iter().filter_map(code).collect();
+    let codes = formula.leaves().into_iter();
+    let codes: BTreeMap<_, _> =
+        codes.filter_map(|leaf| if let Formula::Code(at, range) = leaf { Some((at, range)) } else { None }).collect();
     let packed_bits: u32 = codes.values().map(|range| range.as_ref().map_or(8, bits_of)).sum();
     let gains = !codes.keys().all(|code| is_in_place(core, code, axis));
     (gains && elements * i64::from(packed_bits) <= bulk.into_iter().map(bits).sum())

@@ -27,6 +27,8 @@ pub struct Proposal {
     pub rule: &'static str,
     pub old: NodeId,
     pub new: NodeId,
+    /// Pairs of operations, of which the first would do the work of the second.
+    pub absorbed: Vec<[OriginId; 2]>,
 }
 
 /// A graph, and the nodes of the forms that have been proposed for parts of it.
@@ -51,7 +53,7 @@ pub struct Rewriter<'a> {
     /// The rule at work.
     rule: &'static str,
     /// The operation that it is rewriting.
-    origin: OriginId,
+    pub origin: OriginId,
 }
 
 impl<'a> Rewriter<'a> {
@@ -134,7 +136,7 @@ impl<'a> Rewriter<'a> {
     pub fn propose(&mut self, old: NodeId, new: NodeId) -> Option<()> {
         (old != new && self[old].ty == self[new].ty).then_some(())?;
         self.contested.insert(old);
-        self.proposals.push(Proposal { rule: self.rule, old, new });
+        self.proposals.push(Proposal { rule: self.rule, old, new, absorbed: Vec::new() });
         Some(())
     }
 

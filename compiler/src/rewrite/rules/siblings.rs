@@ -35,6 +35,10 @@ fn merge(rw: &mut Rewriter<'_>, shared: NodeId, side: usize) -> Option<()> {
     // The gradient of a slice is padded, so siblings are differentiated apart.
     let mut ends = siblings(rw, shared, side).filter(|_| !rw.awaits_derivatives)?;
     let others: Vec<_> = ends.iter().map(|&matmul| rw[matmul].args[1 - side]).collect();
+    rw.origin = rw[ends[0]].origin;
+    let absorbing =
+        |rw: &Rewriter<'_>, ends: &[NodeId]| Vec::from_iter(ends.iter().map(|&end| [rw.origin, rw[end].origin]));
+    let mut absorbed = absorbing(rw, &ends);
     let mut operands = [shared; 2];
     operands[1 - side] = joined(rw, &others, rw[shared].ty.shape.len() - 1 - side)?;
     let mut merged = rw.matmul(operands)?;
@@ -43,6 +47,7 @@ fn merge(rw: &mut Rewriter<'_>, shared: NodeId, side: usize) -> Option<()> {
     {
         ends = next.ends;
         merged = next.whole;
+        absorbed.extend(absorbing(rw, &ends));
     }
 
     // What could have been in a matmul's epilogue now takes a pass of its own.
@@ -58,7 +63,8 @@ fn merge(rw: &mut Rewriter<'_>, shared: NodeId, side: usize) -> Option<()> {
     for end in ends {
         let length = rw[end].ty.shape[axis].clone();
         let slice = rw.add(Kind::View(View::slice(&whole, axis, &start, length.clone(), 1)), &[merged])?;
-        rw.propose(end, slice);
+        rw.propose(end, slice)?;
+        rw.proposals.last_mut()?.absorbed = absorbed.clone();
         start = start + length;
     }
     None

@@ -3,12 +3,12 @@
 //! A block stages a tile of the image and its filters in shared memory. A thread then computes a strip of adjacent pixels,
 //! whose windows overlap: for 7 taps and a strip of 8, it reads 14 pixels of a row where separate windows would read 56.
 
+mod few_windows;
 mod tile;
 
-use tile::Tiled;
-pub use tile::{ConvolutionTile, candidates};
+use tile::{ConvolutionTile, Tiled};
 
-use super::{Builder, COLUMN, INNER, Instance, PART, ROW, Slot, Task, Template, parameters, vector_element};
+use super::{Builder, COLUMN, INNER, Instance, Job, PART, ROW, Slot, Task, Template, parameters, vector_element};
 use crate::dtype::DType;
 use crate::patterns::{Channels, DirectConvolution, Slide};
 use crate::scalar::Variable;
@@ -85,27 +85,58 @@ impl TiledAxis {
     }
 }
 
-pub fn build(mut builder: Builder<'_>, convolution: &DirectConvolution, tile: ConvolutionTile) -> Vec<Task> {
-    let tiled = Tiled::new(builder.job, convolution, tile);
-    let [down, along] = &convolution.slides;
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum ConvolutionStrategy {
+    Tiled(ConvolutionTile),
+    FewWindows,
+}
+
+pub fn candidates(job: Job<'_>, convolution: &DirectConvolution) -> Vec<ConvolutionStrategy> {
+    if convolution.has_few_windows() {
+        return vec![ConvolutionStrategy::FewWindows];
+    }
+    tile::candidates(job, convolution).into_iter().map(ConvolutionStrategy::Tiled).collect()
+}
+
+/// The number of images, and an index into the terms for the start of image `PART`.
+fn of_image(builder: &Builder<'_>, convolution: &DirectConvolution) -> (Size, Vec<Size>) {
     let terms = &builder.core()[convolution.windows].ty.shape;
     let images = terms.select(&convolution.batch_axes);
-    let image = Size::index(PART, &images.elements());
     let mut origin = vec![Size::ZERO; terms.len()];
-    convolution.batch_axes.iter().zip(images.unflatten(&image)).for_each(|(&axis, at)| origin[axis] = at);
+    let own = images.unflatten(&Size::index(PART, &images.elements()));
+    convolution.batch_axes.iter().zip(own).for_each(|(&axis, at)| origin[axis] = at);
+    (images.elements(), origin)
+}
 
+/// The rest of the fusion, for `results`. Also returns their number in all the `images`.
+fn epilogue(
+    builder: &mut Builder<'_>,
+    convolution: &DirectConvolution,
+    images: &Size,
+    vector_width: u32,
+) -> (Slot, Size) {
+    let [down, along] = &convolution.slides;
+    let channels = convolution.channels();
+    let result = Shape::from([images.clone(), down.windows.clone(), along.windows.clone(), channels.into()]);
+    let pixel = [Size::index(PART, images), Size::index(ROW, &down.windows), Size::index(COLUMN, &along.windows)];
+    let position = result.flatten(&[&pixel[..], &[channel(channels, vector_width)]].concat());
+    builder.accumulators = vec![builder.variable(element_of("results", vector_width), DType::F32)];
+    // The sum counts as one operation for each result already.
+    builder.flops = result.elements() * (2 * convolution.terms() - 1);
+    (Slot::new(vector_width).store(builder.stores_at(&position)), result.elements())
+}
+
+pub fn build(mut builder: Builder<'_>, convolution: &DirectConvolution, strategy: ConvolutionStrategy) -> Vec<Task> {
+    let ConvolutionStrategy::Tiled(tile) = strategy else { return few_windows::build(builder, convolution) };
+    let tiled = Tiled::new(builder.job, convolution, tile);
+    let [down, along] = &convolution.slides;
+    let (images, origin) = of_image(&builder, convolution);
     let image_parameters = stage_image(&mut builder, &tiled, origin.clone());
     let filters = stage_filters(&mut builder, &tiled, origin);
     builder.share_reads();
 
-    let vector_width = tiled.vector_width();
-    let channels = convolution.channels();
-    let result = Shape::from([images.elements(), down.windows.clone(), along.windows.clone(), channels.into()]);
-    let pixel = [Size::index(ROW, &down.windows), Size::index(COLUMN, &along.windows)];
-    let position = result.flatten(&[&[image], &pixel[..], &[channel(channels, vector_width)]].concat());
-    builder.accumulators = vec![builder.variable(element_of("results", vector_width), DType::F32)];
-    let epilogue = Slot::new(vector_width).store(builder.stores_at(&position));
-
+    let (vector_width, channels) = (tiled.vector_width(), convolution.channels());
+    let (epilogue, results) = epilogue(&mut builder, convolution, &images, vector_width);
     let group = Group { inputs: convolution.inputs.count, outputs: convolution.outputs.count };
     let parameters = Direct {
         down: TiledAxis::new(down, tile.rows),
@@ -121,9 +152,7 @@ pub fn build(mut builder: Builder<'_>, convolution: &DirectConvolution, tile: Co
         epilogue,
     };
     let instance = Instance { shared_bytes: tiled.shared_bytes(), pointwise: true, ..Instance::of(parameters) };
-    // The sum counts as one operation for each result already.
-    builder.flops = result.elements() * (2 * convolution.terms() - 1);
-    vec![builder.finish(instance, images.elements() * tiled.blocks(), tiled.threads(), &result.elements())]
+    vec![builder.finish(instance, images * tiled.blocks(), tiled.threads(), &results)]
 }
 
 fn stage_image(builder: &mut Builder<'_>, tiled: &Tiled<'_>, mut index: Vec<Size>) -> StagedImage {

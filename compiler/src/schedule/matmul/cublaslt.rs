@@ -118,7 +118,7 @@ pub fn build(builder: Builder<'_>, problem: &MatmulProblem) -> Vec<Task> {
         reads,
         writes: vec![(home.map_or(Place::Scratch(matmul, 0), Place::Node), written.clone())],
         flops: problem.flops() + batch * m * n * epilogue.addends().count(),
-        origins: Vec::from_iter(computed.into_iter().map(|node| core[node].origin).collect::<BTreeSet<_>>()),
+        origins: crate::schedule::builder::origins_of(core, computed),
     });
     tasks.extend(rest_of_fusion(builder, matmul, written.dtype, home, None));
     tasks

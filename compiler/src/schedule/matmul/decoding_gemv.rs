@@ -124,7 +124,7 @@ pub fn candidates(job: Job<'_>, problem: &MatmulProblem) -> Vec<DecodingGemvConf
         let stage_bytes = record_bytes * warps * WARP;
         let needed = tiles * (k as u32).div_ceil(warps * WARP_TERMS).max(1);
         let stages =
-            BYTES_IN_FLIGHT.div_ceil(resident * stage_bytes).max(2).min(MAX_STAGES).min(needed).min(room / stage_bytes);
+            BYTES_IN_FLIGHT.div_ceil(resident * stage_bytes).clamp(2, MAX_STAGES).min(needed).min(room / stage_bytes);
         let mut fewer_tiles =
             (1..=tiles).rev().map(|tiles| DecodingGemvConfig { row_groups, warps, resident, tiles, stages });
         fewer_tiles.find(|config| stages > 0 && config.partial_bytes(problem) <= room)

@@ -125,7 +125,8 @@ fn weights_are_not_folded_where_that_is_free_or_would_grow_them() {
     };
     assert_eq!(folded(|w| w.t(), F32), 0);
     assert_eq!(folded(|w| w.cast(F32), BF16), 0);
-    assert_eq!(folded(|w| w.cast(F16).abs(), I8), 0);
+    // Codes are stored again along the inner axis, and no wider.
+    assert_eq!(folded(|w| w.cast(F16).abs(), I8), 1);
     assert_eq!(folded(|w| w.cast(BF16), F32), 2);
     assert_eq!(folded(|w| w.matmul(w).t(), F32), 4);
 }

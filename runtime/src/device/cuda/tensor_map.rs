@@ -13,7 +13,11 @@ use crate::device::driver::Address;
 pub(super) fn encode(address: Address, map: &TensorMap<u64>) -> Result<[u8; 128]> {
     #[repr(align(128))]
     struct Encoded([u8; 128]);
-    let dtype = if map.element_bytes == 2 { CU_TENSOR_MAP_DATA_TYPE_UINT16 } else { CU_TENSOR_MAP_DATA_TYPE_UINT32 };
+    let dtype = match map.element_bytes {
+        1 => CU_TENSOR_MAP_DATA_TYPE_UINT8,
+        2 => CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        _ => CU_TENSOR_MAP_DATA_TYPE_UINT32,
+    };
     // No box is ever copied from an empty tensor, but the driver refuses to describe one.
     let extents: Vec<u64> = map.axes.iter().map(|axis| axis.extent.max(1)).collect();
     let strides: Vec<u64> =

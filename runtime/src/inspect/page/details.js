@@ -49,7 +49,7 @@ const faint = (...children) => html("span", { class: "faint" }, children);
 const quote = (line) => line.text && html("code", { class: "quote", title: line.text }, line.text.trim());
 const stepLink = (step, rest) => [link({ step, ...rest }, `${step.id}: ${shortName(step)}`), faint(` ${asTime(timeWithBody(step))}`)];
 const nodeLink = (node) => [link({ node }, node.label), " ", html("code", { class: "faint" }, node.tensor)];
-const why = (node) => node.boundary && html("span", { class: "why" }, `In memory because ${node.boundary}.`);
+const why = (node) => node.boundary && html("span", { class: "why" }, `In memory because ${node.boundary}.`, node.advice && ` Help: ${node.advice}.`);
 
 function cost(some) {
   const time = some.reduce((sum, step) => sum + step.time, 0);
@@ -109,9 +109,16 @@ function describeStep(step) {
   ];
 }
 
+/** The section of the step stays as it is, and so keeps the reader's place, until another step is selected. */
+let stepSection = {};
+
 function drawDetails() {
   const { node, line, step } = selection;
-  const sections = [node && describeNode(node), line && describeLine(line), step && describeStep(step)];
-  replace(byId("details"), sections.map((parts) => parts && html("section", {}, parts)));
-  byId("details").scrollTop = 0;
+  if (step !== stepSection.step) {
+    stepSection = { step, element: step && html("section", {}, describeStep(step)) };
+    replace(byId("details"), stepSection.element);
+  }
+  [...byId("details").children].filter((it) => it !== stepSection.element).forEach((it) => it.remove());
+  const others = [node && describeNode(node), line && describeLine(line)].filter(Boolean);
+  byId("details").prepend(...others.map((parts) => html("section", {}, parts)));
 }

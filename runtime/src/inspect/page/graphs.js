@@ -82,6 +82,11 @@ function drawPane(graph, id, title) {
     if (at !== shown) replace(canvas, drawSheet(graph, sheets[at]));
     [shown, number.value, back.disabled, next.disabled] = [at, at + 1, at === 0, at === sheets.length - 1];
     resize();
+    // A font's letters may be wider than the layout took them to be.
+    for (const text of canvas.querySelectorAll(".node text")) {
+      const room = text.parentNode.querySelector("rect").width.baseVal.value - 6;
+      if (/[^ -~]/.test(text.textContent) && text.getComputedTextLength() > room) fill(text, { textLength: room, lengthAdjust: "spacingAndGlyphs" }, []);
+    }
     // In the fused graph a frame already tells what a step computes.
     const relates = graph === written || selection.node || selection.line;
     for (const box of canvas.querySelectorAll(".node")) {

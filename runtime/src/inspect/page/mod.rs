@@ -52,7 +52,11 @@ pub fn html(plan: &Explanation) -> String {
 impl Profile {
     /// As [`html`], with the measured times.
     pub fn html(&self) -> String {
-        page(&self.plan, &self.durations, json!({"device": self.device, "microseconds": self.microseconds}))
+        page(
+            &self.plan,
+            &self.durations,
+            json!({"device": self.device, "emulated": self.is_emulated, "microseconds": self.microseconds}),
+        )
     }
 }
 

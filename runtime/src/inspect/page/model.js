@@ -4,13 +4,30 @@ const data = JSON.parse(document.getElementById("data").textContent);
 const { steps, groups, operations, written, fused } = data;
 const byId = (id) => document.getElementById(id);
 
+/** `text`, in which words that are written from the right cannot reorder what is around them. */
+const isolated = (text) => text.replace(/[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc](?:[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\u200c\u200d]| (?=[\u0590-\u08ff]))*/g, "\u2068$&\u2069");
+
+/** Enter and the space bar click on `element`, and the arrows move to the others of its kind. */
+function makePressable(element) {
+  element.setAttribute("tabindex", 0);
+  element.addEventListener("keydown", (event) => {
+    const step = { ArrowUp: -1, ArrowLeft: -1, ArrowDown: 1, ArrowRight: 1 }[event.key];
+    if (!step && event.key !== "Enter" && event.key !== " ") return;
+    event.preventDefault();
+    if (!step) return element.dispatchEvent(new Event("click"));
+    const alike = [...element.parentNode.children].filter((it) => it.hasAttribute("tabindex"));
+    alike[alike.indexOf(element) + step]?.focus();
+  });
+}
+
 /** An element. Children that are strings stay text, and those that are false or missing are left out. */
 function fill(element, attributes, children) {
+  if (attributes.click && element.tagName !== "BUTTON") makePressable(element);
   for (const [name, value] of Object.entries(attributes)) {
     if (typeof value === "function") element.addEventListener(name, value);
-    else if (value !== undefined && value !== false) element.setAttribute(name, value);
+    else if (value !== undefined && value !== false) element.setAttribute(name, name === "title" ? isolated(value) : value);
   }
-  for (const child of children.flat(Infinity)) if (child || child === 0) element.append(child);
+  for (const child of children.flat(Infinity)) if (child || child === 0) element.append(typeof child === "string" ? isolated(child) : child);
   return element;
 }
 const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
@@ -68,6 +85,12 @@ steps.forEach((step, id) => {
     operation.line.steps.add(step);
   }
 });
+// An operation knows the inputs, variables and weights that it reads, even if a step gets them in another form.
+for (const node of written.nodes) {
+  const through = (arg) => (arg.class === "view" ? arg.sources : ["input", "variable", "weight"].includes(arg.class) ? [arg.label] : []);
+  node.sources = node.args.flatMap((arg) => through(written.nodes[arg]) ?? []);
+  (operations[node.operation].sources ??= []).push(...node.sources);
+}
 const timeWithBody = (step) => step.body.reduce((sum, inner) => sum + timeWithBody(inner), step.time);
 lineList.forEach((line) => (line.time = [...line.steps].reduce((sum, step) => sum + step.time, 0)));
 

@@ -8,28 +8,44 @@ const matches = (text) => text.toLowerCase().includes(byId("filter").value.trim(
  * way to `show` a row. `target` gives what a click on a row selects, and `text` what the filter looks in.
  */
 function drawTable(id, rows, columns, { sortBy, target, isChosen, text, empty }) {
-  let [sorted, limit, drawn] = [columns[sortBy], ROWS_AT_ONCE, []];
+  let [sorted, limit, kept, drawn] = [columns[sortBy], ROWS_AT_ONCE, [], []];
   const kind = (column) => rows.length > 0 && typeof column.value(rows[0]) === "number" && "number";
   const mark = () => drawn.forEach(([row, element]) => element.classList.toggle("chosen", Boolean(isChosen?.(row))));
 
   function draw() {
     const sign = kind(sorted) && !sorted.ascending ? -1 : 1;
     const order = (a, b) => (kind(sorted) ? sign * (a - b) : a.localeCompare(b));
-    const kept = rows.filter((row) => matches(text(row))).sort((a, b) => order(sorted.value(a), sorted.value(b)));
+    kept = rows.filter((row) => matches(text(row))).sort((a, b) => order(sorted.value(a), sorted.value(b)));
     const cell = (row) => (column) => html("td", { class: kind(column) }, (column.show ?? column.value)(row));
     const clickable = (row) => (target ? { "data-row": row.id, click: () => choose(target(row)) } : {});
     drawn = kept.slice(0, limit).map((row) => [row, html("tr", clickable(row), columns.map(cell(row)))]);
     const head = (column) => {
       const direction = column === sorted && (sign < 0 ? "descending" : "ascending");
-      return html("th", { class: kind(column), "aria-sort": direction, click: () => ((sorted = column), draw()) }, column.name);
+      return html("th", { class: kind(column), "aria-sort": direction, click: () => sort(column) }, column.name);
     };
     const table = html("table", {}, html("thead", {}, html("tr", {}, columns.map(head))), html("tbody", {}, drawn.map(([, it]) => it)));
     const more = html("button", { class: "more", click: () => ((limit *= 4), draw()) }, `${kept.length - limit} more`);
     replace(byId(id), kept.length ? table : html("p", { class: "note" }, rows.length ? "Nothing matches." : empty), kept.length > limit && more);
     mark();
   }
+
+  function sort(column) {
+    sorted = column;
+    draw();
+    byId(id).querySelector("[aria-sort]").focus();
+  }
+
+  function reveal() {
+    const at = kept.findIndex((row) => isChosen?.(row));
+    if (at >= limit) {
+      limit = at + ROWS_AT_ONCE;
+      draw();
+    }
+    mark();
+    drawn[at]?.[1].scrollIntoView({ block: "nearest" });
+  }
   byId("filter").addEventListener("input", draw);
-  followers.push(mark);
+  followers.push(reveal);
   draw();
 }
 
@@ -40,6 +56,12 @@ function drawSteps() {
     const all = [...new Set(operationsOf(step).map((it) => (it.gradient ? "∇" : "") + shortPlace(it.line)))];
     return all.slice(0, 2).join(", ") + (all.length > 2 ? ` and ${all.length - 2} more` : "");
   };
+  const words = (step) => [
+    step.name,
+    step.extent,
+    ...operationsOf(step).flatMap((it) => [`${describe(it)} ${it.line.name}`, ...(it.sources ?? [])]),
+    ...[...step.reads, ...step.writes].flatMap((id) => [fused.nodes[id]?.label, ...(fused.nodes[id]?.results ?? [])]),
+  ];
   const reached = (step) => (step.time > 0 ? (step.roofline * step.runs) / step.time : 0);
   const columns = [
     { name: "Step", value: (step) => step.id, ascending: true },
@@ -55,7 +77,7 @@ function drawSteps() {
     sortBy: 2,
     target: (step) => ({ step }),
     isChosen: (step) => step === selection.step,
-    text: (step) => (step.text ??= [step.name, ...operationsOf(step).map((it) => `${describe(it)} ${it.line.name}`)].join("\n")),
+    text: (step) => (step.text ??= words(step).join("\n")),
     empty: "A run has nothing to do.",
   });
 }
@@ -116,6 +138,6 @@ function drawSource() {
     mark();
   };
   byId("filter").addEventListener("input", draw);
-  followers.push(mark);
+  followers.push(mark, () => byId("source").querySelector(".chosen")?.scrollIntoView({ block: "nearest" }));
   draw();
 }

@@ -8,7 +8,7 @@ function drawTimeline() {
   const bars = steps.map((step) => {
     const title = `${step.id}: ${step.name}\n${asTime(step.time)}`;
     const attributes = { class: `step ${step.pattern}`, style: across(step.start, step.start + step.time), title };
-    return html("div", { ...attributes, "data-step": step.id, click: () => choose({ step }) });
+    return html("div", { ...attributes, "data-step": step.id, "aria-label": title, click: () => choose({ step }) });
   });
   const tenants = data.tenants.map((tenant) => {
     const [users, node] = [tenant.steps.map((at) => steps[at]), fused.nodes[tenant.node]];
@@ -20,6 +20,7 @@ function drawTimeline() {
       style: `${across(users[0].start, end)};${within}`,
       title: `${what}\n${asBytes(tenant.bytes)} at offset ${tenant.offset}, steps ${tenant.steps[0]} to ${tenant.steps.at(-1)}`,
       click: () => choose({ step: users[0], node }),
+      tabindex: -1,
     });
   });
 
@@ -35,7 +36,8 @@ function drawTimeline() {
   const patterns = [...new Set(steps.map((step) => step.pattern))].sort();
   replace(byId("legend"), patterns.map((pattern) => html("span", { class: `key ${pattern}` }, pattern)));
   const shown = data.stepCount > steps.length ? `the first ${steps.length} of ${data.stepCount} steps; ` : "";
-  byId("clock").textContent = shown + (data.measured ? "each step timed by itself" : "times estimated from the roofline");
+  const timed = data.measured?.emulated ? "the host's times, which say nothing of a GPU's" : "each step timed by itself";
+  byId("clock").textContent = shown + (data.measured ? timed : "times estimated from the roofline");
 
   function zoom(centre) {
     const factor = 2 ** byId("zoom").value;
@@ -56,6 +58,8 @@ function drawTimeline() {
   followers.push(() => {
     const id = selection.step?.id;
     bars.forEach((bar, at) => bar.classList.toggle("chosen", at === id));
+    // Tab stops once, and the arrows go on from there.
+    bars.forEach((bar, at) => (bar.tabIndex = at === id ? 0 : -1));
     tenants.forEach((box, at) => box.classList.toggle("chosen", data.tenants[at].steps.includes(id)));
     bars[id]?.scrollIntoView({ block: "nearest", inline: "nearest" });
   });

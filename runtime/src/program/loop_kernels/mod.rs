@@ -7,7 +7,7 @@ use crate::device::driver::{Address, Launch, Operation};
 use crate::device::{Context, Function};
 use crate::toolchain::Source;
 
-const SOURCES: [Source<'_>; 3] = [
+pub(super) const SOURCES: [Source<'_>; 3] = [
     Source { name: "copy_block", text: include_str!("copy_block.cu"), users: None },
     Source { name: "decide_to_repeat", text: include_str!("decide_to_repeat.cu"), users: None },
     Source { name: "decide_in_graph", text: include_str!("decide_in_graph.cu"), users: None },

@@ -38,6 +38,15 @@ pub const SAMPLES: &[(&str, Sample)] = &[
         let image = g.input("x", F16, [8, 56, 56, 64]).permute([0, 3, 1, 2]);
         vec![image.conv(g.weight("w", F16, [64, 1, 5, 5]), None, Conv::new().groups(64)).relu().permute([0, 2, 3, 1])]
     }),
+    ("filter_gradient", |g, _| {
+        let (image, filters) = (g.input("x", F16, [8, 28, 28, 64]), g.input("w", F16, [64, 1, 3, 3]));
+        let y = image.permute([0, 3, 1, 2]).conv(filters, None, Conv::new().groups(64)).permute([0, 2, 3, 1]);
+        y.vjp([filters], g.input("dy", F16, y.shape()))
+    }),
+    ("quantised_gemv", |g, _| {
+        let weights = g.weight("codes", I8, [4096, 4096]).cast(F16) * g.weight("scales", F16, [4096, 1]);
+        vec![g.input("x", F16, [4, 4096]).linear(weights, None)]
+    }),
     ("attention_gradient", |g, _| {
         let [q, k, v] = ["q", "k", "v"].map(|name| g.input(name, BF16, [2, 4, 1024, 64]));
         q.attention_with(k, v, Attention::new().causal()).square().sum(..).grads([q, k, v])

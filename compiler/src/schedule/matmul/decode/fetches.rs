@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use indexmap::IndexMap;
 
 use crate::lower::Lowering;
-use crate::scalar::{Expr, Load, ValueId};
+use crate::scalar::{Body, Expr, Load, Packed, ValueId};
 use crate::schedule::{COLUMN, ROW};
 use crate::size::Size;
 
@@ -24,6 +24,25 @@ pub struct Chunk {
     pub bytes: u32,
     /// The loads that it serves, each with its place among the elements.
     pub served: Vec<(ValueId, usize)>,
+}
+
+impl Chunk {
+    /// The values of `body` that spread one of its pairs of bytes, each with that pair's number.
+    pub fn spread_pairs(&self, body: &Body) -> Vec<(ValueId, usize)> {
+        let place = |load: ValueId| self.served.iter().find(|(served, _)| *served == load).map(|&(_, at)| at);
+        let pair = |expr: &Expr| {
+            let Expr::Packed(Packed::Spread, bytes) = expr else { return None };
+            let first = place(bytes[0])?;
+            (first % 2 == 0 && place(bytes[1])? == first + 1).then_some(first / 2)
+        };
+        body.iter().filter_map(|(id, value)| Some((id, pair(&value.expr)?))).collect()
+    }
+
+    /// Whether it and `next` are as wide as can be, and one follows the other in memory.
+    pub fn is_continued_by(&self, next: &Chunk) -> bool {
+        let after = Load { offset: &self.first.offset + self.elements, ..self.first.clone() };
+        [self.bytes, next.bytes] == [WIDTHS[0]; 2] && next.first == after
+    }
 }
 
 /// The chunks that hold what `values` load for their own row and run, from the widest.

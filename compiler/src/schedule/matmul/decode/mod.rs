@@ -39,6 +39,11 @@ parameters! {
         /// Where it starts in the record of a run, and what it takes there.
         offset: u32,
         bytes: u32,
+        /// Whether its bytes are read in pairs, as the array `spreadN`.
+        is_spread: bool,
+        /// Whether it fills a sector with the next, and whether with the one before.
+        begins_sector: bool,
+        ends_sector: bool,
     }
 }
 
@@ -88,7 +93,13 @@ impl MatrixRequest {
 
         let mut chunks = fetches::chunks(&builder.lowering, &words);
         fetches::keep_to_budget(&mut chunks);
+        let continues = Vec::from_iter(chunks.windows(2).map(|pair| pair[0].is_continued_by(&pair[1])));
         for (number, chunk) in chunks.into_iter().enumerate() {
+            let ends_sector = decoder.fetches.last().is_some_and(|last| last.begins_sector);
+            let pairs = chunk.spread_pairs(&builder.lowering.body);
+            let is_spread = !pairs.is_empty();
+            let spread = |(id, at)| (id, Known::Variable(Variable::new("spread").numbered(number).index(at)));
+            decoder.work.known.extend(pairs.into_iter().map(spread));
             let fetched = |(id, at)| (id, Known::Variable(Variable::new("fetched").numbered(number).index(at)));
             decoder.work.known.extend(chunk.served.into_iter().map(fetched));
             decoder.locate.indices.push((Variable::new("offsets").index(number), chunk.first.offset));
@@ -101,6 +112,9 @@ impl MatrixRequest {
                 elements: chunk.elements,
                 offset: record.allocate(chunk.bytes),
                 bytes: chunk.bytes,
+                is_spread,
+                begins_sector: !ends_sector && continues.get(number) == Some(&true),
+                ends_sector,
             });
         }
         decoder

@@ -60,6 +60,9 @@ impl<'a> Pairer<'a> {
         }
         let (func, args) = self.same_function(values)?;
         let terms = match (func, &args[..]) {
+            (Func::Cast(_), &[bytes]) if matches!(self.body[bytes[0]].dtype, DType::I8 | DType::U8) => {
+                self.bytes(bytes)
+            }
             (Func::Cast(_), &[inner]) => return self.arithmetic(inner),
             (Func::Add, &[a, b]) => [self.pair(a), self.constant(1.0), self.pair(b)],
             (Func::Sub, &[a, b]) => [self.pair(b), self.constant(-1.0), self.pair(a)],
@@ -67,6 +70,21 @@ impl<'a> Pairer<'a> {
             _ => return None,
         };
         Some(self.packed(Packed::Fma(self.half), &terms))
+    }
+
+    /// The terms of a multiply-add that gives the integers `values` as halves. Their last seven bits go into one pair, and the
+    /// eighth into another, which it raises by 128.
+    fn bytes(&mut self, values: [ValueId; 2]) -> [ValueId; 3] {
+        let (spread, bias) = (self.packed(Packed::Spread, &values), self.unit_bias());
+        let [low, high] = [0x7f, 0x80].map(|mask| {
+            let parts = [spread, self.word(mask * BOTH), self.constant(bias)];
+            self.packed(Packed::Insert, &parts)
+        });
+        if self.body[values[0]].dtype == DType::I8 {
+            return [high, self.constant(-1.0), low];
+        }
+        let terms = [high, self.constant(1.0), self.constant(-2.0 * bias)];
+        [low, self.constant(1.0), self.packed(Packed::Fma(self.half), &terms)]
     }
 
     /// The halves `values`, if they are codes that lie 16 bits apart, plus whole constants.

@@ -2,7 +2,7 @@
 
 use super::loads::{LoadMethod, OperandLoad};
 use crate::cost::{Costs, MatmulExtents, TiledMatmul};
-use crate::patterns::RUN;
+use crate::patterns::{RUN, SCALE_BLOCK};
 use crate::schedule::matmul::bf16x6;
 use crate::schedule::matmul::matrices::{CHUNK, LINE_BYTES, TILE_ALIGNMENT};
 use crate::schedule::matmul::tensor_core::DType;
@@ -126,6 +126,8 @@ pub struct GemmConfig {
     /// The steps of a tile, if the right operand is *stationary*: each block keeps to its columns, and each stage to its
     /// step, so that the first lap of the ring loads all that a block needs of it.
     pub kept_steps: Option<u32>,
+    /// Whether a kernel before it decodes the right operand, once for all the tiles.
+    pub expands_right: bool,
 }
 
 impl GemmConfig {
@@ -242,6 +244,8 @@ pub struct TileSearch<'a> {
     pub is_bf16x6: bool,
     /// Whether the operands are codes of one byte.
     pub is_scaled: bool,
+    /// Whether their columns have a new factor in each stage, which blocks of them share.
+    pub has_column_blocks: bool,
     /// Whether the left operand is decoded, and so passes through the consumers' registers.
     pub is_decoded: bool,
     /// Whether the epilogue reads a tensor as large as the result.
@@ -339,7 +343,7 @@ impl TileSearch<'_> {
             let in_main_loop = match self.family {
                 InstructionFamily::Wgmma if self.is_bf16x6 => accumulators + 48,
                 _ if self.is_bf16x6 => 72,
-                InstructionFamily::Wgmma if self.is_scaled => columns / 2,
+                InstructionFamily::Wgmma if self.is_scaled => columns / 2 + 16 * u32::from(self.has_column_blocks),
                 _ if self.is_scaled => rows / 2 + 16,
                 _ if self.is_decoded => rows / 4 + 16,
                 _ => 0,
@@ -351,6 +355,7 @@ impl TileSearch<'_> {
                     || (tile.m > 128 && self.loads[0].method != LoadMethod::Tma));
             columns % least_n == 0
                 && !is_crowded
+                && (!self.has_column_blocks || SCALE_BLOCK.is_multiple_of(tile.n))
                 && (tile.schedule != SideBySide || self.matmuls() == 1)
                 && tile.stages(self.costs.target) >= 2
                 && accumulators + in_main_loop + ADDRESS_REGISTERS
@@ -366,9 +371,10 @@ impl TileSearch<'_> {
                 cluster: 1,
                 split_k,
                 kept_steps: self.kept_steps(tile).filter(|_| split_k == 1),
+                expands_right: false,
             }));
             if is_all_tma && tile.warpgroups > 1 && self.extents.m > f64::from(tile.m) {
-                legal.push(GemmConfig { tile, cluster: 2, split_k: 1, kept_steps: None });
+                legal.push(GemmConfig { tile, cluster: 2, split_k: 1, kept_steps: None, expands_right: false });
             }
         }
         legal

@@ -142,9 +142,15 @@ impl<'a> OperandLoad<'a> {
         match self.method {
             LoadMethod::Tma => 0.0,
             LoadMethod::CpAsync => 3.8,
-            LoadMethod::Decoding => self.run.map_or(0.0, |run| 1.0 + 0.03 * run.instructions),
+            LoadMethod::Decoding => self.run.map_or(0.0, |run| 2.0 + 0.06 * run.instructions),
             LoadMethod::Registers => 40.0,
         }
+    }
+
+    /// The load of a decoded copy in its place, if it is decoded.
+    pub fn expanded(&self, job: Job<'_>) -> OperandLoad<'a> {
+        let method = if has_tma(job, self.operand.dtype) { LoadMethod::Tma } else { LoadMethod::CpAsync };
+        if self.run.is_some() { OperandLoad { method, run: None, ..self.clone() } } else { self.clone() }
     }
 
     /// The load of `matrices` in place of the operand.

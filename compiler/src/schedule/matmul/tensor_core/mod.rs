@@ -32,6 +32,9 @@ use crate::target::InstructionFamily;
 /// The rows of tiles in one band of the order in which blocks take them.
 const BAND_TILES: u32 = 16;
 
+/// Decoding the right operand for each tile costs about 40% of a matmul, and expanding it once as much as 270 rows do.
+const MIN_ROWS_TO_EXPAND: f64 = 1024.0;
+
 parameters! {
     /// The variables of `matmul/tensor_core`, which both families extend.
     struct TensorCoreGemm => {
@@ -128,7 +131,7 @@ pub fn candidates(job: Job<'_>, problem: &MatmulProblem) -> GemmCandidates {
     let bytes: f64 = tensors.map(|ty| job.costs.bytes(ty.dtype, &ty.shape.elements())).sum();
     let constant =
         |size: &Size| u32::try_from(size.as_constant()?).ok().filter(|&it| it < 1 << 20 && problem.extents.batch == 1);
-    let search = TileSearch {
+    let mut search = TileSearch {
         bytes: bytes * extents.m / job.costs.count(&problem.extents.m).max(1.0),
         right_shape: constant(&problem.extents.k).zip(constant(&problem.extents.n)).map(Into::into),
         costs: job.costs,
@@ -138,6 +141,11 @@ pub fn candidates(job: Job<'_>, problem: &MatmulProblem) -> GemmCandidates {
         epilogue_instructions: job.analysis.instructions,
         is_bf16x6: is_bf16x6(job, problem),
         is_scaled: problem.scaled.is_some(),
+        has_column_blocks: problem
+            .scaled
+            .iter()
+            .map(|it| &it.sides[1])
+            .any(|it| it.varies_by_block && it.is_shared_by_lines),
         is_decoded: problem.decoded.is_some(),
         streams_in_epilogue: job
             .analysis
@@ -145,7 +153,14 @@ pub fn candidates(job: Job<'_>, problem: &MatmulProblem) -> GemmCandidates {
             .iter()
             .any(|load| load.bytes >= job.costs.count(&job.fusion.domain.rows)),
     };
-    let configs = search.best(&likely_rows(problem, job.costs), job.costs.count(&problem.extents.m));
+    let best =
+        |search: &TileSearch<'_>| search.best(&likely_rows(problem, job.costs), job.costs.count(&problem.extents.m));
+    let mut configs = best(&search);
+    let expanded = Vec::from_iter(loads.iter().map(|load| load.expanded(job)));
+    if loads.iter().any(|load| load.run.is_some()) && problem.extents.batch == 1 && extents.m >= MIN_ROWS_TO_EXPAND {
+        search.loads = &expanded;
+        configs.splice(..0, best(&search).into_iter().map(|config| GemmConfig { expands_right: true, ..config }));
+    }
     let is_quick = loads.iter().all(|load| load.method != LoadMethod::Registers);
     let seconds = configs.first().filter(|_| is_quick).map(|best| search.seconds(best, search.extents.m));
     GemmCandidates { configs, seconds }
@@ -153,7 +168,7 @@ pub fn candidates(job: Job<'_>, problem: &MatmulProblem) -> GemmCandidates {
 
 pub fn build(mut builder: Builder<'_>, problem: &MatmulProblem, config: &GemmConfig) -> Vec<Task> {
     let job = builder.job;
-    let GemmConfig { tile, cluster, split_k, kept_steps } = *config;
+    let GemmConfig { tile, cluster, split_k, kept_steps, expands_right } = *config;
     let mut loads = OperandLoad::all(job, problem);
     let family = family(job, &loads);
     let mut tasks = Vec::new();
@@ -162,9 +177,12 @@ pub fn build(mut builder: Builder<'_>, problem: &MatmulProblem, config: &GemmCon
         let pieces = right.operand.request(builder.core()).split(&builder, problem.nodes[0], 1, &mut tasks);
         loads.extend(pieces.into_iter().map(|piece| right.of_copy(piece, DType::BF16)));
     }
-    for (side, load) in loads.iter_mut().enumerate().filter(|_| problem.scaled.is_some()) {
+    for (side, load) in loads.iter_mut().enumerate() {
+        if problem.scaled.is_none() && !(expands_right && load.run.is_some()) {
+            continue;
+        }
         let scratch = Place::Scratch(problem.nodes[0], 1 + side);
-        *load = load.of_copy(
+        *load = load.expanded(job).of_copy(
             load.operand.request(builder.core()).find_or_copy(&builder, scratch, &mut tasks),
             load.operand.dtype,
         );
