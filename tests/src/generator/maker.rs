@@ -307,6 +307,13 @@ impl<'g> Maker<'g> {
         self.ranged(self.g.variable(self.name("v"), dtype, shape))
     }
 
+    /// A new weight or input, whose elements are from `low` up to `high`.
+    pub fn uniform(&self, dtype: DType, shape: &[Dim<'g>], low: f64, high: f64) -> Tensor<'g> {
+        let name = self.name("u");
+        if self.one_in(4) { self.g.input(name, dtype, shape) } else { self.g.weight(name, dtype, shape) }
+            .range(low, high)
+    }
+
     /// Says how a source's elements are drawn.
     fn ranged(&self, source: Tensor<'g>) -> Tensor<'g> {
         let dtype = source.dtype();

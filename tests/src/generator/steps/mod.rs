@@ -8,6 +8,7 @@ mod products;
 mod reductions;
 mod regions;
 mod regroupings;
+mod specialised;
 mod views;
 
 pub use elementwise::UNARY;
@@ -42,6 +43,7 @@ pub const FAMILIES: &[Family] = &[
     regroupings::REGROUPINGS,
     products::ATTENTION,
     products::SYSTEMS,
+    specialised::SPECIALISED,
     indexing::GATHERS,
     indexing::SCATTERS,
     indexing::FORMULAS,
