@@ -117,6 +117,14 @@ pub fn cases(s: &mut Suite) {
         t.equals(scanned.ne(looped).cast(I32).sum(..), [0]);
         [0, 1, 16, 17, 300, 1031].into_iter().for_each(|n| t.at([("n", n)]));
     });
+    s.case("trips_need_not_be_provably_positive", |t| {
+        let n = t.size("n");
+        let [sums] = t.associative_scan([t.ones(I32, [(n + 1).min(4)])], 0, |[a], [b]| [a + b]);
+        t.equals(sums.sum(..), [10]);
+        let [iterations] = t.repeat(n - 2, |step| [step.collect(step.iteration(), 0)]);
+        t.equals(iterations.sum(..), [6]);
+        t.at([("n", 6)]);
+    });
     s.case("the_gradient_of_an_associative_scan", |t| {
         let [a, b] = [(); 2].map(|()| t.random(F32, [2, 40]).sin());
         let [_, h] = t.associative_scan([a, b], 1, |[a, b], [c, d]| [a * c, b * c + d]);

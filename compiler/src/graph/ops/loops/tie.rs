@@ -111,7 +111,10 @@ impl Parts {
                     let one = b.fill(DType::I64, Shape::default(), 1)?;
                     parts.state.push(Carried { leaf: port.leaf, first, next: b.map(Func::Add, &[port.leaf, one])? });
                 }
-                Link::Iteration => parts.sliced.push((port.leaf, g.node_of(g.arange(trips).id)?)),
+                Link::Iteration => {
+                    let iterations = g.iota(&[trips].into(), |index| index[0].clone());
+                    parts.sliced.push((port.leaf, g.node_of(iterations.id)?));
+                }
                 Link::Each(whole) => {
                     let whole = g.tensor_for(whole);
                     let shape = whole.extents();
