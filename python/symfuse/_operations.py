@@ -434,7 +434,8 @@ def clip(x: Tensor, min: Operand, max: Operand) -> Tensor:
 
 def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
     """Converts to `dtype`. Floats round to nearest. A float becomes an integer by truncation, saturating, with NaN
-    giving 0. Integers wrap. Anything but 0 is `true`. A complex number never becomes a real one."""
+    giving 0. Integers wrap. Anything but 0 is `true`. A complex number never becomes a real one. FP8 saturates at its
+    greatest finite value, and like an integer passes no gradient on."""
     return graph.apply("Cast", x=x, dtype=dtype)[0]
 
 
@@ -1565,53 +1566,57 @@ def cross_entropy(
 def sgd(
     loss: Tensor | None = None, rate: Operand = 0.001, momentum: float = 0.0, nesterov: bool = False,
     weight_decay: float = 0.0, clip_norm: float | None = None, clip_value: float | None = None, variables: Any = None,
-    gradients: Any = None,
+    gradients: Any = None, accumulate: int = 1, loss_scale: float | None = None,
 ) -> None:
     """A step of gradient descent on the scalar `loss`, with no result. `rate` is a number or a scalar tensor. It
     updates `variables`, or else each float variable that `loss` depends on and that has no other update. `gradients`
     may take the place of `loss`. They are scaled together to a norm of at most `clip_norm`, and then each element is
-    held within `clip_value` of 0."""
+    held within `clip_value` of 0. A step takes the mean of the gradients of `accumulate` runs. With a `loss_scale`, the
+    loss is multiplied by a factor that starts as that, and a run that overflows only halves it."""
     graph.apply(
         "Sgd", loss=loss, rate=rate, momentum=momentum, nesterov=nesterov, weight_decay=weight_decay,
-        clip_norm=clip_norm, clip_value=clip_value, variables=variables, gradients=gradients,
+        clip_norm=clip_norm, clip_value=clip_value, variables=variables, gradients=gradients, accumulate=accumulate,
+        loss_scale=loss_scale,
     )
 
 
 def rms_prop(
     loss: Tensor | None = None, rate: Operand = 0.01, alpha: float = 0.99, eps: float = 1e-8, momentum: float = 0.0,
     weight_decay: float = 0.0, clip_norm: float | None = None, clip_value: float | None = None, variables: Any = None,
-    gradients: Any = None,
+    gradients: Any = None, accumulate: int = 1, loss_scale: float | None = None,
 ) -> None:
     """As `Sgd`, but divides each gradient by `eps` plus the root of a running mean of its squares, which keeps `alpha`
     of itself in each step."""
     graph.apply(
         "RmsProp", loss=loss, rate=rate, alpha=alpha, eps=eps, momentum=momentum, weight_decay=weight_decay,
-        clip_norm=clip_norm, clip_value=clip_value, variables=variables, gradients=gradients,
+        clip_norm=clip_norm, clip_value=clip_value, variables=variables, gradients=gradients, accumulate=accumulate,
+        loss_scale=loss_scale,
     )
 
 
 def adam(
     loss: Tensor | None = None, rate: Operand = 0.001, beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-8,
     weight_decay: float = 0.0, clip_norm: float | None = None, clip_value: float | None = None, variables: Any = None,
-    gradients: Any = None,
+    gradients: Any = None, accumulate: int = 1, loss_scale: float | None = None,
 ) -> None:
     """As `Sgd`, by Adam's running means of the gradients and of their squares. `weight_decay` times the variable is
     added to its gradient."""
     graph.apply(
         "Adam", loss=loss, rate=rate, beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay, clip_norm=clip_norm,
-        clip_value=clip_value, variables=variables, gradients=gradients,
+        clip_value=clip_value, variables=variables, gradients=gradients, accumulate=accumulate, loss_scale=loss_scale,
     )
 
 
 def adam_w(
     loss: Tensor | None = None, rate: Operand = 0.001, beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-8,
     weight_decay: float = 0.01, clip_norm: float | None = None, clip_value: float | None = None, variables: Any = None,
-    gradients: Any = None,
+    gradients: Any = None, accumulate: int = 1, loss_scale: float | None = None,
 ) -> None:
     """As `Adam`, but each step shrinks the variable itself by `rate * weight_decay`."""
     graph.apply(
         "AdamW", loss=loss, rate=rate, beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay,
-        clip_norm=clip_norm, clip_value=clip_value, variables=variables, gradients=gradients,
+        clip_norm=clip_norm, clip_value=clip_value, variables=variables, gradients=gradients, accumulate=accumulate,
+        loss_scale=loss_scale,
     )
 
 

@@ -52,7 +52,7 @@ pub struct MatmulProblem {
     pub prologue: Option<Arc<Prologue>>,
     /// How it decodes the left operand as it loads, if it does.
     pub decoded: Option<Arc<DecodedOperand>>,
-    /// Whether it computes a right operand as it loads, by a [`Decoder`](crate::patterns::Decoder).
+    /// Whether it computes a right operand as it loads, by a decoder.
     pub has_decoder: bool,
     /// The codes that it multiplies in place of its operands, if it does.
     pub scaled: Option<Arc<ScaledOperands>>,
@@ -79,7 +79,7 @@ pub struct AttentionProblem {
     pub keys: Size,
     /// The length of a row of the values, and of the result.
     pub head_dim: u32,
-    /// Whether its keys or its values are computed as they are loaded, by a [`Decoder`](crate::patterns::Decoder).
+    /// Whether its keys or its values are computed as they are loaded, by a decoder.
     pub has_decoder: bool,
     /// If the kernel takes a softmax, what it gives for a fully masked row.
     pub softmax: Option<MaskedRow>,
