@@ -21,7 +21,8 @@ fn a_built_file_runs_with_no_compiler_and_only_within_its_bounds() {
     let said = |line: &str, has_compiler: bool| {
         let mut command = Command::new(env!("CARGO_BIN_EXE_symfuse"));
         if !has_compiler {
-            command.env("PATH", "").env("CXX", "none").env("SYMFUSE_CACHE_DIR", path("cache"));
+            // The device looks for a compiler as it opens. This one fails whenever it is used.
+            command.env("CXX", "false").env("SYMFUSE_CACHE_DIR", path("cache"));
         }
         let output = command.current_dir(&folder).args(line.split(' ')).output().unwrap();
         String::from_utf8([output.stdout, output.stderr].concat()).unwrap()

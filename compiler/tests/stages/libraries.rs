@@ -59,10 +59,11 @@ fn cudnn_gets_nothing_but_large_forward_convolutions_of_floats() {
         steps.iter().any(|step| step.contains("channels"))
     };
     assert!(is_offered(F32, |x, w| x.conv(w, None, Conv::new())));
+    // It is a forward convolution with a flipped filter.
+    assert!(is_offered(F32, |x, w| x.conv_transpose(w, None, Conv::new())));
     assert!(!is_offered(I32, |x, w| x.conv(w, None, Conv::new())));
     assert!(!is_offered(F32, |x, w| x.slice(2, ..3).slice(3, ..3).conv(w, None, Conv::new())));
     assert!(!is_offered(F32, |x, w| x.conv(w.slice(2, ..1).slice(3, ..1), None, Conv::new().stride(2))));
-    assert!(!is_offered(F32, |x, w| x.conv_transpose(w, None, Conv::new())));
     assert!(!is_offered(F32, |x, w| x.conv(w, None, Conv::new().padding(1)).vjp([w], x)[0]));
     assert!(!is_offered(F32, |x, w| x.conv(w, None, Conv::new().stride(3))));
     assert!(!is_offered(F32, |x, _| x.matmul(x)));
