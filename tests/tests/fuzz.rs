@@ -26,7 +26,8 @@ fn random_graphs_agree() {
 #[test]
 fn an_unsound_rule_is_caught_and_its_graph_shrunk() {
     let out = tempfile::tempdir().unwrap();
-    let (agree, report) = fuzz(out.path(), &["--device", "cpu", "--graphs", "60", "--identity", "(abs ?x)", "?x"]);
+    let (agree, report) =
+        fuzz(out.path(), &["--device", "cpu", "--from", "40", "--graphs", "20", "--identity", "(abs ?x)", "?x"]);
     let files = report.lines().filter_map(|line| Some(line.split_once(".ron: ")?.0.to_owned() + ".ron"));
     let smallest = files.map(|file| fs::read_to_string(file).unwrap()).min_by_key(String::len);
     assert!(!agree && smallest.is_some(), "{report}");

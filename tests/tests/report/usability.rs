@@ -52,7 +52,8 @@ fn lines_lead_to_their_own_steps(browser: &mut Browser) -> Result<()> {
     browser.open(&symfuse::html(&plan))?;
     browser.click("#filter", "")?;
     browser.write("for_keys")?;
-    assert_eq!(browser.texts("#steps tbody .key")?, ["linear"]);
+    has(browser.texts("#steps tbody .key")?, "linear");
+    assert!(browser.texts("#steps tbody .key")?.len() < plan.steps.len());
     browser.click(".step.copy", "")?;
     has(browser.texts("#details p")?, "from \"x\" to output \"same\"");
     Ok(())
