@@ -35,7 +35,7 @@ fn part<'g>(g: &'g Graph, name: &str, part: &str, stored: &Tensors) -> Option<Te
     stored.get(&name).map(|array| g.weight(name, array.dtype(), array.shape()))
 }
 
-/// The matrix `name` in `dtype`, if `stored` has it quantised. Nothing expands it: kernels decode it as they load it.
+/// The matrix `name` in `dtype`, if `stored` has it quantised. It stays that small, and is decoded in each run.
 pub fn decoded<'g>(g: &'g Graph, name: &str, stored: &Tensors, dtype: DType) -> Option<Tensor<'g>> {
     let part = |which: &str| part(g, name, which, stored);
     let wide = if dtype == F64 { F64 } else { F32 };
