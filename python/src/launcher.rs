@@ -20,8 +20,14 @@ impl From<symfuse::Launcher> for Launcher {
 #[pymethods]
 impl Launcher {
     #[getter]
-    fn arena_bytes(&self) -> usize {
-        self.0.arena_bytes
+    fn scratch_bytes(&self) -> Vec<usize> {
+        self.0.scratch_bytes.clone()
+    }
+
+    /// For each, the buffers to allocate before it, and the buffers and the sources to free after it.
+    #[getter]
+    fn phases(&self) -> Vec<(Vec<usize>, Vec<usize>, Vec<usize>)> {
+        self.0.phases.iter().cloned().map(|phase| (phase.allocated, phase.released, phase.released_sources)).collect()
     }
 
     #[getter]
@@ -33,16 +39,16 @@ impl Launcher {
     fn launch(
         &self,
         py: Python<'_>,
+        phase: usize,
         stream: usize,
-        arena: u64,
         sources: Vec<u64>,
-        outputs: Vec<u64>,
+        buffers: Vec<u64>,
         owners: Py<PyAny>,
     ) -> PyResult<()> {
         let launcher = self.0.clone();
         let launch = move || {
             // SAFETY: the package gives the stream and the addresses of tensors that it has checked against the graph.
-            unsafe { launcher.launch(ptr::with_exposed_provenance_mut(stream), arena, sources, &outputs) }
+            unsafe { launcher.launch(phase, ptr::with_exposed_provenance_mut(stream), sources, &buffers) }
         };
         match self.0.is_on_host() {
             true => interruptible(py, None, move || launch().map(|()| owners)).map(drop),

@@ -125,8 +125,8 @@ impl Program {
         self.changing(py, move |program| program.profile_at(&sizes, values(&inputs))).map(Report::from)
     }
 
-    fn launcher(&self, py: Python<'_>, sizes: Sizes) -> PyResult<Launcher> {
-        self.reading(py, move |program| program.launcher(&sizes)).map(Launcher::from)
+    fn launcher(&self, py: Python<'_>, sizes: Sizes, transient: Vec<usize>) -> PyResult<Launcher> {
+        self.reading(py, move |program| program.launcher(&sizes, &transient)).map(Launcher::from)
     }
 
     fn folding_launcher(&self, py: Python<'_>) -> PyResult<Option<Launcher>> {

@@ -63,9 +63,9 @@ pub use half::{bf16, f16};
 pub use inspect::html;
 pub use inspect::{Profile, Timing};
 pub use ndarray;
-#[doc(hidden)]
-pub use program::Launcher;
 pub use program::{Build, Built, Call, Footprint, NO_INPUTS, Outputs, Program, Trial};
+#[doc(hidden)]
+pub use program::{LaunchPhase, Launcher};
 pub use symfuse_compiler::array::{Array, ArrayElement, Complex, Element};
 pub use symfuse_compiler::dtype::DType;
 pub use symfuse_compiler::error::{Error as Refusal, Location};

@@ -111,6 +111,21 @@ impl Action {
         }
     }
 
+    /// The ranges of [`Action::args`], in their order.
+    pub(super) fn ranges_mut(&mut self) -> Vec<&mut Range> {
+        match self {
+            Action::Launch(launch) => Vec::from_iter(launch.args.iter_mut().filter_map(|arg| match arg {
+                Arg::Read(range) | Arg::Write(range) => Some(range),
+                Arg::Int(_) | Arg::Status => None,
+            })),
+            Action::Library(LibraryCall { reads, writes, .. }) => reads.iter_mut().chain(writes).collect(),
+            Action::Copy { from, to } => vec![from, to],
+            Action::Loop(call) => {
+                call.arguments.iter_mut().chain(&mut call.results).chain([&mut call.workspace]).collect()
+            }
+        }
+    }
+
     /// Whether it is a copy of a range onto itself, which moves nothing.
     pub fn is_in_place_copy(&self) -> bool {
         matches!(self, Action::Copy { from, to } if from.buffer == to.buffer && from.offset == to.offset)

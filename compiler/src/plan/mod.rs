@@ -11,6 +11,7 @@
 //! | `loops` | lays out the buffers of each loop, whose body is a plan of its own |
 //! | `steps` | writes the [`Plan`], which `tree` walks |
 //! | `parametric` | keeps the formulas of its numbers, so that it serves other sizes too |
+//! | `phases` | cuts it where a caller that allocates for itself can free memory |
 //! | `check` | proves the plan free of races, knowing nothing of how it was made |
 
 mod arena;
@@ -23,6 +24,7 @@ mod liveness;
 mod loops;
 mod order;
 mod parametric;
+mod phases;
 mod steps;
 mod streams;
 mod tree;
@@ -35,6 +37,7 @@ pub use data::*;
 use indexmap::IndexSet;
 pub use loops::{LoopCall, LoopCommand, LoopLayout, Ring};
 pub use parametric::{ParametricPlan, Scope};
+pub use phases::{Phase, Phases};
 pub use tree::Visit;
 
 use self::arena::{Arena, Reuse};

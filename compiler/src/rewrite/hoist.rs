@@ -118,7 +118,7 @@ fn hoist(
                         tall_matmul(new, rows, matrix, node.origin).and_then(|matmul| transpose(new, matmul))?
                     }
                 };
-                single = new.parameter(node.ty.clone(), node.origin)?;
+                single = new.parameter(node.ty.clone(), origin)?;
                 parameters.push((single, whole));
             }
             _ if node.args.is_empty() => {}

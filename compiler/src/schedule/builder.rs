@@ -274,17 +274,22 @@ impl<'a> Builder<'a> {
     }
 }
 
-/// The operations that `nodes` are part of. Equal constants are one node, whose origin is whichever needed it first, so they count
-/// only if there is nothing else.
+/// The operations that `nodes` are part of. Two kinds count only if there is nothing else: constants, since equal ones are one node
+/// with the origin of whichever needed it first, and views with which an operation only hands over what another step has computed.
 pub fn origins_of(core: &Core, nodes: impl IntoIterator<Item = NodeId>) -> Vec<OriginId> {
-    let [mut varying, mut constant] = [BTreeSet::new(), BTreeSet::new()];
-    let mut constants = BTreeSet::new();
-    for id in BTreeSet::from_iter(nodes) {
+    let nodes = BTreeSet::from_iter(nodes);
+    let [mut own, mut incidental] = [BTreeSet::new(), BTreeSet::new()];
+    let [mut constants, mut handed_over] = [BTreeSet::new(), BTreeSet::new()];
+    for &id in &nodes {
         let node = &core[id];
+        let is_handed_over = matches!(node.kind, Kind::View(_))
+            && (!nodes.contains(&node.args[0]) || handed_over.contains(&node.args[0]))
+            && core[node.args[0]].origin == node.origin;
+        handed_over.extend(is_handed_over.then_some(id));
         let is_constant = matches!(node.kind, Kind::Fill(..) | Kind::Iota(..) | Kind::View(_) | Kind::Map(_))
             && node.args.iter().all(|arg| constants.contains(arg));
         constants.extend(is_constant.then_some(id));
-        if is_constant { &mut constant } else { &mut varying }.insert(node.origin);
+        if is_constant || is_handed_over { &mut incidental } else { &mut own }.insert(node.origin);
     }
-    Vec::from_iter(if varying.is_empty() { constant } else { varying })
+    Vec::from_iter(if own.is_empty() { incidental } else { own })
 }

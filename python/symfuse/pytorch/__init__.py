@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
 from torch.fx import GraphModule
 
 from .. import Error
@@ -60,4 +59,6 @@ def _compile(settings: Settings, reported: set[str], stage: str, module: GraphMo
             raise Error(f'symfuse cannot run these operators, and "fallback" is off:{listed}')
         warnings.warn(f"symfuse leaves these operators to PyTorch:{listed}", FallbackWarning, stacklevel=1)
         reported.update(new)
-    return make_boxed_func(partitioner.finish().forward)
+    run: Any = functools.partial(partitioner.finish().forward)
+    run._boxed_call = True  # AOTAutograd then gives it a list that it may empty
+    return run

@@ -16,6 +16,8 @@ from .layout import restrided
 _KEPT_PLANS = 256
 _ALIGNMENT = 16
 
+_Layout = tuple[Sequence[int], Sequence[int], torch.dtype]
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -34,21 +36,19 @@ class Signature:
     """The sources whose strides nothing has guarded."""
     frozen: list[int]
     updated: list[int]
+    transient: set[str]
+    """The sources that nothing needs after this part."""
 
 
 @dataclass(frozen=True)
 class _Plan:
-    launcher: _native.Launcher
-    arena_bytes: int
+    run: "_Run"
     source_strides: Sequence[tuple[int, ...]]
-    outputs: list[tuple[Sequence[int], Sequence[int], torch.dtype]]
-    """As the program writes them."""
     gapped_strides: dict[int, Sequence[int]]
 
 
 class Launch:
     def __init__(self, program: Program, signature: Signature) -> None:
-        self.program = program
         self.signature = signature
         self.plan = functools.lru_cache(_KEPT_PLANS)(functools.partial(_plan, program, signature))
         self.folded = _Folded(program, signature)
@@ -56,71 +56,87 @@ class Launch:
         others = [at for at, name in enumerate(program.native.tensors) if name not in signature.source_names]
         self.random_state = others[0] if others else None
 
-    def __call__(self, *arguments: Any) -> list[torch.Tensor]:
+    def __call__(self, arguments: list[Any]) -> list[torch.Tensor]:
+        """Empties `arguments`, so that a tensor which nothing else holds is freed once it has been read."""
         signature = self.signature
         plan = self.plan(*arguments[: signature.symbol_count])
         sources = arguments[signature.symbol_count :]
+        arguments.clear()
+        frozen = None if self.folded.run is None else [sources[position] for position in signature.frozen]
         addresses = [source.data_ptr() for source in sources]
-        if functools.reduce(operator.or_, addresses, 0) % _ALIGNMENT:
-            return self._run_on_copies(plan, sources)
-        for position in signature.checked:
-            if sources[position].stride() != plan.source_strides[position]:
-                return self._run_on_copies(plan, sources)
-        return self._run(plan, sources, sources, addresses)
-
-    def _run_on_copies(self, plan: _Plan, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        sources = [restrided(source, strides) for source, strides in zip(given, plan.source_strides, strict=True)]
-        outputs = self._run(plan, given, sources, [source.data_ptr() for source in sources])
-        for position in self.signature.updated:
-            if sources[position] is not given[position]:
-                given[position].detach().copy_(sources[position])
-        return outputs
-
-    def _run(
-        self, plan: _Plan, given: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], addresses: list[int]
-    ) -> list[torch.Tensor]:
-        device = self.signature.device
-        owners: list[Any] = [sources]
+        originals = {}
+        if functools.reduce(operator.or_, addresses, 0) % _ALIGNMENT or self._has_other_strides(plan, sources):
+            originals = {position: sources[position] for position in signature.updated}
+            sources = [restrided(source, strides) for source, strides in zip(sources, plan.source_strides, strict=True)]
+            addresses = [source.data_ptr() for source in sources]
+        written_back = [(original, sources[at]) for at, original in originals.items() if original is not sources[at]]
         if self.random_state is not None:
             # Drawn by PyTorch's generator, it follows `manual_seed` and differs in each replay of a CUDA graph.
-            owners.append(torch.empty((), dtype=torch.int64, device=device).random_())
-            addresses.insert(self.random_state, owners[-1].data_ptr())
-        if self.folded.launcher is not None:
-            owners.append(self.folded.tensors(given, addresses))
-            addresses = addresses + [tensor.data_ptr() for tensor in owners[-1]]
-        outputs = [
-            torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in plan.outputs
-        ]
-        _launch(plan.launcher, plan.arena_bytes, device, addresses, outputs, owners)
+            sources.insert(self.random_state, torch.empty((), dtype=torch.int64, device=signature.device).random_())
+            addresses.insert(self.random_state, sources[self.random_state].data_ptr())
+        if frozen is not None:
+            tensors = self.folded.tensors(frozen, sources, addresses)
+            sources, addresses = sources + tensors, addresses + [tensor.data_ptr() for tensor in tensors]
+
+        outputs = plan.run(sources, addresses)
+        for original, updated in written_back:
+            original.detach().copy_(updated)
         for position, strides in plan.gapped_strides.items():
             outputs[position] = restrided(outputs[position], strides)
         return outputs
 
+    def _has_other_strides(self, plan: _Plan, sources: Sequence[torch.Tensor]) -> bool:
+        for position in self.signature.checked:
+            if sources[position].stride() != plan.source_strides[position]:
+                return True
+        return False
+
 
 def _plan(program: Program, signature: Signature, *symbols: int) -> _Plan:
     sizes, source_strides, layouts = signature.evaluate(*symbols)
-    launcher = program.native.launcher(dict(zip(signature.size_names, sizes, strict=True)))
+    transient = [at for at, name in enumerate(program.native.tensors) if name in signature.transient]
+    launcher = program.native.launcher(dict(zip(signature.size_names, sizes, strict=True)), transient)
     outputs = [(*layout, dtype) for layout, dtype in zip(layouts, signature.output_dtypes, strict=True)]
     for position in signature.gapped:
         shape, _, dtype = outputs[position]
-        outputs[position] = shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))], dtype
+        outputs[position] = shape, _row_major(shape), dtype
     gapped_strides = {position: layouts[position][1] for position in signature.gapped}
-    return _Plan(launcher, launcher.arena_bytes, source_strides, outputs, gapped_strides)
+    return _Plan(_Run(launcher, outputs, signature.device), source_strides, gapped_strides)
 
 
-def _launch(
-    launcher: _native.Launcher,
-    arena_bytes: int,
-    device: torch.device,
-    sources: list[int],
-    outputs: list[torch.Tensor],
-    owners: object,
-) -> None:
-    # The allocator hands the arena out again only to later work on the same stream.
-    arena = torch.empty(arena_bytes, dtype=torch.uint8, device=device) if arena_bytes else None
-    stream = 0 if device.index is None else torch._C._cuda_getCurrentRawStream(device.index)
-    addresses = [output.data_ptr() for output in outputs]
-    launcher.launch(stream, 0 if arena is None else arena.data_ptr(), sources, addresses, (owners, outputs, arena))
+def _row_major(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+class _Run:
+    """Launches the phases of a plan, and holds each tensor only from the first that touches it to the last."""
+
+    def __init__(self, launcher: _native.Launcher, outputs: list[_Layout], device: torch.device) -> None:
+        self.launcher = launcher
+        self.device = device
+        self.phases = launcher.phases
+        self.output_count = len(outputs)
+        self.layouts = outputs + [([size], [1], torch.uint8) for size in launcher.scratch_bytes]
+
+    def __call__(self, sources: list[Any], addresses: list[int], into: Sequence[torch.Tensor] = ()) -> list[Any]:
+        """The outputs, which are new unless they are to be written `into` those of an earlier run."""
+        device = self.device
+        stream = 0 if device.index is None else torch._C._cuda_getCurrentRawStream(device.index)
+        buffers: list[Any] = [None] * len(self.layouts)
+        buffer_addresses = [0] * len(buffers)
+        for phase, (allocated, released, released_sources) in enumerate(self.phases):
+            for at in allocated:
+                shape, strides, dtype = self.layouts[at]
+                is_new = at >= len(into)
+                buffers[at] = torch.empty_strided(shape, strides, dtype=dtype, device=device) if is_new else into[at]
+                buffer_addresses[at] = buffers[at].data_ptr()
+            self.launcher.launch(phase, stream, addresses, buffer_addresses, (sources, buffers))
+            # The allocator hands these out again only to later work on the same stream.
+            for at in released:
+                buffers[at] = None
+            for at in released_sources:
+                sources[at] = None
+        return buffers[: self.output_count]
 
 
 @dataclass
@@ -137,14 +153,19 @@ class _Folded:
 
     def __init__(self, program: Program, signature: Signature) -> None:
         self.signature = signature
-        self.launcher = program.native.folding_launcher()
+        self.run = None
+        if (launcher := program.native.folding_launcher()) is not None:
+            dtypes = [getattr(torch, DType.of(dtype).value) for dtype, _ in launcher.outputs]
+            shapes = [shape for _, shape in launcher.outputs]
+            outputs: list[_Layout] = [(it, _row_major(it), dtype) for it, dtype in zip(shapes, dtypes, strict=True)]
+            self.run = _Run(launcher, outputs, signature.device)
         self.folds = WeakIdKeyDictionary()
         """By the first frozen source, since modules of one class share their compiled code."""
 
-    def tensors(self, sources: Sequence[torch.Tensor], addresses: list[int]) -> list[torch.Tensor]:
-        assert self.launcher is not None
+    def tensors(self, frozen: list[torch.Tensor], sources: list[Any], addresses: list[int]) -> list[torch.Tensor]:
+        """`frozen` are as the user holds them, and `sources` as the program reads them."""
+        assert self.run is not None
         device = self.signature.device
-        frozen = [sources[position] for position in self.signature.frozen]
         owner = frozen[0] if frozen else self.signature
         try:
             stamp = [(source.data_ptr(), source._version) for source in frozen]
@@ -154,12 +175,8 @@ class _Folded:
         if fold is not None and stamp is not None and fold.stamp == stamp:
             return fold.tensors
 
-        if fold is None:
-            dtypes = [getattr(torch, DType.of(dtype).value) for dtype, _ in self.launcher.outputs]
-            shapes = [shape for _, shape in self.launcher.outputs]
-            tensors = [torch.empty(shape, dtype=it, device=device) for it, shape in zip(dtypes, shapes, strict=True)]
-            fold = self.folds[owner] = _Fold(None, [], tensors)
-        _launch(self.launcher, self.launcher.arena_bytes, device, addresses, fold.tensors, sources)
+        fold = fold or self.folds.setdefault(owner, _Fold(None, [], []))
+        fold.tensors = self.run(sources, addresses, fold.tensors)
         # What is captured has not run yet. What has is waited for, so that any stream may read it.
         if device.type == "cuda" and stamp is not None:
             if torch.cuda.is_current_stream_capturing():

@@ -100,8 +100,8 @@ class Part:
         self.outputs.append(fake)
         return len(self.outputs) - 1
 
-    def compile(self, settings: Settings) -> Launch:
-        """What PyTorch calls, with the values of `self.sizes.symbols` and then the tensors of `self.sources`."""
+    def compile(self, settings: Settings, transient: Container[Node]) -> Launch:
+        """What PyTorch calls, with a list of the values of `self.sizes.symbols` and then the tensors of `self.sources`."""
         device = settings.host if self.device.type == "cpu" else str(self.device)
         program = self.graph.compile(device, **settings.compiler_options(self.lowerer.has_convolutions))
         sources = list(self.sources.values())
@@ -118,6 +118,7 @@ class Part:
             checked=[position for position, source in enumerate(sources) if source.is_checked],
             frozen=[position for position, source in enumerate(sources) if source.is_frozen],
             updated=[position for position, node in enumerate(self.sources) if node in self.updated],
+            transient={node.name for node, source in self.sources.items() if source.argument in transient},
         )
         return Launch(program, signature)
 

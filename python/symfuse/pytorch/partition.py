@@ -25,15 +25,16 @@ from .freezing import foldable_convolution, folded_arguments
 from .lowering import Operand, constant_of, require_plain
 from .part import Part
 from .registry import COUNTS, Unsupported, operators
+from .saved import ONLY_SAVED
 from .settings import Settings
 from .symbols import evaluator, expression
+from .views import base_of, is_view
 
 aten = torch.ops.aten
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _SIZE_QUERIES = set(operators("sym_size.int sym_stride.int sym_numel sym_storage_offset"))
 _SCALAR_CHECKS = set(operators("_assert_scalar sym_constrain_range sym_constrain_range_for_size"))
-_UNDECLARED_VIEWS = set(operators("_unsafe_view unsafe_split.Tensor unsafe_split_with_sizes"))
 _BY_STORAGE = set(operators("as_strided as_strided_copy as_strided_scatter"))
 _TRANSFERS = set(operators("_to_copy copy copy_ prims.device_put"))
 _MAX_CONSTANT_ELEMENTS = 64
@@ -51,7 +52,7 @@ class Partitioner:
         """The operators that PyTorch computes, each with a reason."""
 
         self.outer = Graph()
-        """What PyTorch runs."""
+        """What PyTorch runs. It takes a list, and empties it."""
         self.emitted: dict[Node, Node] = {}
         self.symbols: dict[sympy.Symbol, Any] = {}
         """For each of PyTorch's symbols, its node in `outer`, or a tensor's with the method and the axis that tell it."""
@@ -65,17 +66,27 @@ class Partitioner:
         self.fake_mode = torch._guards.detect_fake_mode([node.meta.get("val") for node in module.graph.nodes])
         self.mutated = {node.args[0] for node in module.graph.find_nodes(op="call_function", target=aten.copy_.default)}
         self.frozen = {placeholders[position] for position in frozen} - self.mutated
+        self.saved = {node for node in placeholders if node.meta.get(ONLY_SAVED)}
+        arguments = self.outer.placeholder("arguments")
+        for position, node in enumerate(placeholders):
+            self._note(node, self.outer.call_function(operator.getitem, (arguments, position)))
+        self.outer.call_method("clear", (arguments,))
         for node in module.graph.nodes:
-            self._take(node)
+            if node.op != "placeholder":
+                self._take(node)
 
     def finish(self) -> GraphModule:
         """Compiles the parts, and returns the module that calls them."""
         for part in self.parts:
             assert part.call is not None
+            (arguments,) = part.call.all_input_nodes
             if part.outputs or part.updated:
-                part.call.target = _as_function(part.compile(self.settings))
+                saved = (self.emitted[node] for node in self.saved)
+                transient = {it for it in saved if arguments in it.users and max(it.users) is arguments}
+                part.call.target = _as_function(part.compile(self.settings, transient))
             else:
                 self.outer.erase_node(part.call)
+                self.outer.erase_node(arguments)
         return GraphModule(self.module, self.outer)
 
     def _take(self, node: Node) -> None:
@@ -91,7 +102,7 @@ class Partitioner:
             try:
                 self._lower(node)
             except (Unsupported, sf.Error) as refusal:
-                if not (_is_view(node) or _is_transfer(node) or node.target is aten.copy_.default):
+                if not (is_view(node) or _is_transfer(node) or node.target is aten.copy_.default):
                     self.fallbacks.setdefault(str(node.target), str(refusal).partition("\n")[0])
                 if node.is_impure(impure_random=False):
                     self._close_all()
@@ -116,7 +127,7 @@ class Partitioner:
         results = [it for it in tree_leaves(node.meta.get("val")) if isinstance(it, torch.Tensor)]
         if not isinstance(node.target, torch._ops.OpOverload) or not results or _is_transfer(node):
             raise Unsupported("it has no lowering")
-        if node.target in _BY_STORAGE and _base(node.all_input_nodes[0]) not in self.owners:
+        if node.target in _BY_STORAGE and base_of(node.all_input_nodes[0]) not in self.owners:
             raise Unsupported("only PyTorch knows what lies around its input")
         device = results[0].device
         if node.target in COUNTS and (new := self._new_symbols(results)):
@@ -131,9 +142,9 @@ class Partitioner:
             for user in node.users:
                 if user.target is operator.getitem:
                     self._compute(part, user)
-        if _is_view(node) or self._is_made_from_nothing(node):
+        if is_view(node) or self._is_made_from_nothing(node):
             self.portable.add(node)
-        if not _is_view(node):
+        if not is_view(node):
             self.owners[node] = part
 
     def _open_part(self, device: torch.device) -> Part:
@@ -176,7 +187,7 @@ class Partitioner:
         self.emitted[node] = self.emitted[target]
 
     def _compute(self, part: Part, node: Node) -> None:
-        if isinstance(node.meta.get("val"), torch.Tensor) and not _is_view(node):
+        if isinstance(node.meta.get("val"), torch.Tensor) and not is_view(node):
             require_plain(node.meta["val"])
             part.layout(node.meta["val"])  # the part must be given the symbols of any result that it may come to store
         if node.target is operator.getitem:
@@ -247,8 +258,12 @@ class Partitioner:
         return self.emitted[node]
 
     def _emit(self, node: Node) -> None:
-        """Has PyTorch run `node`, and notes the symbols that it tells."""
-        self.emitted[node] = emitted = self.outer.node_copy(node, self._in_pytorch)
+        """Has PyTorch run `node`."""
+        self._note(node, self.outer.node_copy(node, self._in_pytorch))
+
+    def _note(self, node: Node, emitted: Node) -> None:
+        """Notes that `emitted` has the value of `node`, and the symbols that it tells."""
+        self.emitted[node] = emitted
         fake = node.meta.get("val")
         told = [(fake, emitted)]
         if isinstance(fake, torch.Tensor) and fake.layout == torch.strided and not fake.is_nested:
@@ -270,22 +285,13 @@ class Partitioner:
     def _close(self, part: Part) -> None:
         if part.call is None:
             arguments = (*map(self._symbol, part.sizes.symbols), *(source.argument for source in part.sources.values()))
-            part.call = self.outer.call_function(_uncompiled, arguments)
+            # FX drops a variable after its last use, so a list that is made first can be all that holds a tensor.
+            part.call = self.outer.call_function(_uncompiled, (self.outer.call_function(list, (arguments,)),))
             self.parts.append(self.open.pop(part.device))
 
     def _close_all(self) -> None:
         for part in list(self.open.values()):
             self._close(part)
-
-
-def _is_view(node: Node) -> bool:
-    if node.target is operator.getitem:
-        return _is_view(node.all_input_nodes[0])
-    return node.target in _UNDECLARED_VIEWS or getattr(node.target, "is_view", False)
-
-
-def _base(node: Node) -> Node:
-    return _base(node.all_input_nodes[0]) if _is_view(node) else node
 
 
 def _is_transfer(node: Node) -> bool:

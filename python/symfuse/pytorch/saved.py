@@ -10,19 +10,43 @@ import torch
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 
+from .recompute import prefer_recomputing
+from .views import base_of
+
 aten = torch.ops.aten
+
+ONLY_SAVED = "symfuse_only_saved"
+"""In the `meta` of an input of the backward pass whose memory nothing else holds."""
 
 _VECTOR_CHANNELS = 8
 
 
 def split(joint: GraphModule, inputs: Sequence[Any], **options: Any) -> tuple[GraphModule, GraphModule]:
-    """AOTAutograd's two passes. Each converts a saved image with a `clone`, which within one of our parts moves nothing."""
+    """AOTAutograd's two passes."""
+    output_count = options["num_fwd_outputs"]
+    prefer_recomputing(joint, output_count)
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
+    _mark_only_saved(forward, backward, output_count)
+    _interleave_images(forward, backward, output_count)
+    return forward, backward
+
+
+def _mark_only_saved(forward: GraphModule, backward: GraphModule, output_count: int) -> None:
+    results = forward.graph.output_node().args[0]
+    users_own = {base_of(node) for node in results[:output_count] if isinstance(node, Node)}
+    bases = {node.name: base_of(node) for node in results[output_count:]}
+    for given in backward.graph.find_nodes(op="placeholder"):
+        base = bases.get(given.name)
+        given.meta[ONLY_SAVED] = base is not None and base.op == "call_function" and base not in users_own
+
+
+def _interleave_images(forward: GraphModule, backward: GraphModule, output_count: int) -> None:
+    """Each pass converts a saved image with a `clone`, which within one of our parts moves nothing."""
     images = _images(forward)
     output = forward.graph.output_node()
     results = list(output.args[0])
     placeholders = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
-    for position in range(options["num_fwd_outputs"], len(results)):
+    for position in range(output_count, len(results)):
         saved = results[position]
         if saved not in images or saved.name not in placeholders or results.count(saved) > 1:
             continue
@@ -39,7 +63,6 @@ def split(joint: GraphModule, inputs: Sequence[Any], **options: Any) -> tuple[Gr
     output.args = (tuple(results),)
     forward.recompile()
     backward.recompile()
-    return forward, backward
 
 
 def _images(forward: GraphModule) -> set[Node]:

@@ -8,22 +8,39 @@ use crate::Result;
 use crate::device::Context;
 use crate::device::driver::{Address, Arguments, Command, Launch, Operands, Operation, Repeat};
 
-/// The steps of `prepared`, on the memory at `addresses` and `constants`.
+/// The steps of a prepared plan, or those of one of its phases.
+#[derive(Clone, Copy)]
+pub(super) struct Steps<'a> {
+    pub plan: &'a Plan,
+    /// The position of the first in the [walk](Plan::walk) of the whole plan.
+    pub first: usize,
+    /// For each stream, where in the arena its library calls have their workspace.
+    pub workspaces: &'a [u64],
+}
+
+/// These `steps` of `prepared`, on the memory at `addresses` and `constants`.
 pub(super) fn commands(
     prepared: &Prepared,
+    Steps { plan, first, workspaces }: Steps<'_>,
     context: &'static Context,
     addresses: &Addresses,
     constants: &[Address],
 ) -> Result<Vec<Command>> {
-    let frame = Frame { addresses, constants, first_step: 0 };
-    let plan = &prepared.executable().plan;
+    let frame = Frame { addresses, constants, first_step: first };
     let mut commands = Vec::new();
     // The last command of each step so far, which is what a wait for that step names.
     let mut last_commands: Vec<usize> = Vec::new();
     for (step, position, dead) in frame.steps(plan, context) {
         let first = commands.len();
         let branch = step.stream.index();
-        Writer { prepared, context, run: addresses, branch }.step(step, position, &dead, frame, &mut commands)?;
+        let workspace = addresses.arena + workspaces[branch];
+        Writer { prepared, context, run: addresses, branch, workspace }.step(
+            step,
+            position,
+            &dead,
+            frame,
+            &mut commands,
+        )?;
         commands[first..].iter_mut().for_each(|command| command.branch = branch);
         commands[first].waits = step.waits.iter().map(|wait| last_commands[wait.index()]).collect();
         last_commands.push(commands.len() - 1);
@@ -86,6 +103,7 @@ struct Writer<'a> {
     context: &'static Context,
     run: &'a Addresses,
     branch: usize,
+    workspace: Address,
 }
 
 impl Writer<'_> {
@@ -101,9 +119,9 @@ impl Writer<'_> {
         let operation = match &step.action {
             Action::Launch(launch) => self.launch(launch, frame)?,
             Action::Library(call) => Operation::Library {
-                routine: self.prepared.routines.of(call).clone(),
+                routine: self.prepared.routines.at(position).clone(),
                 operands: Operands::of(call, |range| frame.place(range)),
-                workspace: self.run.arena + self.prepared.workspaces[self.branch],
+                workspace: self.workspace,
             },
             Action::Copy { from, to } => frame.copy(from, to),
             Action::Loop(call) => {

@@ -36,7 +36,7 @@ use std::sync::{Arc, OnceLock};
 
 pub use built::{Build, Built};
 pub use call::Call;
-pub use launcher::Launcher;
+pub use launcher::{LaunchPhase, Launcher};
 pub use outputs::Outputs;
 pub(crate) use ranks::Ranks;
 use runner::Runner;

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use symfuse_compiler::Executable;
 use symfuse_compiler::plan::{Action, Arg};
 
+use super::commands::{Steps, commands};
 use super::loop_kernels::LoopKernels;
 use super::ranks::{self, Ranks};
 use super::routines::Routines;
-use crate::device::driver::{ALIGNMENT, Address, Command};
+use crate::device::driver::{Address, Command};
 use crate::device::{Context, Function};
 use crate::threads::joined;
 use crate::toolchain::Source;
@@ -30,7 +31,7 @@ pub(super) struct Prepared {
     pub loop_kernels: Option<LoopKernels>,
     pub routines: Routines,
     /// For each stream, where in the arena its library calls have their workspace.
-    pub workspaces: Vec<u64>,
+    workspaces: Vec<u64>,
 }
 
 /// Where everything that a run touches is.
@@ -64,13 +65,7 @@ impl Prepared {
         let kernels = kernels?;
         let routines = routines?.unwrap_or_default();
 
-        let mut arena_bytes = plan.arena_bytes;
-        let reserve = |bytes: usize| {
-            let offset = arena_bytes.next_multiple_of(ALIGNMENT as u64);
-            arena_bytes = if bytes == 0 { arena_bytes } else { offset + bytes as u64 };
-            offset
-        };
-        let workspaces = routines.workspace_bytes(plan).into_iter().map(reserve).collect();
+        let (arena_bytes, workspaces) = routines.arena_with_workspaces(plan, 0);
         let faults = |action: &Action| matches!(action, Action::Launch(launch) if launch.args.contains(&Arg::Status));
         Ok(Prepared {
             sizes: sizes.clone(),
@@ -109,6 +104,7 @@ impl Prepared {
         addresses: &Addresses,
         constants: &[Address],
     ) -> Result<Vec<Command>> {
-        super::commands::commands(self, context, addresses, constants)
+        let steps = Steps { plan: &self.executable.plan, first: 0, workspaces: &self.workspaces };
+        commands(self, steps, context, addresses, constants)
     }
 }

@@ -37,7 +37,8 @@ fn lines_lead_to_their_own_steps(browser: &mut Browser) -> Result<()> {
     };
     let dropout = steps_of("train_digits.ron", "Dropout(")?;
     assert!(!dropout.is_empty() && dropout.iter().all(|step| !step.contains("adam_w")), "{dropout:?}");
-    has(steps_of("recurrent.ron", "\"heard\": Linear(")?, "0: linear");
+    let heard = steps_of("recurrent.ron", "\"heard\": Linear(")?;
+    assert!(matches!(&heard[..], [step] if step.contains("0: linear")), "{heard:?}");
 
     // Each of several matmuls that became one leads to it. A weight is found though the step reads their concat.
     let g = Graph::new();
@@ -52,8 +53,7 @@ fn lines_lead_to_their_own_steps(browser: &mut Browser) -> Result<()> {
     browser.open(&symfuse::html(&plan))?;
     browser.click("#filter", "")?;
     browser.write("for_keys")?;
-    has(browser.texts("#steps tbody .key")?, "linear");
-    assert!(browser.texts("#steps tbody .key")?.len() < plan.steps.len());
+    assert_eq!(browser.texts("#steps tbody .key")?, ["linear"]);
     browser.click(".step.copy", "")?;
     has(browser.texts("#details p")?, "from \"x\" to output \"same\"");
     Ok(())

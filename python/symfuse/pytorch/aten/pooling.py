@@ -12,6 +12,7 @@ from ..registry import Call, Unsupported, lowers
 from .common import along, per_axis, pulled_back, widened
 
 _MAX_TAPS = 256
+_MAX_OVERLAPS = 32
 
 
 def batched(x: Tensor, axes: int) -> Tensor:
@@ -47,6 +48,26 @@ def greatest_positions(x: Tensor, counts: Sequence[Any], geometry: Sequence[Sequ
     return found
 
 
+def gathered_by_greatest(
+    dy: Tensor, positions: Tensor, extents: Sequence[Any], stride: list[int], padding: list[int], overlaps: list[int]
+) -> Tensor:
+    """For each element, the sum of `dy` over the windows that have chosen it. It lies in `overlaps` along each axis."""
+    first = dy.ndim - len(extents)
+    own = sf.arange(math.prod(extents)).reshape(extents)
+
+    def of_window(x: Tensor, steps_back: Sequence[int]) -> Tensor:
+        for axis, (extent, step, before, back) in enumerate(zip(extents, stride, padding, steps_back, strict=True), first):
+            missing = sf.Size.max((extent + before) // step + 1 - x.shape[axis] - back, 0)
+            x = x.pad(axis, back, missing).repeat(axis, step).narrow(axis, before, extent)
+        return x
+
+    shares = [
+        (of_window(positions, steps_back) == own).where(of_window(dy, steps_back), 0.0)
+        for steps_back in itertools.product(*map(range, overlaps))
+    ]
+    return sum(shares[1:], shares[0])
+
+
 def adaptive_greatest_positions(x: Tensor, counts: Sequence[Any]) -> Tensor:
     """For each cell, where in its channel the first of its greatest elements is. A short cell repeats its last."""
     positions = sf.zeros(DType.I64, [])
@@ -77,11 +98,18 @@ def declare(axes: int) -> None:
         x = batched(x, axes)
         return [x.adaptive_max_pool(size), lambda: adaptive_greatest_positions(x, size)]
 
-    @lowers(f"max_pool{axes}d_with_indices_backward adaptive_max_pool{axes}d_backward")
-    def max_pool_backward(_: Call, dy: Tensor, x: Tensor, *fields: Any) -> Tensor:
-        dy, positions = widened(dy).flatten(-axes), fields[-1].flatten(-axes)
-        zeros = sf.zeros(dy.dtype, [*x.shape[:-axes], math.prod(x.shape[-axes:])])
-        return zeros.scatter_along_axis(positions, dy, -1, "Add").reshape(x.shape)
+    @lowers(f"max_pool{axes}d_with_indices_backward")
+    def max_pool_backward(call: Call, dy: Tensor, x: Tensor, *fields: Any) -> Tensor:
+        kernel, stride, padding, dilation = windows(axes, *fields[:4])
+        overlaps = [(taps - 1) * gap // step + 1 for taps, gap, step in zip(kernel, dilation, stride, strict=True)]
+        if not all(isinstance(it, int) for it in overlaps) or math.prod(overlaps) > _MAX_OVERLAPS:
+            return scattered_to_greatest(call, dy, x, fields[-1])
+        return gathered_by_greatest(widened(dy), fields[-1], x.shape[-axes:], stride, padding, overlaps)
+
+    @lowers(f"adaptive_max_pool{axes}d_backward")
+    def scattered_to_greatest(_: Call, dy: Tensor, x: Tensor, positions: Tensor) -> Tensor:
+        zeros = sf.zeros(widened(dy).dtype, [*x.shape[:-axes], math.prod(x.shape[-axes:])])
+        return zeros.scatter_along_axis(positions.flatten(-axes), widened(dy).flatten(-axes), -1, "Add").reshape(x.shape)
 
     @lowers(f"avg_pool{axes}d")
     def avg_pool(_: Call, x: Tensor, *fields: Any) -> Tensor:
