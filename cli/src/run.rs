@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use symfuse::{Device, Feed, Mesh, Target, Value, World, files};
+use symfuse::{Device, Feed, Target, Value, World, files};
 
 use crate::IS_QUIET;
 use crate::data::DataArgs;
@@ -63,10 +63,8 @@ fn run_rank(args: &Args, rank: Option<(&World, Device)>, out: &mut impl Write) -
     args.ranks.apply(&mut options, args.train.batch_size())?;
     let Loaded { graph, mut feed, options, drawn } =
         args.graph.load_with(&args.data, resumed, &options, args.ranks.count(), &mut used)?;
-    let are_replicas = options.mesh.ranks() == 1
-        || (options.data_parallel.is_some() && options.mesh.extent(Mesh::DATA) == options.mesh.ranks());
     ensure!(
-        are_replicas || !args.train.saves(),
+        options.ranks_are_replicas() || !args.train.saves(),
         "on the mesh {} the ranks may have different variables, which --save cannot keep in one file\n  help: save each rank's from Rust",
         options.mesh
     );

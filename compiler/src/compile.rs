@@ -16,7 +16,7 @@ use crate::ir::{Core, Kind, NodeId};
 use crate::lower::Place;
 use crate::options::Options;
 use crate::passes::{self, Prepacked};
-use crate::plan::{Action, KernelId, ParametricPlan, Plan, Provenance, Scope, parametric_plan, plan};
+use crate::plan::{Action, KernelId, ParametricPlan, Plan, PlansByTrips, Provenance, Scope, parametric_plan};
 use crate::rewrite::{Rewrites, hoist_matmuls, rewrite};
 use crate::schedule::{Choices, Cover, Kernel, Scheduler};
 use crate::size::Sizes;
@@ -34,6 +34,7 @@ pub struct Compiled {
     pub(crate) written: Option<Core>,
     folding: Option<Box<Compiled>>,
     scheduler: Scheduler,
+    plans: PlansByTrips,
     constants: Vec<Array>,
     emitted: Mutex<HashMap<Arc<Kernel>, Arc<KernelSource>>>,
 }
@@ -128,6 +129,7 @@ impl Compiled {
             written: None,
             folding: None,
             constants: fused.core.nodes().iter().filter_map(|node| constant(&node.kind)).collect(),
+            plans: PlansByTrips::new(&fused.core),
             scheduler: Scheduler::new(fused, costs, costs.options),
             emitted: Mutex::default(),
         })
@@ -205,7 +207,7 @@ impl Compiled {
         }
         let _span = tracing::debug_span!("planning", ?sizes).entered();
         let costs = self.costs(sizes);
-        let (plan, kernels) = plan(&self.scheduler, costs, options, choices)?;
+        let (plan, kernels) = self.plans.plan(&self.scheduler, costs, options, choices)?;
         Ok(Executable::new(plan, &self.sources(kernels)?))
     }
 
@@ -226,7 +228,7 @@ impl Compiled {
                     let (plan, scope, kernels) =
                         parametric_plan(&self.scheduler, self.costs(sizes), &self.options, choices(sizes))?;
                     alike.push((scope, table.plans.len()));
-                    table.plans.push((plan, self.sources(kernels)?));
+                    table.plans.push((plan.stripped(), self.sources(kernels)?));
                 }
             }
         }
@@ -248,6 +250,11 @@ impl Compiled {
 
     pub(crate) fn costs<'a>(&'a self, sizes: &'a Sizes) -> Costs<'a> {
         Costs { target: &self.target, sizes, options: &self.options }
+    }
+
+    #[cfg(test)]
+    pub(crate) fn scheduler(&self) -> &Scheduler {
+        &self.scheduler
     }
 
     pub(crate) fn fused(&self) -> &FusedGraph {

@@ -113,7 +113,23 @@ pub fn quoted(name: &str) -> String {
 
 /// As [`printable`], for a whole message, which keeps its line breaks and tabs.
 pub fn printable_lines(text: &str) -> String {
-    escaped(text, &['\n', '\t'])
+    escaped(&with_marks(text), &['\n', '\t'])
+}
+
+/// `text` with the combining marks that `{:?}` has escaped in the names that it quotes, without which many scripts cannot be read.
+fn with_marks(text: &str) -> String {
+    let mut pieces = text.split("\\u{");
+    let mut restored = String::from(pieces.next().unwrap_or_default());
+    for piece in pieces {
+        let is_escape = restored.chars().rev().take_while(|&it| it == '\\').count() % 2 == 0;
+        let mark = piece.split_once('}').filter(|_| is_escape).and_then(|(digits, rest)| {
+            let mark = char::from_u32(u32::from_str_radix(digits, 16).ok()?)?;
+            // A string's own `escape_debug` spares the marks that follow a letter, and nothing else that `{:?}` escapes.
+            (!mark.is_ascii() && format!("a{mark}").escape_debug().count() == 2).then(|| format!("{mark}{rest}"))
+        });
+        restored += &mark.unwrap_or_else(|| format!("\\u{{{piece}"));
+    }
+    restored
 }
 
 fn escaped(text: &str, kept: &[char]) -> String {
@@ -150,5 +166,15 @@ fn only_a_slip_gets_a_suggestion() {
         [("SGD", "Sgd"), ("Maen", "Mean"), ("Expp", "Exp"), ("Sofmax", "Softmax"), ("layer_norm", "LayerNorm")]
     {
         assert_eq!(suggest(typed, known), Some(format!("did you mean {meant:?}?")));
+    }
+}
+
+#[test]
+fn a_quoted_name_keeps_its_combining_marks() {
+    for name in ["नमस्ते", "e\u{301}"] {
+        assert_eq!(Error::new(format!("no {name:?}")).to_string(), format!("no \"{name}\""));
+    }
+    for name in ["\\u{301}", "\u{202e}", "\u{1b}", "\u{200b}"] {
+        assert_eq!(Error::new(format!("no {name:?}")).to_string(), format!("no {name:?}"));
     }
 }

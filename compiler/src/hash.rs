@@ -19,6 +19,14 @@ pub fn stable_digest(value: &(impl Hash + ?Sized)) -> blake3::Hash {
     hasher.0.finalize()
 }
 
+/// SplitMix64's number at `position` in the stream of `seed`.
+pub fn split_mix(seed: u64, position: u64) -> u64 {
+    let z = seed.wrapping_add(position.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    let z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    z ^ (z >> 31)
+}
+
 /// A [`Hasher`] whose result depends on neither the release of Rust nor the platform.
 ///
 /// Which bytes a value feeds it is up to the value's [`Hash`]. A test pins that for the standard types. A slice of

@@ -47,6 +47,15 @@ pub struct Options {
     pub link_speed: u32,
 }
 
+impl Options {
+    /// Whether all the ranks have the same variables, apart from shards.
+    #[doc(hidden)]
+    pub fn ranks_are_replicas(&self) -> bool {
+        let ranks = self.mesh.ranks();
+        ranks == 1 || (self.data_parallel.is_some() && self.mesh.extent(Mesh::DATA) == ranks)
+    }
+}
+
 impl Default for Options {
     fn default() -> Options {
         Options {

@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 
+/// The threads of a warp.
+pub const WARP: u32 = 32;
+
 /// What the compiler knows of a GPU. Every choice of kernel is made from this, from the options and from sizes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]

@@ -76,6 +76,8 @@ pub use symfuse_compiler::graph::{
     Attention, Axes, Axis, Between, Called, Callee, ClassLoss, Combine, Conv, Dim, Graph, Loop, Operand, Optimizer,
     Outside, PerAxis, Pool, Reduction, Resampling, Schedule, Span, Step, Tensor,
 };
+#[doc(hidden)]
+pub use symfuse_compiler::hash::split_mix;
 pub use symfuse_compiler::ir::{Init, Origin, Role};
 pub use symfuse_compiler::mesh::Mesh;
 pub use symfuse_compiler::options::Options;

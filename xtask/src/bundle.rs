@@ -13,10 +13,12 @@ use anyhow::{Result, ensure};
 
 use crate::{cargo, python, run};
 
-const LIMIT: u64 = 60 << 20;
+const LIMIT: u64 = 48 << 20;
 
-pub fn bundle() -> Result<()> {
-    let built = cargo::build(&["build", "--release", "--workspace", "--exclude", "xtask", "--bins", "--examples"])?;
+pub fn bundle(examples: &[String]) -> Result<()> {
+    let mut arguments = vec!["build", "--release", "--workspace", "--exclude", "xtask", "--bins"];
+    arguments.extend(examples.iter().flat_map(|name| ["--example", name]));
+    let built = cargo::build(&arguments)?;
     let binaries = built.executables("bin").map(|(name, path)| (name.to_owned(), path));
     let examples = built.executables("example").map(|(name, path)| (format!("examples/{name}"), path));
     let mut executables: Vec<_> = binaries.chain(examples).collect();

@@ -42,7 +42,10 @@ enum Task {
     /// Compare the plans and the kernels that two commits generate
     CodegenDiff(codegen::Arguments),
     /// Write target/bundle, which runs on a GPU machine that has no Rust and no network
-    Bundle,
+    Bundle {
+        /// The examples to put in it too
+        examples: Vec<String>,
+    },
     /// Install the last commit from its packages and from git, use it elsewhere, and follow the tutorial
     CheckInstall,
 }
@@ -55,7 +58,7 @@ fn main() -> ExitCode {
         Task::Fuzz { arguments } => fuzz(&arguments).map(|()| ExitCode::SUCCESS),
         Task::CodegenDiff(arguments) => codegen::diff(&arguments).map(|()| ExitCode::SUCCESS),
         Task::CheckInstall => install::check().map(|()| ExitCode::SUCCESS),
-        Task::Bundle => bundle::bundle().map(|()| ExitCode::SUCCESS),
+        Task::Bundle { examples } => bundle::bundle(&examples).map(|()| ExitCode::SUCCESS),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");

@@ -7,9 +7,11 @@
 //! The stages before this one see only matmuls whose operands have the dtype of their result.
 
 use super::Graph;
+use crate::dtype::DType;
 use crate::error::Result;
 use crate::ir::{Builder, Core, Kind, Node, NodeId};
 use crate::patterns::half_of;
+use crate::scalar::Func;
 
 pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
     let core = &graph.core;
@@ -22,6 +24,22 @@ pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
     graph.replace(of_widened_halves, |builder, site, dtype| {
         let halves = [unwidened(builder, site.args[0])?, unwidened(builder, site.args[1])?];
         builder.add(Kind::Matmul(dtype), &halves)
+    })
+}
+
+/// Lets a gradient that is a result, and is widened from a matmul of halves, leave that matmul wide. No user wrote that cast.
+pub fn widen_gradients(graph: &Graph<'_>) -> Result<Option<Core>> {
+    let core = &graph.core;
+    let users = core.users();
+    let matmul_behind = |id: NodeId| {
+        let is_widened = core[id].kind == Kind::Map(Func::Cast(DType::F32)) && core[id].origin.is_gradient();
+        let half = *core[id].args.first().filter(|_| is_widened && users.is_result(id))?;
+        let is_private = matches!(core[half].kind, Kind::Matmul(dtype) if dtype.is_half()) && users.count(half) == 1;
+        graph.costs.instruction_family(core[half].ty.dtype).filter(|_| is_private).and(Some(half))
+    };
+    graph.replace(matmul_behind, |builder, site, half| {
+        builder.origin = core[half].origin;
+        builder.add(Kind::Matmul(DType::F32), &builder[site.args[0]].args.clone())
     })
 }
 

@@ -19,6 +19,8 @@ mod narrow_groups;
 mod packed_codes;
 mod prepack;
 mod regular_gathers;
+mod regular_scatters;
+mod row_pieces;
 mod score_inputs;
 mod small_decompositions;
 mod small_matmul;
@@ -81,6 +83,9 @@ fn run_as(role: Role, core: Core, costs: Costs<'_>) -> Result<Prepacked> {
     }
     graph.apply("zero-size elimination", zero_size::run)?;
     graph.apply("regular gathers", regular_gathers::run)?;
+    if costs.options.rewrite && costs.options.fuse && role == Role::Main {
+        graph.apply("regular scatters", regular_scatters::run)?;
+    }
     if costs.options.fuse && graph.has(|kind| matches!(kind, Kind::Gather(_))) {
         graph.apply("grouped matmul", grouped_matmul::run)?;
     }
@@ -105,8 +110,14 @@ fn run_as(role: Role, core: Core, costs: Costs<'_>) -> Result<Prepacked> {
     graph.apply("merged heads", attention::merge_heads_in_epilogue)?;
     graph.apply("small-matmul decomposition", small_matmul::run)?;
     graph.apply("mixed precision", mixed_precision::run)?;
+    if costs.options.rewrite && role == Role::Main {
+        graph.apply("wide gradients", mixed_precision::widen_gradients)?;
+    }
     if costs.options.fuse && costs.options.rewrite && !costs.options.strict {
         graph.apply("online log-sum-exp", log_sum_exp::run)?;
+    }
+    if costs.options.rewrite && costs.options.reuse_memory && role == Role::Main {
+        while graph.apply("row pieces", row_pieces::run)? {}
     }
     if costs.options.fuse {
         graph.apply("stacked fields", stacked_fields::run)?;

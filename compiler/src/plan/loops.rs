@@ -185,7 +185,7 @@ impl LoopLayout {
             it.aligned = (!is_aligned).then(|| reserve(it.bytes));
             it.staged = if blocks > 0 { reserve(it.bytes * block) } else { 0 };
         }
-        let control = if blocks > 0 { reserve(CONTROL_BYTES) } else { 0 };
+        let control = if blocks > 0 || looped.trips.as_constant().is_none() { reserve(CONTROL_BYTES) } else { 0 };
         LoopLayout { trips, is_while, rings, reverse: looped.reverse, slices, blocks, block, control, workspace_bytes }
     }
 
@@ -215,6 +215,15 @@ fn blocks(launches: u64, rings: &[Ring], trips: u64, slice_bytes: u64) -> (u64, 
 }
 
 impl LoopCall {
+    /// Changes the number of trips. If it has slices, they must be no more than it was laid out for.
+    pub(super) fn set_trips(&mut self, trips: u64) {
+        let layout = &mut self.layout;
+        let slice_bytes = layout.slices.iter().map(|it| it.bytes).fold(0, u64::saturating_add);
+        let counted = || blocks(self.body.recorded_launches(), &layout.rings, trips, slice_bytes).0;
+        layout.blocks = if layout.is_while { trips } else { counted() };
+        layout.trips = trips;
+    }
+
     /// All that a device does for it, in order. Their number does not grow with the trips.
     pub fn commands(&self) -> Vec<LoopCommand> {
         let LoopLayout { trips, is_while, blocks, block, .. } = self.layout;

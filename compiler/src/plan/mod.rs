@@ -11,6 +11,7 @@
 //! | `loops` | lays out the buffers of each loop, whose body is a plan of its own |
 //! | `steps` | writes the [`Plan`], which `tree` walks |
 //! | `parametric` | keeps the formulas of its numbers, so that it serves other sizes too |
+//! | `trips` | keeps such a plan for sizes that only count the trips of loops |
 //! | `phases` | cuts it where a caller that allocates for itself can free memory |
 //! | `check` | proves the plan free of races, knowing nothing of how it was made |
 
@@ -28,6 +29,7 @@ mod phases;
 mod steps;
 mod streams;
 mod tree;
+mod trips;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -39,6 +41,7 @@ pub use loops::{LoopCall, LoopCommand, LoopLayout, Ring};
 pub use parametric::{ParametricPlan, Scope};
 pub use phases::{Phase, Phases};
 pub use tree::Visit;
+pub use trips::PlansByTrips;
 
 use self::arena::{Arena, Reuse};
 use self::dataflow::Dataflow;
@@ -76,16 +79,13 @@ pub fn parametric_plan(
     options: &Options,
     choices: &Choices,
 ) -> Result<(ParametricPlan, Scope, Vec<Arc<Kernel>>)> {
-    let tasks = scheduler.tasks(costs, choices)?;
-    if !tasks.iter().all(parametric::suits) {
-        let (plan, kernels) = plan(scheduler, costs, options, choices)?;
-        return Ok((plan.into(), Scope::only(costs.sizes), kernels));
-    }
     let mut planner = Planner { costs, options, choices, kernels: IndexSet::new() };
-    let no_bodies = BTreeMap::new();
-    let flow = Dataflow::new(&scheduler.fused, &tasks, &no_bodies, costs.sizes, None)?;
+    let bodies = planner.plan_bodies(scheduler, &[])?;
+    let tasks = scheduler.tasks(costs, choices)?;
+    let flow = Dataflow::new(&scheduler.fused, &tasks, &bodies, costs.sizes, None)?;
     let assignment = planner.assign(&flow)?;
     let plan = steps::write(&flow, &assignment, &[], &mut planner.kernels)?;
+    check(&plan, &scheduler.fused.core.interface)?;
     let scope = Scope::of(&flow, &tasks)?;
     Ok((ParametricPlan::new(plan, &flow, &assignment.timeline), scope, planner.kernels.into_iter().collect()))
 }
@@ -114,16 +114,21 @@ struct Assignment {
 impl Planner<'_> {
     /// Plans the graph, or the body of `looped`, which is the last of the `loops` that lie in each other.
     fn plan(&mut self, scheduler: &Scheduler, looped: Option<&Loop>, loops: &[NodeId]) -> Result<Planned> {
+        let bodies = self.plan_bodies(scheduler, loops)?;
+        let tasks = scheduler.tasks(self.costs, self.choices)?;
+        let flow = Dataflow::new(&scheduler.fused, &tasks, &bodies, self.costs.sizes, looped)?;
+        let assignment = self.assign(&flow)?;
+        Ok(Planned { plan: steps::write(&flow, &assignment, loops, &mut self.kernels)?, rings: flow.rings })
+    }
+
+    fn plan_bodies(&mut self, scheduler: &Scheduler, loops: &[NodeId]) -> Result<BTreeMap<NodeId, Planned>> {
         let mut bodies = BTreeMap::new();
         for (&node, body) in &scheduler.bodies {
             if let Kind::Loop(inner) = &scheduler.fused.core[node].kind {
                 bodies.insert(node, self.plan(body, Some(inner), &[loops, &[node]].concat())?);
             }
         }
-        let tasks = scheduler.tasks(self.costs, self.choices)?;
-        let flow = Dataflow::new(&scheduler.fused, &tasks, &bodies, self.costs.sizes, looped)?;
-        let assignment = self.assign(&flow)?;
-        Ok(Planned { plan: steps::write(&flow, &assignment, loops, &mut self.kernels)?, rings: flow.rings })
+        Ok(bodies)
     }
 
     /// Assigns streams and memory together, because they compete: jobs that run concurrently cannot share memory.

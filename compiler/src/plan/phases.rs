@@ -217,10 +217,12 @@ impl Phase {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeSet;
-
     use super::*;
-    use crate::{DType, Graph, Options, Sizes, Target};
+    use crate::dtype::DType;
+    use crate::graph::Graph;
+    use crate::options::Options;
+    use crate::size::Sizes;
+    use crate::target::Target;
 
     const LAYERS: usize = 12;
     const SIDE: usize = 4096;

@@ -7,6 +7,7 @@ use std::f64::consts::TAU;
 use crate::array::{Array, store_scalars};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
+use crate::hash::split_mix;
 use crate::ir::Init;
 use crate::scalar::Scalar;
 
@@ -76,10 +77,7 @@ impl Stream {
     }
 
     fn bits(&self, position: u64) -> u64 {
-        let z = self.0.wrapping_add((position + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
-        let z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        z ^ (z >> 31)
+        split_mix(self.0, position)
     }
 
     /// A value in `0..1`.

@@ -6,14 +6,12 @@ use super::{Instance, Reduction, TensorMap, Unit};
 use crate::dtype::DType;
 use crate::scalar::{Body, Store};
 use crate::size::{Size, Var};
+pub use crate::target::WARP;
 
 pub use crate::patterns::{COLUMN, INNER, PART, ROW};
 
 /// The variable that runs over a vector: the adjacent elements which one thread handles together.
 pub const ELEMENT: Var = Var::new(2);
-
-/// The threads of a warp.
-pub const WARP: u32 = 32;
 
 /// A kernel's parameters must fit in 4 KiB.
 pub(super) const MAX_PARAMETERS: usize = 480;

@@ -46,6 +46,7 @@ pub use library::{
 };
 pub use reduce::{ColumnTile, ColumnTotal, Direction, Reduction, RowCache, Tiling};
 pub use scheduler::{Choices, Scheduler};
-use strategy::{Assumptions, FusionVariant, Job, NARROW_LIMIT};
+pub(crate) use strategy::FusionVariant;
+use strategy::{Assumptions, Job, NARROW_LIMIT};
 pub use task::{Call, Stored, Task};
 pub use template::*;

@@ -28,22 +28,19 @@ pub fn choose(logits: Tensor<'_>, settings: Settings) -> Tensor<'_> {
 
 /// A sequence's random numbers, by SplitMix64.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Draws(u64);
+pub struct Draws {
+    seed: u64,
+    count: u64,
+}
 
 impl Draws {
     pub fn new(seed: i64) -> Draws {
-        Draws(Draws(seed as u64).bits())
-    }
-
-    fn bits(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        mixed ^ (mixed >> 31)
+        Draws { seed: symfuse::split_mix(seed as u64, 0), count: 0 }
     }
 
     /// The next, in `0..1`.
     pub fn next(&mut self) -> f64 {
-        (self.bits() >> 11) as f64 / (1u64 << 53) as f64
+        self.count += 1;
+        (symfuse::split_mix(self.seed, self.count - 1) >> 11) as f64 / (1u64 << 53) as f64
     }
 }

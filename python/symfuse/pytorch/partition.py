@@ -22,13 +22,13 @@ from torch.utils._pytree import tree_leaves
 import symfuse as sf
 
 from .freezing import foldable_convolution, folded_arguments
+from .fx import base_of, is_view
 from .lowering import Operand, constant_of, require_plain
 from .part import Part
 from .registry import COUNTS, Unsupported, operators
 from .saved import ONLY_SAVED
 from .settings import Settings
 from .symbols import evaluator, expression
-from .views import base_of, is_view
 
 aten = torch.ops.aten
 

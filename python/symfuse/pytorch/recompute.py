@@ -5,15 +5,14 @@ norm's result for the activation's gradient, and under autocast the `f32` copy o
 """
 
 import math
-from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
+from .fx import call, is_view
 from .registry import operators
-from .views import is_view
 
 aten = torch.ops.aten
 
@@ -24,10 +23,8 @@ _MAX_POOLS = {aten.max_pool2d_with_indices.default: 2, aten.max_pool3d_with_indi
 _ALIASES = set(operators("detach alias"))
 
 
-def prefer_recomputing(joint: GraphModule, output_count: int) -> None:
-    """Changes the graph of both passes, whose first outputs are those of the forward pass."""
-    graph = joint.graph
-    forward = _ancestors(graph.output_node().args[0][:output_count])
+def prefer_recomputing(graph: Graph, forward: set[Node]) -> None:
+    """Changes the graph of both passes, of which the nodes in `forward` are needed for the first."""
     # What lies in a checkpoint is as the user has asked.
     free = [node for node in graph.nodes if node in forward and "recompute" not in node.meta]
     for node in free:
@@ -40,16 +37,6 @@ def prefer_recomputing(joint: GraphModule, output_count: int) -> None:
             if results.keys() >= {0, 1, 2}:
                 with graph.inserting_before(max(node.users).next):
                     _substitute(results[0], _normalised_again(node, results[1], results[2]), forward)
-    joint.recompile()
-
-
-def _ancestors(outputs: list[Any]) -> set[Node]:
-    found, queue = set(), [node for node in outputs if isinstance(node, Node)]
-    while queue:
-        if (node := queue.pop()) not in found:
-            found.add(node)
-            queue += node.all_input_nodes
-    return found
 
 
 def _is_saved_view(node: Node, forward: set[Node]) -> bool:
@@ -86,7 +73,7 @@ def _narrow_positions(pool: Node, forward: set[Node]) -> None:
     for positions in [user for user in pool.users if user.args[1] == 1 and dtypes]:
         gradients = positions.users.keys() - forward
         with pool.graph.inserting_before(positions.next):
-            wide = _call(aten._to_copy.default, _call(aten._to_copy.default, positions, dtype=dtypes[0]), dtype=torch.int64)
+            wide = call(aten._to_copy.default, call(aten._to_copy.default, positions, dtype=dtypes[0]), dtype=torch.int64)
         wide.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
         for gradient in gradients:
             gradient.replace_input_with(positions, wide)
@@ -108,19 +95,19 @@ def _normalised_again(norm: Node, mean: Node, scale: Node) -> Node:
         mean, scale = (_for_each_channel(it, fake.shape[1]) for it in (mean, scale))
     if norm.target is not aten.native_layer_norm.default:
         mean, scale, weight, bias = (it and _with_axes(it, fake.ndim - 2) for it in (mean, scale, weight, bias))
-    y = _call(aten.mul.Tensor, _call(aten.sub.Tensor, norm.args[0], mean), scale)
-    y = y if weight is None else _call(aten.mul.Tensor, y, weight)
-    y = y if bias is None else _call(aten.add.Tensor, y, bias)
-    return y if y.meta["val"].dtype == fake.dtype else _call(aten._to_copy.default, y, dtype=fake.dtype)
+    y = call(aten.mul.Tensor, call(aten.sub.Tensor, norm.args[0], mean), scale)
+    y = y if weight is None else call(aten.mul.Tensor, y, weight)
+    y = y if bias is None else call(aten.add.Tensor, y, bias)
+    return y if y.meta["val"].dtype == fake.dtype else call(aten._to_copy.default, y, dtype=fake.dtype)
 
 
 def _for_each_channel(of_groups: Node, channels: int) -> Node:
     share = channels // of_groups.meta["val"].shape[1]
-    return _call(aten.view.default, _call(aten.repeat.default, _with_axes(of_groups, 1), [1, 1, share]), [-1, channels])
+    return call(aten.view.default, call(aten.repeat.default, _with_axes(of_groups, 1), [1, 1, share]), [-1, channels])
 
 
 def _with_axes(x: Node, count: int) -> Node:
-    return x if count == 0 else _with_axes(_call(aten.unsqueeze.default, x, -1), count - 1)
+    return x if count == 0 else _with_axes(call(aten.unsqueeze.default, x, -1), count - 1)
 
 
 def _substitute(value: Node, again: Node, forward: set[Node]) -> None:
@@ -133,7 +120,7 @@ def _substitute(value: Node, again: Node, forward: set[Node]) -> None:
     for activation in filter(_is_elementwise, activations):
         if "recompute" not in activation.meta and activation.args[0] is value:
             args = map_arg(activation.args, lambda _: again)
-            _substitute(activation, _call(activation.target, *args, **activation.kwargs), forward)
+            _substitute(activation, call(activation.target, *args, **activation.kwargs), forward)
 
 
 def _fuses(gradient: Node) -> bool:
@@ -142,10 +129,3 @@ def _fuses(gradient: Node) -> bool:
 
 def _is_elementwise(node: Node) -> bool:
     return torch.Tag.pointwise in getattr(node.target, "tags", ()) and not node.is_impure()
-
-
-def _call(op: Any, first: Node, *rest: Any, **kwargs: Any) -> Node:
-    node = first.graph.call_function(op, (first, *rest), kwargs)
-    with first.meta["val"].fake_mode:
-        node.meta["val"] = op(*map_arg(node.args, lambda it: it.meta["val"]), **kwargs)
-    return node

@@ -10,8 +10,10 @@ import torch
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 
+from .fx import ancestors, base_of
+from .logits import avoid_saving_logits
 from .recompute import prefer_recomputing
-from .views import base_of
+from .wide_gradients import widen_gradients
 
 aten = torch.ops.aten
 
@@ -24,9 +26,13 @@ _VECTOR_CHANNELS = 8
 def split(joint: GraphModule, inputs: Sequence[Any], **options: Any) -> tuple[GraphModule, GraphModule]:
     """AOTAutograd's two passes."""
     output_count = options["num_fwd_outputs"]
-    prefer_recomputing(joint, output_count)
+    needed_forward = ancestors(joint.graph.output_node().args[0][:output_count])
+    avoid_saving_logits(joint.graph, needed_forward)
+    prefer_recomputing(joint.graph, needed_forward)
+    joint.recompile()
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
     _mark_only_saved(forward, backward, output_count)
+    widen_gradients(backward.graph)
     _interleave_images(forward, backward, output_count)
     return forward, backward
 

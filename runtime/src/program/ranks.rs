@@ -19,6 +19,7 @@ pub(crate) struct Ranks {
     groups: BTreeMap<String, Arc<Group>>,
     /// The size that each has a share of, which must then be equal.
     batch: Option<String>,
+    are_replicas: bool,
     /// Of the graph, and of the values that it has been set, if they must be the same on every rank.
     digest: AtomicU64,
     pub world: World,
@@ -36,7 +37,8 @@ impl Ranks {
         let mesh = options.mesh.clone();
         let group = |(axis, _): (&str, usize)| Ok((axis.into(), world.group(device, mesh.group(world.rank(), axis))?));
         let groups = mesh.axes().filter(|(_, extent)| *extent > 1).map(group).collect::<Result<_>>()?;
-        Ok(Ranks { mesh, groups, batch: options.data_parallel.clone(), digest: digest.into(), world: world.clone() })
+        let (batch, are_replicas) = (options.data_parallel.clone(), options.ranks_are_replicas());
+        Ok(Ranks { mesh, groups, batch, are_replicas, digest: digest.into(), world: world.clone() })
     }
 
     pub fn group(&self, axis: &str) -> &Arc<Group> {
@@ -47,11 +49,6 @@ impl Ranks {
     pub fn announce(&self, collectives: u64, sizes: &Sizes) -> Result<()> {
         let batch = self.batch.as_ref().and_then(|batch| sizes.get(batch));
         self.world.announce_run(stable_hash(&(self.digest.load(Relaxed), collectives, batch)))
-    }
-
-    /// Whether all have the same variables, apart from shards.
-    fn are_replicas(&self) -> bool {
-        self.batch.is_some() && self.mesh.extent(Mesh::DATA) == self.mesh.ranks()
     }
 
     fn data_position(&self) -> usize {
@@ -92,11 +89,11 @@ impl Program {
     /// Notes that the source `id` is being set to `value`, and returns this rank's shard of that, if it keeps only one.
     pub(super) fn own_shard(&self, id: SourceId, value: Value<'_>) -> Result<Option<Array>> {
         let is_sharded = self.interface.sharded.contains_key(&id);
-        let Some(ranks) = self.ranks.as_ref().filter(|ranks| is_sharded || ranks.are_replicas()) else {
+        let Some(ranks) = self.ranks.as_ref().filter(|ranks| is_sharded || ranks.are_replicas) else {
             return Ok(None);
         };
         let whole = value.to_array()?;
-        if ranks.are_replicas() {
+        if ranks.are_replicas {
             ranks.digest.store(stable_hash(&(ranks.digest.load(Relaxed), id, whole.as_bytes())), Relaxed);
         }
         let shard = || {

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use symfuse::prelude::*;
 
 use crate::case::Case;
-use crate::generator::mix;
+use symfuse::split_mix;
 use crate::suite::Suite;
 
 const COLUMNS: usize = 96;
@@ -20,7 +20,7 @@ fn product(g: &Graph) {
 
 /// Each result, as `[ours, by multiply-adds, exact]`.
 fn results(device: &Device, g: &Graph, architecture: u32, k: usize, element: Operands) -> Result<Vec<[f64; 3]>> {
-    let random = |side: usize, at: usize| (mix(side as u64, at as u64) % (1 << 24)) as f32 / (1 << 24) as f32;
+    let random = |side: usize, at: usize| (split_mix(side as u64, at as u64) % (1 << 24)) as f32 / (1 << 24) as f32;
     let operand = |side: usize, lines: usize| Vec::from_iter((0..lines * k).map(|at| element(random(side, at), side, at / k, at % k)));
     let (a, b) = (operand(0, ROWS), operand(1, COLUMNS));
     let flops = 4_000_000 * device.target().map_or(0, |target| target.multiprocessors as usize);

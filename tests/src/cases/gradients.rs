@@ -88,6 +88,21 @@ pub fn cases(s: &mut Suite) {
         let y = x.dropout(0.5).recomputed_from([x]);
         t.equals((y.sum(..).grad(x) - y).abs().max(..), [0]);
     });
+    s.case("resizes", |t| {
+        let x = t.random(F32, (t.size("n"), 3, 7, 12));
+        for filter in [Resampling::Nearest, Resampling::Linear, Resampling::Cubic(-0.75)] {
+            for (sizes, align_corners) in [([14, 30], false), ([5, 4], false), ([23, 13], true)] {
+                let y = x.resize_with(sizes, filter, align_corners, false);
+                t.is_right(y.vjp([x], t.random(F32, y.shape()))[0]);
+            }
+        }
+    });
+    s.case("an_infinite_cotangent_of_a_resize_stays_with_its_pixel", |t| {
+        let x = t.random(F32, [3]);
+        let dy = t.list(F32, [1.0, 2.0, 3.0, f64::INFINITY, 5.0, 6.0, 7.0]);
+        t.equals(x.resize([7], Resampling::Nearest).vjp([x], dy)[0], [3.0, f64::INFINITY, 13.0]);
+        t.launches(1);
+    });
     s.case("label_out_of_range", |t| {
         t.faults(slope(t.random(F32, [2, 3]), |x| x.cross_entropy(t.list(I64, [1, 3]))), 3, 3);
     });

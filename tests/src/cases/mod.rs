@@ -58,6 +58,7 @@ topics!(
     reductions,
     regrouping,
     rewrites,
+    row_pieces,
     scale,
     scans,
     scatters,

@@ -5,4 +5,4 @@ mod maker;
 mod recipe;
 mod steps;
 
-pub use recipe::{Made, Recipe, Tape, mix};
+pub use recipe::{Made, Recipe, Tape};

@@ -1,6 +1,7 @@
 //! A random graph, as the choices that make it. Any choices make some graph, and smaller ones make a simpler graph.
 
 use std::cell::{Cell, RefCell};
+use symfuse::split_mix;
 
 use anyhow::{Result, bail};
 use symfuse::{Feed, Graph, Options};
@@ -14,14 +15,6 @@ pub struct Tape {
     /// The choices that have been read.
     pub choices: RefCell<Vec<usize>>,
     position: Cell<usize>,
-}
-
-/// SplitMix64's number at `position` in the stream of `seed`.
-pub fn mix(seed: u64, position: u64) -> u64 {
-    let z = seed.wrapping_add((position + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
-    let z = (z ^ z >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let z = (z ^ z >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    z ^ z >> 31
 }
 
 impl Tape {
@@ -38,7 +31,7 @@ impl Tape {
     pub fn below(&self, count: usize) -> usize {
         let (position, mut choices) = (self.position.replace(self.position.get() + 1), self.choices.borrow_mut());
         if position == choices.len() {
-            choices.push(mix(self.seed, position as u64) as usize % count.max(1));
+            choices.push(split_mix(self.seed, position as u64) as usize % count.max(1));
         }
         choices[position] % count.max(1)
     }
@@ -70,8 +63,8 @@ pub struct Made {
 impl Recipe {
     /// The recipe of `seed`, for tensors of up to about so many `elements`.
     pub fn new(seed: u64, elements: usize) -> Recipe {
-        let steps = [1, 2, 2, 3, 3, 4, 4, 5, 6, 9][mix(!seed, 0) as usize % 10];
-        Recipe { seed, elements, tapes: (0..=steps).map(|at| Tape::new(mix(mix(seed, 0), at))).collect() }
+        let steps = [1, 2, 2, 3, 3, 4, 4, 5, 6, 9][split_mix(!seed, 0) as usize % 10];
+        Recipe { seed, elements, tapes: (0..=steps).map(|at| Tape::new(split_mix(split_mix(seed, 0), at))).collect() }
     }
 
     /// Builds the graph. A step that the language refuses, or that is too large, is dropped and given to `refused`.

@@ -13,13 +13,13 @@ use crate::dtype::DType;
 use crate::error::Result;
 use crate::ir::{Core, Kind, Loop, LoopKind, Node, NodeId, Type};
 use crate::size::{Shape, Size};
+use crate::target::WARP;
 
 /// The most gates in an operand or a result, and the fewest columns in a gate.
 const MAX_GATES: i64 = 8;
 const MIN_WIDTH: i64 = 8;
 /// The most registers that the threads of a block may fill with weights.
 const WEIGHT_REGISTERS: u32 = 160 * 256;
-const WARP: u32 = 32;
 /// The cycles of the two barriers around a product, and those of an exchange within a cluster.
 const BARRIER_CYCLES: f64 = 300.0;
 const EXCHANGE_CYCLES: f64 = 500.0;

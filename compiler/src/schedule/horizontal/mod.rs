@@ -2,7 +2,9 @@
 //!
 //! Fusions are *siblings* if the same one fusion reads all their results, or if none does. No sibling can depend on
 //! another, so they can all run where the last of them was. A step of decoding rotates its query and writes a key and a
-//! value to their caches, and only the attention reads the three. An optimiser's updates are read by nothing.
+//! value to their caches, and only the attention reads the three. An optimiser's updates are read by nothing. Maps of
+//! nothing but sources are siblings too if their results are kept for long, as the casts of a model's weights are for its
+//! backward pass. Those run where the first of them was.
 //!
 //! The shared kernel takes one of two forms:
 //!
@@ -25,7 +27,7 @@ use crate::cost::Work;
 use crate::fuse::FusionKind;
 use crate::ir::{Kind, NodeId, Type};
 use crate::lower::Place;
-use crate::scalar::Body;
+use crate::scalar::{Body, Func};
 use crate::size::Size;
 
 /// The most elements of a tensor that is small enough to wait for its siblings.
@@ -41,6 +43,15 @@ pub struct HorizontalFusions {
     pub replacements: BTreeMap<usize, Vec<Task>>,
     /// The launches that nothing reads, which come after every fusion.
     pub trailing: Vec<Task>,
+}
+
+/// What siblings have in common.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Family {
+    Unread,
+    /// By the fusion at this position alone.
+    ReadBy(usize),
+    OfSources,
 }
 
 /// A fusion whose last task can share a launch.
@@ -69,66 +80,72 @@ struct SharedKernel {
 impl HorizontalFusions {
     pub fn find(jobs: &[Job<'_>]) -> HorizontalFusions {
         let mut found = HorizontalFusions::default();
-        for (reader, siblings) in siblings_by_reader(jobs) {
+        for (family, siblings) in families(jobs) {
             let (batches, others) = multi_tensor_apply::batches(siblings);
             for batch in batches {
                 let launch = merge(&batch.maps, |tensors| batch.kernel(tensors));
-                found.add(batch.maps, launch, reader);
+                found.add(batch.maps, launch, family);
             }
             // What nothing waits for is off the critical path, and is not worth compiling a new kernel for.
-            if reader.is_some() {
+            if let Family::ReadBy(_) = family {
                 for set in side_by_side::sets(others) {
                     let launch = merge(&set, |tensors| side_by_side::kernel(&set, tensors));
-                    found.add(set, launch, reader);
+                    found.add(set, launch, family);
                 }
             }
         }
         found
     }
 
-    fn add(&mut self, siblings: Vec<Sibling<'_>>, launch: Task, reader: Option<usize>) {
-        let last = siblings[siblings.len() - 1].position;
+    fn add(&mut self, siblings: Vec<Sibling<'_>>, launch: Task, family: Family) {
+        let (first, last) = (siblings[0].position, siblings[siblings.len() - 1].position);
         self.replacements.extend(siblings.into_iter().map(|sibling| (sibling.position, sibling.earlier)));
-        match reader {
-            Some(_) => self.replacements.entry(last).or_default().push(launch),
-            None => self.trailing.push(launch),
+        match family {
+            Family::Unread => self.trailing.push(launch),
+            Family::ReadBy(_) => self.replacements.entry(last).or_default().push(launch),
+            Family::OfSources => self.replacements.entry(first).or_default().push(launch),
         }
     }
 }
 
-/// The sets of small siblings, in order, by the position of the fusion that reads them.
-fn siblings_by_reader<'a>(jobs: &[Job<'a>]) -> BTreeMap<Option<usize>, Vec<Sibling<'a>>> {
+/// The sets of siblings, each in order.
+fn families<'a>(jobs: &[Job<'a>]) -> BTreeMap<Family, Vec<Sibling<'a>>> {
     let mut readers = BTreeMap::<NodeId, Vec<usize>>::new();
     for (position, job) in jobs.iter().enumerate() {
         job.fusion.inputs().into_iter().for_each(|input| readers.entry(input).or_default().push(position));
     }
-    let mut sets = BTreeMap::<Option<usize>, Vec<usize>>::new();
+    let mut sets = BTreeMap::<Family, Vec<usize>>::new();
     for (position, &job) in jobs.iter().enumerate() {
         let own = job.fusion.members.iter().filter_map(|member| readers.get(&member.node));
         let own: BTreeSet<_> = own.flatten().copied().collect();
-        let is_sibling = (own.is_empty() && is_brief_map(job)) || (own.len() == 1 && is_small(job));
-        if is_sibling && !job.fused.slices.are_touched_by(job.fusion) {
-            sets.entry(own.first().copied()).or_default().push(position);
+        let family = match own.first() {
+            None => is_brief_map(job).then_some(Family::Unread),
+            Some(_) if is_kept_cast_of_source(job, own.len()) => is_brief_map(job).then_some(Family::OfSources),
+            Some(&reader) => (own.len() == 1 && is_small(job)).then_some(Family::ReadBy(reader)),
+        };
+        if let Some(family) = family.filter(|_| !job.fused.slices.are_touched_by(job.fusion)) {
+            sets.entry(family).or_default().push(position);
         }
     }
 
     // Kernels are shared across the sets before they are merged, since the steps of an unrolled loop each have a set.
     let mut candidates = Vec::new();
     let mut last_tasks = Vec::new();
-    for (reader, positions) in sets.into_iter().filter(|(_, positions)| positions.len() > 1) {
+    for (family, positions) in sets.into_iter().filter(|(_, positions)| positions.len() > 1) {
         for position in positions {
             // A fusion that cannot be scheduled is left for planning to report.
             let Ok(variants) = jobs[position].candidates() else { continue };
             let mut tasks = jobs[position].build(&variants[0]);
             let Some(last) = tasks.pop() else { continue };
-            candidates.push((reader, position, tasks));
+            candidates.push((family, position, tasks));
             last_tasks.push(last);
         }
     }
     let mut siblings = BTreeMap::<_, Vec<_>>::new();
-    for ((reader, position, earlier), task) in candidates.into_iter().zip(offsets::share_kernels(last_tasks)) {
-        if reader.is_none() || task.reads.iter().all(|(place, ty)| can_be_read_later(jobs[position], *place, ty)) {
-            siblings.entry(reader).or_default().extend(Sibling::new(jobs[position], position, earlier, task));
+    for ((family, position, earlier), task) in candidates.into_iter().zip(offsets::share_kernels(last_tasks)) {
+        let can_wait = || task.reads.iter().all(|(place, ty)| can_be_read_later(jobs[position], *place, ty));
+        if !matches!(family, Family::ReadBy(_)) || can_wait() {
+            siblings.entry(family).or_default().extend(Sibling::new(jobs[position], position, earlier, task));
         }
     }
     siblings
@@ -140,6 +157,16 @@ fn is_brief_map(job: Job<'_>) -> bool {
     job.fusion.kind == FusionKind::Elementwise
         && is_at_most(&job.fusion.domain.rows, MAX_UNREAD_ELEMENTS)
         && job.costs.seconds(Work { bytes, ..Work::default() }) < MAX_UNREAD_LAUNCHES * job.costs.launch()
+}
+
+/// Whether `job` only casts a source, for several `readers` or for the caller too. Running it early then takes little more memory.
+fn is_kept_cast_of_source(job: Job<'_>, readers: usize) -> bool {
+    let core = &job.fused.core;
+    let (id, head) = job.head();
+    job.fusion.members.len() == 1
+        && matches!(head.kind, Kind::Map(Func::Cast(_)))
+        && matches!(core[head.args[0]].kind, Kind::Source(..))
+        && (readers > 1 || core.results().any(|result| result == id))
 }
 
 /// Whether `job` is a small map or a small assignment, whose kernel is the same at any sizes.

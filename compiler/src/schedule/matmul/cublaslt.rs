@@ -31,6 +31,12 @@ pub struct StridedOperand {
     pub strided: Strided,
 }
 
+/// That of the result too, unless the matmul leaves the sums of halves in `f32`.
+pub fn operand_dtype(job: Job<'_>, problem: &MatmulProblem) -> DType {
+    let core = &job.fused.core;
+    core[core[problem.nodes[0]].args[0]].ty.dtype
+}
+
 pub fn is_worthwhile(job: Job<'_>, problem: &MatmulProblem) -> bool {
     let costs = job.costs;
     costs.may_call(Library::CublasLt)
@@ -53,7 +59,7 @@ pub fn is_quicker(job: Job<'_>, problem: &MatmulProblem, seconds: Option<f64>) -
     if problem.extents.all().iter().any(|extent| extent.as_constant().is_none()) {
         return false;
     }
-    let dtype = core[matmul].ty.dtype;
+    let dtype = operand_dtype(job, problem);
     let needs_no_map = job.fusion.members.iter().all(|member| is_reshaped(core, member.node, matmul))
         && home(job, matmul).is_some()
         || cublaslt_epilogue::recognise(Builder::new(job, &Assumptions::default()), problem).is_some();
@@ -98,10 +104,11 @@ pub fn build(builder: Builder<'_>, problem: &MatmulProblem) -> Vec<Task> {
         whole.shape.elements() == ty.shape.elements() && reads.iter().filter(|(other, _)| other == place).count() == 1
     };
     let MatmulExtents { batch, m, n, k } = &problem.extents;
-    let tf32 = job.costs.allows_tf32() && ty.dtype == DType::F32;
+    let dtype = operand_dtype(job, problem);
+    let tf32 = job.costs.allows_tf32() && dtype == DType::F32;
     let [a, b] = operands;
     let call = Matmul {
-        dtype: ty.dtype,
+        dtype,
         result: written.dtype,
         batch: batch.clone(),
         m: m.clone(),

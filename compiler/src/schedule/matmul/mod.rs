@@ -43,7 +43,7 @@ const ROW_RANGES: [&[f64]; 5] = [
 ];
 
 /// With fewer rows than this, a library's matmul does not repay a decoded copy of the right operand.
-const MIN_ROWS_TO_EXPAND: f64 = 256.0;
+const MIN_ROWS_TO_EXPAND_FOR_LIBRARY: f64 = 256.0;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum MatmulStrategy {
@@ -91,7 +91,7 @@ fn simt_candidates(job: Job<'_>, problem: &MatmulProblem) -> Vec<MatmulStrategy>
     let MatmulExtents { m, n, .. } = typical_extents(problem, job.costs);
     let large = job.fused.core[problem.nodes[0]].args[usize::from(m < n)];
     let is_slower = (m.min(n) <= GEMV_ROWS && strided_operand(job, large).is_none())
-        || (problem.has_decoder && m < MIN_ROWS_TO_EXPAND);
+        || (problem.has_decoder && m < MIN_ROWS_TO_EXPAND_FOR_LIBRARY);
     let first = library.take_if(|_| !simt::is_small(job, problem) && !is_slower);
     first
         .into_iter()
@@ -117,8 +117,7 @@ fn tensor_core_candidates(job: Job<'_>, problem: &MatmulProblem) -> Vec<MatmulSt
         generated.rotate_left(gemvs);
     }
 
-    let is_plain =
-        problem.nodes.len() == 1 && Some(job.fused.core[problem.nodes[0]].ty.dtype) == problem.tensor_core_dtype;
+    let is_plain = problem.nodes.len() == 1 && Some(cublaslt::operand_dtype(job, problem)) == problem.tensor_core_dtype;
     let mut library = (is_plain && cublaslt::is_worthwhile(job, problem)).then_some(MatmulStrategy::CublasLt);
     let first = library.take_if(|_| gemvs == 0 && cublaslt::is_quicker(job, problem, tiled.seconds));
     first.into_iter().chain(generated).chain(library).collect()

@@ -32,7 +32,7 @@ use crate::warning::warn_once;
 use crate::{Array, DType, Device, Error, Graph, Options, Program, Result, Target};
 
 /// Goes up whenever what a target's entries hold, or what their kernels expect of the runtime, changes within a version.
-const REVISION: u32 = 1;
+const REVISION: u32 = 2;
 
 #[derive(Debug, Serialize, Deserialize)]
 struct Manifest {

@@ -1,8 +1,10 @@
 //! Chains of two or three common layers on a batch of images, each made from a seed.
 
+use std::cell::RefCell;
+
 use anyhow::Result;
 use symfuse::prelude::*;
-use symfuse_tests::generator::mix;
+use symfuse::split_mix;
 
 /// `[batch, channels, height, width]`, from a few megabytes to a hundred.
 const SHAPES: &[[usize; 4]] = &[
@@ -19,14 +21,16 @@ const SHAPES: &[[usize; 4]] = &[
 ];
 
 /// What a layer is built with.
-struct Site<'g> {
+struct Site<'g, 's> {
     g: &'g Graph,
     x: Tensor<'g>,
     /// Its position in the chain, which its tensors are named after.
     depth: usize,
+    /// In training, the parameters so far.
+    trained: Option<&'s RefCell<Vec<Tensor<'g>>>>,
 }
 
-type Layer = for<'g> fn(&Site<'g>) -> Tensor<'g>;
+type Layer = for<'g> fn(&Site<'g, '_>) -> Tensor<'g>;
 
 const LAYERS: &[(&str, Layer)] = &[
     ("conv1", |s| s.conv(s.channels(), 1, 1, Conv::new())),
@@ -48,8 +52,12 @@ const LAYERS: &[(&str, Layer)] = &[
         s.x.flatten_axes(2, 3).conv(weight, None, Conv::new().padding(2)).reshape(s.x.shape())
     }),
     ("batch_norm_relu", |s| {
-        let [mean, var, weight, bias] = ["mean", "var", "w", "b"].map(|name| s.weight(name, &[s.channels()]));
-        s.x.batch_norm(mean, var.abs(), weight, bias, 1e-5).relu()
+        let [mean, var] = ["mean", "var"].map(|name| s.frozen(name, &[s.channels()]));
+        let [weight, bias] = ["w", "b"].map(|name| s.weight(name, &[s.channels()]));
+        match s.trained {
+            Some(_) => s.x.batch_norm_training(mean, var.abs(), weight, bias, 0.1, 1e-5)[0].relu(),
+            None => s.x.batch_norm(mean, var.abs(), weight, bias, 1e-5).relu(),
+        }
     }),
     ("group_norm_silu", |s| s.x.group_norm(8, s.weight("w", &[s.channels()]), None, 1e-5).silu()),
     ("instance_norm", |s| s.x.instance_norm(None, None, 1e-5)),
@@ -78,12 +86,19 @@ const LAYERS: &[(&str, Layer)] = &[
     ("centre", |s| s.x - s.x.mean_keepdims(3)),
 ];
 
-impl<'g> Site<'g> {
+impl<'g> Site<'g, '_> {
     fn channels(&self) -> usize {
         self.x.dim(1).as_constant().expect("the shapes are fixed") as usize
     }
 
     fn weight(&self, name: &str, shape: &[usize]) -> Tensor<'g> {
+        let Some(trained) = self.trained else { return self.frozen(name, shape) };
+        let parameter = self.g.variable(format!("{}.{name}", self.depth), self.x.dtype(), shape).range(-0.1, 0.1);
+        trained.borrow_mut().push(parameter);
+        parameter
+    }
+
+    fn frozen(&self, name: &str, shape: &[usize]) -> Tensor<'g> {
         self.g.weight(format!("{}.{name}", self.depth), self.x.dtype(), shape).range(-0.1, 0.1)
     }
 
@@ -117,7 +132,7 @@ pub struct Chain {
 
 impl Chain {
     pub fn new(seed: u64) -> Chain {
-        let choice = |which: u64, count: usize| mix(seed, which) as usize % count;
+        let choice = |which: u64, count: usize| split_mix(seed, which) as usize % count;
         Chain {
             layers: (0..2 + choice(0, 2) as u64).map(|depth| LAYERS[choice(4 + depth, LAYERS.len())]).collect(),
             shape: SHAPES[choice(1, SHAPES.len())],
@@ -133,7 +148,7 @@ impl Chain {
 
     /// Random images in `[-1, 1]`. They repeat, since drawing each element would take longer than all else.
     pub fn images(&self) -> Result<Array> {
-        let period = Array::from(Vec::from_iter((0..4099).map(|at| (mix(0, at) % 2001) as f32 / 1000.0 - 1.0)))
+        let period = Array::from(Vec::from_iter((0..4099).map(|at| (split_mix(0, at) % 2001) as f32 / 1000.0 - 1.0)))
             .cast(self.dtype)?;
         let bytes = self.shape.iter().product::<usize>() * self.dtype.bytes();
         let mut repeated = period.as_bytes().repeat(bytes.div_ceil(period.as_bytes().len()));
@@ -141,15 +156,19 @@ impl Chain {
         Ok(Array::from_bytes(self.dtype, self.order().map(|axis| self.shape[axis]), repeated)?)
     }
 
-    pub fn graph(&self) -> Graph {
+    /// With `gradients`, its outputs are those of half the sum of the squares, by the images and by each parameter.
+    pub fn graph(&self, gradients: bool) -> Graph {
         let g = Graph::new();
         let order = self.order();
         let back = if self.channels_last { [0, 3, 1, 2] } else { [0, 1, 2, 3] };
-        let mut x = g.input("x", self.dtype, order.map(|axis| self.shape[axis])).range(-1.0, 1.0).permute(back);
+        let images = g.input("x", self.dtype, order.map(|axis| self.shape[axis])).range(-1.0, 1.0);
+        let (mut x, trained) = (images.permute(back), RefCell::new(vec![images]));
         for (depth, (_, layer)) in self.layers.iter().enumerate() {
-            x = layer(&Site { g: &g, x, depth });
+            x = layer(&Site { g: &g, x, depth, trained: gradients.then_some(&trained) });
         }
-        g.output("y", x.permute(order));
+        let y = x.permute(order);
+        let outputs = if gradients { y.vjp(trained.into_inner(), y) } else { vec![y] };
+        outputs.into_iter().enumerate().for_each(|(at, output)| g.output(format!("y{at}"), output));
         g
     }
 }

@@ -39,6 +39,9 @@ struct Arguments {
     /// How many of the worst to list
     #[arg(long, default_value_t = 20)]
     worst: usize,
+    /// Time each chain with its gradients, as in training
+    #[arg(long)]
+    gradients: bool,
     /// Time nothing, and print each chain's plan for an H100
     #[arg(long)]
     explain: bool,
@@ -68,8 +71,8 @@ struct Ready {
 }
 
 impl Ready {
-    fn new(device: &Device, seed: u64) -> Result<Ready> {
-        let graph = Chain::new(seed).graph();
+    fn new(device: &Device, seed: u64, gradients: bool) -> Result<Ready> {
+        let graph = Chain::new(seed).graph(gradients);
         let mut feed = Feed::new(&graph)?;
         feed.set("x", Chain::new(seed).images()?)?;
         feed.randomize(0)?;
@@ -119,7 +122,12 @@ fn main() -> Result<()> {
     let seeds = Vec::from_iter(arguments.from..arguments.from + arguments.chains);
     if arguments.explain {
         for chain in seeds.into_iter().map(Chain::new) {
-            let plan = symfuse::explain(&chain.graph(), &Options::default(), &Target::typical(90)?, &Sizes::new())?;
+            let plan = symfuse::explain(
+                &chain.graph(arguments.gradients),
+                &Options::default(),
+                &Target::typical(90)?,
+                &Sizes::new(),
+            )?;
             println!("{chain}: {plan}");
         }
         return Ok(());
@@ -129,7 +137,9 @@ fn main() -> Result<()> {
     let mut rows = Vec::new();
     let batches = seeds.chunks(2 * rayon::current_num_threads());
     for batch in batches.take_while(|_| start.elapsed().as_secs_f64() < arguments.seconds) {
-        for ready in batch.par_iter().map(|&seed| Ready::new(&device, seed)).collect::<Result<Vec<_>>>()? {
+        for ready in
+            batch.par_iter().map(|&seed| Ready::new(&device, seed, arguments.gradients)).collect::<Result<Vec<_>>>()?
+        {
             let row = ready.time(&device)?;
             println!("{}", serde_json::to_string(&row)?);
             rows.push(row);

@@ -4,12 +4,13 @@ use anyhow::{Result, ensure};
 use symfuse::{Error, Sizes, Target};
 use symfuse_compiler::plan::Action;
 
-use symfuse_tests::generator::{Made, mix};
+use symfuse::split_mix;
+use symfuse_tests::generator::Made;
 
 /// Plans `made` for the card and at the sizes that `seed` chooses, and checks that the card could launch each kernel.
 /// If NVRTC is installed, they must also assemble.
 pub fn plan_for_one(made: &Made, own: &Sizes, seed: u64) -> Result<()> {
-    let pick = |position: u64, count: usize| mix(seed, position) as usize % count;
+    let pick = |position: u64, count: usize| split_mix(seed, position) as usize % count;
     let (core, target) = (made.graph.core()?, Target::typical([90, 90, 90, 90, 80, 86, 75, 120][pick(0, 8)])?);
     let large = own.keys().zip(3..).map(|(name, at)| (name.clone(), [1, 64, 777, 2048, 50_257, 1 << 20][pick(at, 6)]));
     let sizes = core.interface.bind(&large.collect(), &[]).unwrap_or_else(|_| own.clone());

@@ -13,7 +13,8 @@ use symfuse_compiler::rewrite::{Rewrites, hoist_matmuls, rewrite, rewrite_by};
 use crate::cards;
 use crate::coverage::Coverage;
 use crate::rounding::{self, Licence};
-use symfuse_tests::generator::{Made, Recipe, mix};
+use symfuse::split_mix;
+use symfuse_tests::generator::{Made, Recipe};
 
 /// What came of a graph.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -147,7 +148,7 @@ impl Trial {
             Stages::Device(device) => {
                 let (program, mut groups) = (device.compile_with(&made.graph, &made.options)?, 0..);
                 let pick = |count: usize| match (made.tuning, groups.next()) {
-                    (tuning @ 1.., Some(group)) => mix(tuning, group) as usize % count.max(1),
+                    (tuning @ 1.., Some(group)) => split_mix(tuning, group) as usize % count.max(1),
                     _ => 0,
                 };
                 let rules = program.explain(&sizes)?.rewrites.iter().map(|used| used.rule).collect();

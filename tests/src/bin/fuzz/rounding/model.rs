@@ -15,10 +15,10 @@
 use std::cell::RefCell;
 
 use symfuse::DType::{self, BF16, F16, F32, F64};
+use symfuse::split_mix;
 use symfuse_compiler::error::Result;
 use symfuse_compiler::ir::{Core, Kind, Loop, NodeId, Type};
 use symfuse_compiler::scalar::{Func, Reducer};
-use symfuse_tests::generator::mix;
 
 use super::value::{Value, Writer};
 
@@ -48,7 +48,13 @@ fn perturbed_with(core: &Core, licence: Licence, seed: u64, is_body: bool) -> Re
         let writer = Writer { core: RefCell::new(new), origin: node.origin };
         let args = Vec::from_iter(args.iter().map(|&id| Value { writer: &writer, id }));
         let as_written = || Vec::from_iter(args.iter().zip(&node.args).map(|(arg, &old)| arg.cast(core[old].ty.dtype)));
-        let site = Site { core, id, licence, sample: seed, stream: mix(mix(seed, is_body.into()), id.index() as u64) };
+        let site = Site {
+            core,
+            id,
+            licence,
+            sample: seed,
+            stream: split_mix(split_mix(seed, is_body.into()), id.index() as u64),
+        };
         let value = match &node.kind {
             Kind::Source(source, ty) => writer.add(Kind::Source(*source, given(ty)), &[]),
             Kind::Loop(it) => {
@@ -126,8 +132,8 @@ impl Site<'_> {
 
     /// Each sample has its own odds, so that some make a choice at no node, some at every one, and most at a few.
     fn happens(&self, chance: Chance) -> bool {
-        let in_eight = [0, 0, 2, 4, 4, 4, 6, 8][mix(self.sample, chance as u64) as usize % 8];
-        mix(self.stream, chance as u64) % 8 < in_eight
+        let in_eight = [0, 0, 2, 4, 4, 4, 6, 8][split_mix(self.sample, chance as u64) as usize % 8];
+        split_mix(self.stream, chance as u64) % 8 < in_eight
     }
 
     /// A number from -1 to 1 for each of `keys`. In some samples they are smaller, as a lucky device's errors are.

@@ -1,0 +1,36 @@
+"""Under autocast, has the gradient of a weight leave its matmul in `f32`, where PyTorch rounds it to a half and widens it again."""
+
+import torch
+from torch.fx import Graph, Node
+
+from .fx import call
+
+aten = torch.ops.aten
+
+
+def widen_gradients(backward: Graph) -> None:
+    for cast in backward.find_nodes(op="call_function", target=aten._to_copy.default):
+        matmul, transposes = cast.all_input_nodes[0], 0
+        while matmul.target is aten.t.default and len(matmul.users) == 1:
+            matmul, transposes = matmul.all_input_nodes[0], transposes + 1
+        if matmul.target is aten.mm.default and len(matmul.users) == 1 and _is_widened_result(cast, matmul):
+            _replace(cast, matmul, transposes)
+
+
+def _is_widened_result(cast: Node, matmul: Node) -> bool:
+    half, wide = matmul.meta["val"], cast.meta["val"]
+    is_widened = half.dtype in (torch.float16, torch.bfloat16) and wide.dtype == torch.float32
+    return is_widened and half.device == wide.device and all(user.op == "output" for user in cast.users)
+
+
+def _replace(cast: Node, matmul: Node, transposes: int) -> None:
+    """The compiler multiplies widened halves as halves. What is left of `cast` only gives the result its strides."""
+    with cast.graph.inserting_before(cast):
+        wide = call(aten.mm.default, *(call(aten._to_copy.default, it, dtype=torch.float32) for it in matmul.args))
+        wide.stack_trace = matmul.stack_trace
+        unused = cast.all_input_nodes[0]
+        cast.replace_input_with(unused, call(aten.t.default, wide) if transposes % 2 else wide)
+    for _ in range(transposes + 1):
+        before = unused.all_input_nodes[0]
+        cast.graph.erase_node(unused)
+        unused = before
