@@ -20,7 +20,9 @@ const OPINFO_SWEEPS: [&[&str]; 6] = [
 /// Runs the suite that the first of `arguments` names on the others. ONNX's needs no name, and with no arguments all run.
 pub fn run(arguments: &[OsString]) -> Result<()> {
     let Some((suite, rest)) = arguments.split_first() else {
-        return ["onnx", "opinfo", "transformers", "language"].into_iter().try_for_each(|suite| run(&[suite.into()]));
+        return ["onnx", "opinfo", "transformers", "resnet", "language"]
+            .into_iter()
+            .try_for_each(|suite| run(&[suite.into()]));
     };
     match suite.to_str() {
         Some("opinfo") if rest.is_empty() => {
@@ -28,6 +30,7 @@ pub fn run(arguments: &[OsString]) -> Result<()> {
         }
         Some("opinfo") => with_pytorch("opinfo.py", rest),
         Some("transformers") => with_pytorch("transformers_models.py", rest),
+        Some("resnet") => with_pytorch("resnet_training.py", rest),
         Some("language") => language(rest),
         Some("onnx") => onnx(rest),
         _ => onnx(arguments),

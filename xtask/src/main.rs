@@ -28,7 +28,7 @@ enum Task {
         /// Run only the tests whose names contain this. `python` runs those of the Python package
         filter: Option<String>,
     },
-    /// Run the suites of others, or one of `onnx`, `opinfo` and `transformers` with its script's arguments
+    /// Run the suites of others, or one of `onnx`, `opinfo`, `transformers`, `resnet` and `language` with its script's arguments
     Conformance {
         #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
         arguments: Vec<OsString>,

@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::ir::{Builder, Core, Kind, NodeId, View};
 use crate::patterns::recomputed_probabilities;
 use crate::scalar::Func;
-use crate::size::Var;
+use crate::size::{Size, Var};
 
 fn is_attention(kind: &Kind) -> bool {
     matches!(kind, Kind::Attention(_))
@@ -127,6 +127,40 @@ pub fn merge_heads_in_epilogue(graph: &Graph<'_>) -> Result<Option<Core>> {
             builder.permute(copy, &argsort(order))
         },
     )
+}
+
+/// Has the gradients of queries, keys and values that are joined, as those of one projection are, written in their slices.
+///
+/// Each `[batch, heads, queries, d]` is a piece of the concat as `[batch, queries, heads * d]`. A copy into `[batch, queries,
+/// heads, d]` becomes its kernel's epilogue, so it is those that are joined, along their heads.
+pub fn join_gradients_in_epilogue(graph: &Graph<'_>) -> Result<Option<Core>> {
+    let core = &graph.core;
+    let turned_gradient = |piece: NodeId, axis: usize| {
+        let (Kind::View(view), &[gradient]) = (&core[piece].kind, &core[piece].args[..]) else { return None };
+        let end = if let Kind::Map(Func::Cast(_)) = core[gradient].kind { core[gradient].args[0] } else { gradient };
+        graph.flash_attentions().0.get(&end)?;
+        let (shape, order) = (&core[gradient].ty.shape, strided_order(core, gradient, view)?);
+        let turned = shape.select(&order);
+        let unturned = View { index: order.iter().map(|&at| view.index[at].clone()).collect(), ..view.clone() };
+        let outer = |shape: &[Size]| shape.iter().product::<Size>();
+        let heads = (0..turned.len()).rfind(|&at| outer(&turned[..at]) == outer(&view.shape[..axis]))?;
+        unturned.is_reshape_of(&turned).then(|| ((order, heads, turned.with(heads, Size::ZERO)), gradient))
+    };
+    let find = |id: NodeId| {
+        let Kind::Concat(axis) = core[id].kind else { return None };
+        let pieces = core[id].args.iter().map(|&piece| turned_gradient(piece, axis));
+        let (forms, gradients): (Vec<_>, Vec<_>) = pieces.collect::<Option<_>>()?;
+        forms.iter().all(|form| *form == forms[0]).then(|| (forms[0].clone(), gradients))
+    };
+    graph.replace(find, |builder, site, ((order, heads, _), gradients)| {
+        let mut copies = Vec::new();
+        for gradient in gradients {
+            let turned = builder.permute(site.moved[gradient.index()], &order)?;
+            copies.push(builder.copy(turned)?);
+        }
+        let joined = builder.add(Kind::Concat(heads), &copies)?;
+        builder.reshape(joined, site.node.ty.shape.clone())
+    })
 }
 
 /// An order of the axes of `result` in which `view` of it has strides, unless it has them already. The queries move outwards.

@@ -108,6 +108,7 @@ fn run_as(role: Role, core: Core, costs: Costs<'_>) -> Result<Prepacked> {
     let is_packed = graph.apply("packed biases", score_inputs::pack_biases)?;
     graph.apply("contiguous heads", attention::make_heads_contiguous)?;
     graph.apply("merged heads", attention::merge_heads_in_epilogue)?;
+    graph.apply("joined gradients", attention::join_gradients_in_epilogue)?;
     graph.apply("small-matmul decomposition", small_matmul::run)?;
     graph.apply("mixed precision", mixed_precision::run)?;
     if costs.options.rewrite && role == Role::Main {

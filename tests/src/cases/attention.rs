@@ -124,4 +124,17 @@ pub fn cases(s: &mut Suite) {
         gradients.into_iter().for_each(|gradient| t.is_right(gradient));
         t.launches(4);
     });
+    s.twins("gradients_of_one_projection_with_grouped_heads", |t| {
+        let joined = t.random(BF16, [2, 150, 4 * 64]);
+        let heads = |first: usize, count: usize| joined.narrow(2, 64 * first, 64 * count).reshape([2, 150, count, 64]).transpose(1, 2);
+        let mixed = heads(0, 2).attention_with(heads(2, 1), heads(3, 1), Attention::new().causal().grouped());
+        t.is_right(mixed.vjp([joined], t.random(BF16, mixed.shape()))[0]);
+    });
+    s.twins("joined_gradients_need_no_kernel", |t| {
+        let joined = t.random(BF16, [2, 150, 6 * 64]);
+        let [q, k, v] = joined.chunk(-1).map(|part| part.reshape([2, 150, 2, 64]).transpose(1, 2));
+        let mixed = q.attention(k, v);
+        t.is_right(mixed.vjp([joined], t.random(BF16, mixed.shape()))[0].matmul(t.random(BF16, [6 * 64, 64])));
+        t.launches(5);
+    });
 }

@@ -88,6 +88,11 @@ pub fn cases(s: &mut Suite) {
         let y = x.dropout(0.5).recomputed_from([x]);
         t.equals((y.sum(..).grad(x) - y).abs().max(..), [0]);
     });
+    s.twins("of_weights_that_are_cast_leave_their_matmuls_wide", |t| {
+        let (x, weights) = (t.random(BF16, [200, 64]), [(); 4].map(|()| t.random(F32, [64, 64])));
+        let y = weights.iter().fold(x, |h, w| h.linear(w.cast(BF16), None).tanh());
+        y.vjp([&[x], &weights[..]].concat(), t.random(BF16, [200, 64])).into_iter().for_each(|it| t.is_right(it));
+    });
     s.case("resizes", |t| {
         let x = t.random(F32, (t.size("n"), 3, 7, 12));
         for filter in [Resampling::Nearest, Resampling::Linear, Resampling::Cubic(-0.75)] {

@@ -15,6 +15,7 @@ pub fn cases(s: &mut Suite) {
         s.add(format!("{function}_pinned"), move |runner| small(runner, function, true));
         s.add(format!("{function}_at_full_size"), move |_| full(function)).too_large_for(&["cpu", "emulated", "cuda"]);
     }
+    s.add("gpt2_train_holds_no_whole_logits", |_| logits_are_in_pieces()).too_large_for(&["cpu", "emulated", "cuda"]);
     s.add("gpt2_train_sends_its_gradients_early", |_| gradients_are_sent_early()).too_large_for(&["cpu", "emulated", "cuda"]);
 }
 
@@ -54,9 +55,21 @@ fn full(function: &str) -> Result<()> {
     Ok(())
 }
 
-fn gradients_are_sent_early() -> Result<()> {
+fn full_gpt2_train() -> Result<Graph> {
     let workload = peers::suite("full")?.into_iter().find(|it| it.name == "gpt2_train").context("the suite has no such workload")?;
-    let graph = workloads::build(&workload.function, &workload.settings)?;
+    workloads::build(&workload.function, &workload.settings)
+}
+
+fn logits_are_in_pieces() -> Result<()> {
+    let graph = full_gpt2_train()?;
+    let options = pinned(&graph)?;
+    let plan = symfuse::explain(&graph, &options, &Target::typical(90)?, &options.pinned)?;
+    ensure!(plan.arena_bytes < 3400 << 20, "the arena has {} MiB", plan.arena_bytes >> 20);
+    Ok(())
+}
+
+fn gradients_are_sent_early() -> Result<()> {
+    let graph = full_gpt2_train()?;
     let mut options = pinned(&graph)?;
     (options.data_parallel, options.mesh) = (Some("batch".into()), [("data", 8)].into());
     let plan = symfuse::explain(&graph, &options, &Target::typical(90)?, &options.pinned)?;

@@ -26,7 +26,7 @@ const MAX_NODES: usize = 256;
 const TILE_ROWS: u32 = 128;
 
 struct Chain {
-    /// The nodes that exist only in pieces, and where the rows are in those that follow from the matmul.
+    /// The nodes that each piece computes for itself, and where the rows are in those that follow from the matmul.
     members: BTreeSet<NodeId>,
     axes: BTreeMap<NodeId, RowAxes>,
     /// The matmuls and sums over the rows of large members.
@@ -103,7 +103,7 @@ impl Chain {
 
     /// `core` with the chain in pieces, unless a piece turns out to need all the rows of something in it.
     fn cut(&self, core: &Core, users: &Users) -> Option<Core> {
-        let depends = core.dependents(self.members.iter().chain(&self.totals).copied());
+        let depends = core.dependents(self.axes.keys().copied());
         let last = *self.members.iter().chain(&self.totals).max()?;
         let mut new = core.emptied();
         let mut moved = vec![None; core.nodes().len()];

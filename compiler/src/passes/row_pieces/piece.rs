@@ -166,11 +166,11 @@ impl<'a> Piece<'a> {
 
     fn view(&mut self, view: &View, viewed: NodeId, axes: &RowAxes) -> Option<(Kind, Vec<NodeId>)> {
         let mut sliced = self.slice(&view.shape, axes).after(view)?;
-        if let Some(whole) = self.wholes[viewed.index()] {
-            return Some((Kind::View(sliced), vec![whole]));
-        }
         let row = axes.row(&view.shape, &view.shape.indices());
-        let inner = RowAxes::find(&self.old[viewed].ty.shape, &view.index, &axes.rows(&view.shape), &row)?;
+        let inner = RowAxes::find(&self.old[viewed].ty.shape, &view.index, &axes.rows(&view.shape), &row);
+        let Some(inner) = inner.filter(|_| self.members.contains(&viewed)) else {
+            return Some((Kind::View(sliced), vec![self.wholes[viewed.index()]?]));
+        };
         sliced.index = inner.merged(&sliced.index, sliced.shape.indices().swap_remove(axes.first()));
         Some((Kind::View(sliced), vec![self.of(viewed, &inner)?]))
     }

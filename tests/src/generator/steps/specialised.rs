@@ -1,4 +1,4 @@
-//! Quantised weights, experts, paged caches and the gradients of narrow filters.
+//! Quantised weights, experts, paged caches, long rows and the gradients of particular layers.
 //!
 //! Their kernels need sizes that a graph's own extents seldom are. So each step adds a result of its own, and leaves `x` as it is.
 
@@ -130,6 +130,69 @@ fn filter_gradient<'g>(m: &Maker<'g>) -> Tensor<'g> {
     loss.grad(m.pick([filter, filter, image]))
 }
 
+/// So few queries that blocks share their keys.
+fn long_attention<'g>(m: &Maker<'g>) -> Tensor<'g> {
+    let (dtype, keys, width) = (half(m), m.pick([1100, 2048, 700]), m.pick([64, 32, 40]));
+    let [q, k, v] = [m.pick([1, 3, 40]), keys, keys].map(|rows| m.uniform(dtype, &dims(m, [rows, width]), -1.0, 1.0));
+    q.attention(k, v)
+}
+
+/// Columns that are too long to sort in shared memory.
+fn long_sort<'g>(m: &Maker<'g>) -> Tensor<'g> {
+    m.source(m.pick([F32, I32, F16]), &dims(m, [m.pick([20_000, 33_001]), m.pick([2, 3])])).sort(0)
+}
+
+/// Neighbours at random places in a table that is about as large as the cache of `emulated`.
+fn random_neighbours<'g>(m: &Maker<'g>) -> Tensor<'g> {
+    let length = m.pick([15_000, 20_001]);
+    let table = m.uniform(F32, &dims(m, [length + 3]), -1.0, 1.0);
+    let places = m.labels(m.g.dim(length), &dims(m, [m.pick([30_000, 25_001])]));
+    (0..4).map(|step| table.take(places + step, 0)).sum()
+}
+
+/// The gradients of a norm, which sum along its rows and down its columns.
+fn norm_gradients<'g>(m: &Maker<'g>) -> Tensor<'g> {
+    let (dtype, shape) = (half(m), dims(m, [m.pick([300, 1030]), m.pick([256, 136])]));
+    let [x, dy] = [(); 2].map(|()| m.uniform(dtype, &shape, -1.0, 1.0));
+    let weight = m.uniform(dtype, &shape[1..], -1.0, 1.0);
+    let gradients = x.layer_norm(weight, None, 1e-3).vjp([x, weight], dy);
+    m.keep(gradients[1]);
+    gradients[0]
+}
+
+fn resize_gradient<'g>(m: &Maker<'g>) -> Tensor<'g> {
+    let side = || 1 + m.below(24);
+    let x = m.uniform(half(m), &[m.extent(6), m.g.dim(side()), m.g.dim(side())], -1.0, 1.0);
+    let filter = m.pick([Resampling::Linear, Resampling::Nearest, Resampling::Cubic(-0.75)]);
+    let y = x.resize_with([side(), side()], filter, m.flag(), false);
+    y.vjp([x], m.uniform(x.dtype(), &y.shape(), -1.0, 1.0))[0]
+}
+
+/// The gradient of one projection to queries, keys and values.
+fn joined_gradients<'g>(m: &Maker<'g>) -> Tensor<'g> {
+    let (dtype, length, heads, width) = (half(m), m.pick([70, 33, 128]), m.pick([2, 1, 3]), m.pick([32, 16]));
+    let joined = m.uniform(dtype, &dims(m, [m.pick([1, 2]), length, 3 * heads * width]), -1.0, 1.0);
+    let [q, k, v] = joined.chunk(-1).map(|part| part.reshape((joined.dim(0), length, heads, width)).transpose(1, 2));
+    let y = q.attention_with(k, v, if m.flag() { Attention::new().causal() } else { Attention::new() });
+    y.vjp([joined], m.uniform(dtype, &y.shape(), -1.0, 1.0))[0]
+}
+
+/// A layer whose result is so large that `emulated` takes it in pieces, and what some step makes of its rows.
+fn wide_layer<'g>(m: &Maker<'g>) -> Tensor<'g> {
+    let (rows, classes) = (m.pick([&[520usize][..], &[3, 171], &[1, 600]]), m.pick([520, 601]));
+    let x = m.uniform(F32, &dims(m, [rows, &[8]].concat()), -1.0, 1.0);
+    let weight = m.uniform(F32, &dims(m, [classes, 8]), -1.0, 1.0);
+    let scores = x.linear(weight, None);
+    let loss = match m.below(4) {
+        0 => scores.cross_entropy(m.labels(m.g.dim(classes), &dims(m, rows))),
+        1 => scores.softmax(m.axis(scores)).square().sum(..),
+        2 => (scores * m.beside(scores).sin()).tanh().mean(m.axis(scores)).square().sum(..),
+        _ => scores.transpose(0, -1).logsumexp(0).mean(..),
+    };
+    m.keep(loss);
+    loss.grad(m.pick([weight, x]))
+}
+
 fn beside<'g>(m: &Maker<'g>, x: Tensor<'g>, own: Tensor<'g>) -> Tensor<'g> {
     m.keep(own);
     x
@@ -142,4 +205,11 @@ pub const SPECIALISED: Family = &[
     |m, x| beside(m, x, experts(m)),
     |m, x| beside(m, x, paged(m)),
     |m, x| beside(m, x, filter_gradient(m)),
+    |m, x| beside(m, x, long_attention(m)),
+    |m, x| beside(m, x, long_sort(m)),
+    |m, x| beside(m, x, random_neighbours(m)),
+    |m, x| beside(m, x, norm_gradients(m)),
+    |m, x| beside(m, x, resize_gradient(m)),
+    |m, x| beside(m, x, joined_gradients(m)),
+    |m, x| beside(m, x, wide_layer(m)),
 ];
