@@ -113,3 +113,26 @@ def test_a_gradient_under_autocast_is_not_rounded(device):
         y = compiled(layer, device)(x)
     y.backward(torch.ones_like(y))
     assert layer.weight.grad.is_contiguous() and layer.weight.grad.equal(x.sum(0).expand(8, 16))
+
+
+def test_growing_concats_are_made_again(device):
+    class Dense(nn.ModuleList):
+        def forward(self, x):
+            features = [x]
+            for layer in self:
+                features.append(layer(torch.cat(features, 1)))
+            return torch.cat(features, 1).mean()
+
+    model = Dense(nn.Sequential(nn.BatchNorm2d(8 * at), nn.ReLU(), nn.Conv2d(8 * at, 8, 1)) for at in range(1, 7))
+    x = torch.randn(2, 8, 5, 5, requires_grad=True)
+    assert_same(model, device, x, tolerance=1e-3)
+    widest = [it for it in saved_by(compiled(model, device), x) if it.shape == (2, 48, 5, 5)]
+    assert len(widest) == 1, "the input of the convolution, and not that of its norm"
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_gradients_of_slices(device, dynamic):
+    def model(x):
+        return torch.cat([-x[..., 3:], x[..., :3]], -1) * x[-1] * x[:, -2, None], x[1:-1, ::2], x[9:]
+
+    assert_same(model, device, torch.randn(4, 5, 6, requires_grad=True), dynamic=dynamic)

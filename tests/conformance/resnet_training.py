@@ -30,7 +30,7 @@ def train(model: torch.nn.Module, layout: torch.memory_format, args: argparse.Na
     model = copy.deepcopy(model).to(args.device, memory_format=layout)  # type: ignore[call-overload]
     options = {"fallback": False} | args.options
     forward = torch.compile(model, backend="symfuse", options=options) if is_compiled else model
-    optimiser = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, weight_decay=1e-4)
+    optimiser = torch.optim.SGD(model.parameters(), lr=5e-4, momentum=0.9, weight_decay=1e-4)
     draws = torch.Generator().manual_seed(1)
     pictures = torch.randn(CLASSES, 3, args.side, args.side, generator=draws)
     losses = []

@@ -23,7 +23,22 @@ struct Order {
 pub fn for_low_memory(flow: &Dataflow<'_>) -> Vec<JobId> {
     let as_written = list_schedule(flow, 1);
     let greedy = list_schedule(flow, LOOKAHEAD);
-    if greedy.peak_bytes < as_written.peak_bytes { greedy.jobs } else { as_written.jobs }
+    with_fills_last(flow, if greedy.peak_bytes < as_written.peak_bytes { greedy.jobs } else { as_written.jobs })
+}
+
+/// `order` with each job that reads nothing, such as the zeros that a scatter adds to, just before the first that waits for it.
+fn with_fills_last(flow: &Dataflow<'_>, order: Vec<JobId>) -> Vec<JobId> {
+    let can_wait = |&job: &JobId| {
+        let is_free = flow.jobs[job].reads.is_empty() && flow.predecessors(job).count() == 0;
+        is_free && flow.jobs.neighbors(job).count() > 0
+    };
+    let mut waiting = BTreeSet::from_iter(order.iter().copied().filter(can_wait));
+    let mut later = Vec::new();
+    for job in order.into_iter().filter(|job| !can_wait(job)) {
+        later.extend(BTreeSet::from_iter(flow.predecessors(job)).into_iter().filter(|fill| waiting.remove(fill)));
+        later.push(job);
+    }
+    later
 }
 
 /// Takes the jobs one by one, each time choosing among the first `lookahead` that are ready.

@@ -25,10 +25,14 @@ _ALIASES = set(operators("detach alias"))
 
 def prefer_recomputing(graph: Graph, forward: set[Node]) -> None:
     """Changes the graph of both passes, of which the nodes in `forward` are needed for the first."""
+    for gradient in graph.find_nodes(op="call_function", target=aten.native_batch_norm_backward.default):
+        dy, x, weight, _, _, mean, scale, is_training, *rest = gradient.args
+        if is_training:  # it does not read the running statistics, which can then be updated in place
+            gradient.args = (dy, x, weight, None, None, mean, scale, is_training, *rest)
     # What lies in a checkpoint is as the user has asked.
     free = [node for node in graph.nodes if node in forward and "recompute" not in node.meta]
     for node in free:
-        if _is_saved_view(node, forward) or _widens(node) or _follows_from_what_is_kept(node, forward):
+        if _widens(node) or any(test(node, forward) for test in (_is_saved_view, _grows, _follows_from_what_is_kept)):
             node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
         elif node.target in _MAX_POOLS:
             _narrow_positions(node, forward)
@@ -45,6 +49,14 @@ def _is_saved_view(node: Node, forward: set[Node]) -> bool:
     if not is_view(node) or node.target is aten._unsafe_view.default:
         return False
     return any(user not in forward or _is_saved_view(user, forward) for user in node.users)
+
+
+def _grows(node: Node, forward: set[Node]) -> bool:
+    """Whether it is one of several concats that start alike, as in a DenseNet. Made again, they are slices of the longest."""
+    if node.target is not aten.cat.default or node.users.keys() <= forward:
+        return False
+    first = node.args[0][0]
+    return sum(user.target is aten.cat.default and user.args[0][0] is first for user in first.users) > 2
 
 
 def _widens(node: Node) -> bool:

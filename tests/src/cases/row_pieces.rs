@@ -34,9 +34,15 @@ pub fn cases(s: &mut Suite) {
         t.is_right((gate.silu() * up).matmul(t.random(F32, [632, 80])));
     });
     s.case("rows_that_need_all_the_others", |t| {
-        let scores = t.random(F32, [520, 8]).matmul(t.random(F32, [8, 600]));
+        let scores = t.random(F32, [520, 40]).matmul(t.random(F32, [40, 600]) * 0.1);
         t.is_right((scores - scores.mean_keepdims(0)).square().sum(1));
         t.is_right((scores.exp().sum(1) / scores.sum(1).max(..)).unsqueeze(1) * scores.narrow(1, 0, 2));
+    });
+    s.case("a_thin_matmul_that_is_never_stored_stays_whole", |t| {
+        let points = t.random(F32, (t.size("n").hint(1 << 22), 16));
+        t.is_right(points.matmul(t.random(F32, [16, 64])).max(1));
+        t.launches(1);
+        t.at([("n", 70)]);
     });
     s.add("a_language_model_never_holds_its_logits", |_| {
         let g = Graph::new();

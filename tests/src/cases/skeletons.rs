@@ -12,6 +12,10 @@ fn shifted(x: Tensor<'_>, down: i32, right: i32) -> Tensor<'_> {
 }
 
 pub fn cases(s: &mut Suite) {
+    s.case("counters_share_a_launch", |t| {
+        (0..5).for_each(|_| t.is_right(t.random(I64, ()) + 1));
+        t.launches(1);
+    });
     s.program("tuning_spares_the_variables_and_is_remembered", accumulate, tune);
     s.case("rows_of_odd_length_are_peeled", |t| {
         let (x, w) = (t.random(BF16, [11, 1027]), t.random(BF16, [1027]));

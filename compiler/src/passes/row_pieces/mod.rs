@@ -12,6 +12,7 @@ use self::piece::{Piece, RowAxes};
 use super::Graph;
 use crate::error::Result;
 use crate::ir::{Core, Kind, NodeId, Users};
+use crate::patterns::unrolled_length;
 use crate::scalar::{Func, Reducer};
 use crate::size::Size;
 
@@ -91,6 +92,10 @@ impl Chain {
             }
         }
         axes.retain(|id, _| members.contains(id));
+
+        // Reductions compute a thin matmul for themselves, so it is only stored if another matmul needs what follows from it.
+        let feeds_matmul = axes.keys().chain(&totals).any(|&id| id != start && core[id].kind.is_matmul());
+        (feeds_matmul || unrolled_length(core, start).is_none()).then_some(())?;
 
         // Each piece reads and writes every total, which is to cost no more than the matmul's result does.
         let total_bytes = |&id: &NodeId| elements(id) * core[id].ty.dtype.computed_as().bytes() as f64;

@@ -100,7 +100,9 @@ impl FlatMap {
             Expr::Load(load) => load.offset == 0 || is_own(&load.offset),
             other => other.sizes().is_empty(),
         });
-        let writes_flat = work.stores.iter().chain(&tail.stores).all(|Store { offset, .. }| is_own(offset));
+        let is_scalar = job.fusion.domain.rows == 1;
+        let writes_flat =
+            is_scalar || work.stores.iter().chain(&tail.stores).all(|Store { offset, .. }| is_own(offset));
         let reads = builder.lowering.reads.values().map(|ty| ty.dtype).collect();
         (reads_flat && writes_flat).then_some(FlatMap { body: builder.lowering.body, reads, work, tail })
     }

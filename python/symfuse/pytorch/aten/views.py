@@ -205,6 +205,19 @@ def slice_scatter(call: Call, x: Tensor, values: Tensor, axis: int, start: Any, 
     )
 
 
+@lowers("slice_backward")
+def slice_backward(call: Call, dy: Tensor, _: Any, axis: int, start: Any, __: Any, step: int) -> Tensor:
+    if step != 1 or 0 in dy.shape:
+        raise Unsupported("its slice has gaps")
+    before = sliced(start, call.shape[axis])
+    return dy.pad(axis, before, call.shape[axis] - dy.shape[axis] - before)
+
+
+@lowers("select_backward")
+def select_backward(call: Call, dy: Tensor, _: Any, axis: int, index: Any) -> Tensor:
+    return slice_backward(call, dy.unsqueeze(axis), None, axis, position(index, call.shape[axis]), None, 1)
+
+
 @lowers("select_scatter")
 def select_scatter(call: Call, x: Tensor, values: Tensor, axis: int, index: Any) -> Tensor:
     return slice_scatter(call, x, values.unsqueeze(axis), axis, index, None, 1)
