@@ -136,3 +136,15 @@ def test_the_gradients_of_slices(device, dynamic):
         return torch.cat([-x[..., 3:], x[..., :3]], -1) * x[-1] * x[:, -2, None], x[1:-1, ::2], x[9:]
 
     assert_same(model, device, torch.randn(4, 5, 6, requires_grad=True), dynamic=dynamic)
+
+
+@pytest.mark.parametrize("read", [lambda it: it.float(), lambda it: it[1:].float().sigmoid(), lambda it: it.clone() * 2])
+def test_what_is_overwritten_is_not_read_again(device, read):
+    def model(x, state):
+        y = (x * read(state).sum(0)).sin() * read(state)[-1]
+        state.add_(1)
+        return y
+
+    x, state = torch.randn(8, requires_grad=True), torch.randn(3, 8).bfloat16()
+    got, want = (torch.autograd.grad(it(x, state.clone()).sum(), x) for it in (compiled(model, device), model))
+    torch.testing.assert_close(got, want, rtol=2e-2, atol=2e-2)

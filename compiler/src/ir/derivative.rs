@@ -1,6 +1,5 @@
 //! The nodes that ask for a derivative or steer one. None is left after [`differentiate`](crate::differentiate).
 
-use std::cmp::Ordering;
 use std::collections::HashMap;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
@@ -109,25 +108,7 @@ impl Pullback {
     }
 }
 
-impl PartialEq for Pullback {
-    fn eq(&self, other: &Pullback) -> bool {
-        self.cmp(other).is_eq()
-    }
-}
-
-impl Eq for Pullback {}
-
-impl PartialOrd for Pullback {
-    fn partial_cmp(&self, other: &Pullback) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl Ord for Pullback {
-    fn cmp(&self, other: &Pullback) -> Ordering {
-        self.key().cmp(&other.key())
-    }
-}
+ordered_by_key!(Pullback);
 
 impl Hash for Pullback {
     fn hash<H: Hasher>(&self, state: &mut H) {

@@ -1,6 +1,5 @@
 //! The loop node, which is also how a graph branches.
 
-use std::cmp::Ordering;
 use std::hash::{Hash, Hasher};
 
 use super::{Core, Type};
@@ -95,25 +94,7 @@ impl Loop {
     }
 }
 
-impl PartialEq for Loop {
-    fn eq(&self, other: &Loop) -> bool {
-        self.cmp(other).is_eq()
-    }
-}
-
-impl Eq for Loop {}
-
-impl PartialOrd for Loop {
-    fn partial_cmp(&self, other: &Loop) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl Ord for Loop {
-    fn cmp(&self, other: &Loop) -> Ordering {
-        if std::ptr::eq(self, other) { Ordering::Equal } else { self.key().cmp(&other.key()) }
-    }
-}
+ordered_by_key!(Loop);
 
 impl Hash for Loop {
     fn hash<H: Hasher>(&self, state: &mut H) {

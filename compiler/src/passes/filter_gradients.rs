@@ -72,6 +72,7 @@ impl FilterGradient {
             return None;
         };
         let Kind::View(view) = &core[left].kind else { return None };
+        is_narrow(groups, &Size::ONE, outputs).then_some(())?;
         let mut trial = Core::default();
         let mut builder = trial.builder(core[matmul].origin);
         let image = builder.add(Kind::Parameter(0, core[core[left].args[0]].ty.clone()), &[]).ok()?;

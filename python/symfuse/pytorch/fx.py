@@ -5,12 +5,14 @@ import operator
 from collections.abc import Container, Iterable
 from typing import Any
 
+import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
 from .registry import operators
 
 _UNDECLARED_VIEWS = set(operators("_unsafe_view unsafe_split.Tensor unsafe_split_with_sizes"))
+_ALIASES = set(operators("detach alias"))
 
 
 def is_view(node: Node) -> bool:
@@ -21,6 +23,15 @@ def is_view(node: Node) -> bool:
 
 def base_of(node: Node) -> Node:
     return base_of(node.all_input_nodes[0]) if is_view(node) else node
+
+
+def is_elementwise(node: Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) and not node.is_impure()
+
+
+def reads_elementwise(user: Node) -> bool:
+    """Whether it is elementwise, or only hands its argument on to such nodes."""
+    return all(map(reads_elementwise, user.users)) if user.target in _ALIASES else is_elementwise(user)
 
 
 def ancestors(nodes: Iterable[Any], stop: Container[Node] = ()) -> set[Node]:

@@ -98,7 +98,7 @@ impl Program {
             Engine::Planned { runner, .. } => {
                 sources += runner.planner.folding().map_or(0, |folding| folding.output_dtypes().len());
                 let prepared = runner.prepared(&sizes)?;
-                (shapes_of(&prepared), self.planned(prepared, runner.constants.clone())?)
+                (prepared.shapes(), self.planned(prepared, runner.constants.clone())?)
             }
         };
         let outputs = self.outputs.iter().zip(shapes);
@@ -112,7 +112,7 @@ impl Program {
         let Engine::Planned { runner, .. } = &self.engine else { return Ok(None) };
         let Some(folding) = runner.planner.folding() else { return Ok(None) };
         let prepared = runner.folded.prepared(folding)?;
-        let outputs = folding.output_dtypes().into_iter().zip(shapes_of(&prepared));
+        let outputs = folding.output_dtypes().into_iter().zip(prepared.shapes());
         let code = self.planned(prepared, upload_constants(runner.context, folding)?)?;
         Launcher::new(self.state.len(), &[], outputs.map(|(dtype, shape)| (true, dtype, shape)).collect(), code)
             .map(Some)
@@ -154,10 +154,6 @@ impl Program {
         mem::forget(stop.clone());
         Ok(self.stop.get_or_init(|| stop).clone())
     }
-}
-
-fn shapes_of(prepared: &Prepared) -> Vec<Vec<usize>> {
-    prepared.output_shapes.iter().map(|shape| shape.to_vec()).collect()
 }
 
 impl Launcher {

@@ -266,7 +266,7 @@ impl Program {
                 Engine::Reference(core) => (0, reference::output_shapes(core, &sizes)?),
                 Engine::Planned { runner, .. } => {
                     let prepared = runner.prepared(&sizes)?;
-                    (prepared.arena_bytes, prepared.output_shapes.iter().map(|shape| shape.to_vec()).collect())
+                    (prepared.arena_bytes, prepared.shapes())
                 }
             };
             let outputs = self.outputs.iter().zip(shapes);

@@ -86,6 +86,11 @@ impl Prepared {
         &self.executable
     }
 
+    /// Those of its outputs.
+    pub fn shapes(&self) -> Vec<Vec<usize>> {
+        self.output_shapes.iter().map(|shape| shape.to_vec()).collect()
+    }
+
     /// Keeps its kernels from ever being unloaded.
     pub fn keep_kernels_loaded(&self) {
         self.kernels.iter().cloned().for_each(std::mem::forget);
