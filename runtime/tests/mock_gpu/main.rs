@@ -154,6 +154,31 @@ fn a_library_that_cannot_do_a_call_gives_way_to_generated_kernels() {
 }
 
 #[test]
+fn a_library_is_called_in_every_phase_of_a_run_in_anothers_memory() {
+    in_child(|| {
+        let g = Graph::new();
+        let saved = Vec::from_iter((0..6).map(|layer| g.input(format!("x{layer}"), F64, [2048, 2048])));
+        let mut dy = g.input("dy", F64, [2048, 2048]);
+        for (layer, x) in saved.into_iter().enumerate() {
+            g.output(format!("dw{layer}"), x.matmul(dy));
+            dy = dy.matmul(x).tanh();
+        }
+        let program = Device::cuda(0)?.compile(&g)?;
+        let launcher = program.launcher(&Sizes::new(), &[0, 1, 2, 3, 4, 5])?;
+        let buffers = vec![1 << 20; launcher.outputs.len() + launcher.scratch_bytes.len()];
+        for phase in 0..launcher.phases.len() {
+            // SAFETY: the mock touches no memory.
+            unsafe { launcher.launch(phase, ptr::null_mut(), vec![1 << 20; 7], &buffers)? };
+        }
+        println!("several phases: {}\n{}", launcher.phases.len() > 1, program.explain(&Sizes::new())?);
+        Ok(())
+    });
+    let machine = with_nvrtc("86");
+    machine.build("optional", "first/libcublasLt.so.13", &[]);
+    has(&machine.run(), &["several phases: true", "cublasLtMatmul"]);
+}
+
+#[test]
 fn every_call_leaves_the_threads_context_as_it_was() {
     in_child(|| {
         for theirs in [ptr::null_mut::<c_void>(), ptr::dangling_mut()] {
