@@ -19,16 +19,9 @@ use super::{INNER, ROW, half_of, matrix_index};
 use crate::cost::{Costs, MatmulExtents};
 use crate::dtype::DType;
 use crate::ir::{Core, Kind, NodeId, Type};
-use crate::patterns::{Func, Var};
-use crate::size::{Shape, Size};
+use crate::scalar::Func;
+use crate::size::{Shape, Size, Var};
 
-/// The rows and the keys of a block of scores, of which each lane of a warp has 8 on the tensor cores.
-pub const FRAGMENT_SIDE: u32 = 16;
-/// The rows and the keys for which a block mask has one flag.
-pub const MASK_BLOCK: u32 = 64;
-/// A key whose bias is this far below the greatest of its row counts as masked. To matter, its score would have to make
-/// that up, which is nearly the whole range of `f16`.
-pub const HIDING_BIAS: f64 = 60_000.0;
 /// The longest head that the tensor cores take in pieces.
 const MAX_BF16X6_HEAD_DIM: i64 = 128;
 /// The longest row of a query, a key or a value.
@@ -72,11 +65,6 @@ impl FlashAttention {
 pub fn is_large_enough_to_split(core: &Core, end: NodeId, costs: Costs<'_>) -> bool {
     let extents = MatmulExtents::of(core, end).map(|size| costs.count(size));
     costs.suits_bf16x6(&MatmulExtents { n: 2.0 * extents.n, ..extents })
-}
-
-/// Whether `offset` stays the same while `var` moves within a block of a mask.
-pub fn is_constant_in_blocks(offset: &Size, var: Var) -> bool {
-    super::is_constant_in_runs(offset, var, MASK_BLOCK)
 }
 
 /// A matmul whose tiles a kernel computes for itself.

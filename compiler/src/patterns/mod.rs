@@ -8,6 +8,7 @@ mod direct_convolution;
 mod flash_attention;
 mod layout;
 mod scaled_operands;
+mod score_blocks;
 mod shift;
 mod thread_loop;
 mod unrolled;
@@ -17,12 +18,10 @@ pub use decoded_operand::DecodedOperand;
 pub use decoder::{Decoder, RUN};
 pub use digits::{digits_of, in_runs, is_constant_in_runs, spare_var};
 pub use direct_convolution::{Channels, DirectConvolution, FEW_WINDOWS_VECTOR, MIN_STRIP, Slide};
-pub use flash_attention::{
-    FRAGMENT_SIDE, FlashAttention, FlashAttentions, HIDING_BIAS, MASK_BLOCK, Score, is_constant_in_blocks,
-    is_large_enough_to_split, recomputed_probabilities,
-};
+pub use flash_attention::{FlashAttention, FlashAttentions, Score, is_large_enough_to_split, recomputed_probabilities};
 pub use layout::{MatrixLayout, VECTOR_BYTES, distance, stride, vector_start, vector_width};
 pub use scaled_operands::{SCALE_BLOCK, ScaledOperand, ScaledOperands};
+pub use score_blocks::{FRAGMENT_SIDE, HIDING_BIAS, MASK_BLOCK, is_constant_in_blocks};
 pub use shift::{MAX_SHIFT, Shift};
 pub use thread_loop::{
     Dependence, FlatLoop, Flattened, ParallelAxis, Product, RecurrentTiling, State, Sums, ThreadLoop, WarpTiling,
