@@ -184,7 +184,8 @@ def test_a_mistake_is_raised_at_its_line_and_leaves_the_graph_usable():
 
 def test_a_run_frees_the_interpreter_and_yields_to_ctrl_c():
     script = """if True:
-        import threading, symfuse as sf
+        import signal, threading, symfuse as sf
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
         with sf.Graph() as g:
             def body():
                 state = sf.carry(sf.ones(sf.F32, [100_000]))
@@ -198,9 +199,12 @@ def test_a_run_frees_the_interpreter_and_yields_to_ctrl_c():
     with subprocess.Popen(
         [sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as child:
-        assert child.stdout.readline() == "another thread ran\n"
-        os.kill(child.pid, signal.SIGINT)
-        assert "KeyboardInterrupt" in child.communicate(timeout=60)[1]
+        try:
+            assert child.stdout.readline() == "another thread ran\n"
+            os.kill(child.pid, signal.SIGINT)
+            assert "KeyboardInterrupt" in child.communicate(timeout=60)[1]
+        finally:
+            child.kill()
 
 
 def test_a_forked_child_can_compute():
