@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from .registry import operators
@@ -42,6 +42,10 @@ def ancestors(nodes: Iterable[Any], stop: Container[Node] = ()) -> set[Node]:
             found.add(node)
             queue += node.all_input_nodes
     return found
+
+
+def mutated_inputs(graph: Graph) -> list[Node]:
+    return [write.args[0] for write in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)]
 
 
 def hinted_bytes(node: Node) -> int:

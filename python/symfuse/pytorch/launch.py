@@ -64,12 +64,12 @@ class Launch:
         arguments.clear()
         frozen = None if self.folded.run is None else [sources[position] for position in signature.frozen]
         addresses = [source.data_ptr() for source in sources]
-        originals = {}
+        written_back = []
         if functools.reduce(operator.or_, addresses, 0) % _ALIGNMENT or self._has_other_strides(plan, sources):
-            originals = {position: sources[position] for position in signature.updated}
+            originals = {at: sources[at] for at in signature.updated}
             sources = [restrided(source, strides) for source, strides in zip(sources, plan.source_strides, strict=True)]
             addresses = [source.data_ptr() for source in sources]
-        written_back = [(original, sources[at]) for at, original in originals.items() if original is not sources[at]]
+            written_back = [(it, sources[at]) for at, it in originals.items() if it is not sources[at]]
         if self.random_state is not None:
             # Drawn by PyTorch's generator, it follows `manual_seed` and differs in each replay of a CUDA graph.
             sources.insert(self.random_state, torch.empty((), dtype=torch.int64, device=signature.device).random_())

@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 import symfuse as sf
 
 from .freezing import foldable_convolution, folded_arguments
-from .fx import base_of, is_view
+from .fx import base_of, is_view, mutated_inputs
 from .lowering import Operand, constant_of, require_plain
 from .part import Part
 from .registry import COUNTS, Unsupported, operators
@@ -64,7 +64,7 @@ class Partitioner:
 
         placeholders = module.graph.find_nodes(op="placeholder")
         self.fake_mode = torch._guards.detect_fake_mode([node.meta.get("val") for node in module.graph.nodes])
-        self.mutated = {node.args[0] for node in module.graph.find_nodes(op="call_function", target=aten.copy_.default)}
+        self.mutated = set(mutated_inputs(module.graph))
         self.frozen = {placeholders[position] for position in frozen} - self.mutated
         self.saved = {node for node in placeholders if node.meta.get(ONLY_SAVED)}
         arguments = self.outer.placeholder("arguments")

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from .fx import call, is_elementwise, is_view, reads_elementwise
+from .fx import call, is_elementwise, is_view, mutated_inputs, reads_elementwise
 from .renormalise import NORMS, renormalise
 
 aten = torch.ops.aten
@@ -45,7 +45,7 @@ def _forget_running_statistics(graph: Graph) -> None:
 
 def _overwritten(graph: Graph) -> set[Node]:
     """The inputs that the graph writes to, their views, and what reads those. None of that can be computed again."""
-    aliases = [write.args[0] for write in graph.find_nodes(op="call_function", target=aten.copy_.default)]
+    aliases = mutated_inputs(graph)
     for alias in aliases:
         aliases += filter(is_view, alias.users)
     return {*aliases, *(user for alias in aliases for user in alias.users if user.target not in NORMS)}

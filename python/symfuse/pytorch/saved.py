@@ -10,7 +10,7 @@ import torch
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 
-from .fx import ancestors, base_of
+from .fx import ancestors, base_of, call
 from .logits import avoid_saving_logits
 from .recompute import prefer_recomputing
 from .wide_gradients import widen_gradients
@@ -56,16 +56,13 @@ def _interleave_images(forward: GraphModule, backward: GraphModule, output_count
         saved = results[position]
         if saved not in images or saved.name not in placeholders or results.count(saved) > 1:
             continue
-        planar, given = saved.meta["val"], placeholders[saved.name]
+        given = placeholders[saved.name]
         with forward.graph.inserting_before(output):
-            results[position] = forward.graph.call_function(aten.clone.default, (saved,), {"memory_format": torch.channels_last})
+            results[position] = call(aten.clone.default, saved, memory_format=torch.channels_last)
         with backward.graph.inserting_after(list(placeholders.values())[-1]):
-            restored = backward.graph.call_function(aten.clone.default, (given,), {"memory_format": torch.contiguous_format})
+            restored = call(aten.clone.default, given, memory_format=torch.contiguous_format)
         given.replace_all_uses_with(restored, lambda user, restored=restored: user is not restored)
-        with planar.fake_mode:
-            interleaved = planar.clone(memory_format=torch.channels_last)
-        restored.meta["val"] = given.meta["val"]
-        results[position].meta["val"] = given.meta["val"] = interleaved
+        given.meta["val"] = results[position].meta["val"]
     output.args = (tuple(results),)
     forward.recompile()
     backward.recompile()
