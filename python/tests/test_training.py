@@ -148,3 +148,17 @@ def test_what_is_overwritten_is_not_read_again(device, read):
     x, state = torch.randn(8, requires_grad=True), torch.randn(3, 8).bfloat16()
     got, want = (torch.autograd.grad(it(x, state.clone()).sum(), x) for it in (compiled(model, device), model))
     torch.testing.assert_close(got, want, rtol=2e-2, atol=2e-2)
+
+
+def test_logits_are_not_made_again_from_what_is_overwritten(device, monkeypatch):
+    monkeypatch.setattr(logits, "_MIN_RECOMPUTED_BYTES", 0)
+
+    def model(x, w, prior, labels):
+        losses = F.cross_entropy(F.linear(x, w, prior), labels, reduction="none")
+        prior.mul_(-3)
+        return losses
+
+    x, w = (torch.randn(rows, 4, requires_grad=True) for rows in (64, 50))
+    prior, labels = torch.randn(50), torch.randint(50, (64,))
+    routes = compiled(model, device), model
+    torch.testing.assert_close(*(torch.autograd.grad(it(x, w, prior.clone(), labels).sum(), (x, w)) for it in routes))

@@ -19,7 +19,7 @@ _MATMULS = set(operators("mm addmm"))
 _MIN_RECOMPUTED_BYTES = 1 << 30
 
 
-def avoid_saving_logits(graph: Graph, forward: set[Node]) -> None:
+def avoid_saving_logits(graph: Graph, forward: set[Node], overwritten: set[Node]) -> None:
     """Changes the graph of both passes, of which the nodes in `forward` are needed for the first."""
     for gradient in graph.find_nodes(op="call_function", target=aten.nll_loss_backward.default):
         cotangent, log_probabilities = gradient.all_input_nodes[:2]
@@ -29,7 +29,7 @@ def avoid_saving_logits(graph: Graph, forward: set[Node]) -> None:
         if ends and sum(map(hinted_bytes, ends)) * 2 < hinted_bytes(gradient):
             _scale_afterwards(gradient, cotangent, ends)
         elif hinted_bytes(log_probabilities) >= _MIN_RECOMPUTED_BYTES:
-            _recompute_from_matmul(log_probabilities)
+            _recompute_from_matmul(log_probabilities, overwritten)
 
 
 def _ends_of(gradient: Node, forward: set[Node]) -> list[Node]:
@@ -74,12 +74,14 @@ def _scale_afterwards(gradient: Node, cotangent: Node, ends: list[Node]) -> None
             user.replace_input_with(end, scaled)
 
 
-def _recompute_from_matmul(log_probabilities: Node) -> None:
+def _recompute_from_matmul(log_probabilities: Node, overwritten: set[Node]) -> None:
     chain = [log_probabilities]
     while chain[-1].target not in _MATMULS:
         node = chain[-1]
         if len(node.all_input_nodes) != 1 or node.is_impure() or any(user.op == "output" for user in node.users):
             return
         chain.append(node.all_input_nodes[0])
+    if not overwritten.isdisjoint(chain):
+        return
     for node in chain:
         node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE

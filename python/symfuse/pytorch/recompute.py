@@ -18,10 +18,9 @@ aten = torch.ops.aten
 _MAX_POOLS = {aten.max_pool2d_with_indices.default: 2, aten.max_pool3d_with_indices.default: 3}
 
 
-def prefer_recomputing(graph: Graph, forward: set[Node]) -> None:
+def prefer_recomputing(graph: Graph, forward: set[Node], overwritten: set[Node]) -> None:
     """Changes the graph of both passes, of which the nodes in `forward` are needed for the first."""
     _forget_running_statistics(graph)
-    overwritten = _overwritten(graph)
     # What lies in a checkpoint is as the user has asked.
     free = [node for node in graph.nodes if node in forward and "recompute" not in node.meta]
     for node in free:
@@ -43,7 +42,7 @@ def _forget_running_statistics(graph: Graph) -> None:
             gradient.args = (dy, x, weight, None, None, mean, scale, is_training, *rest)
 
 
-def _overwritten(graph: Graph) -> set[Node]:
+def overwritten_in(graph: Graph) -> set[Node]:
     """The inputs that the graph writes to, their views, and what reads those. None of that can be computed again."""
     aliases = mutated_inputs(graph)
     for alias in aliases:

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 
 from .fx import ancestors, base_of, call
 from .logits import avoid_saving_logits
-from .recompute import prefer_recomputing
+from .recompute import overwritten_in, prefer_recomputing
 from .wide_gradients import widen_gradients
 
 aten = torch.ops.aten
@@ -27,8 +27,9 @@ def split(joint: GraphModule, inputs: Sequence[Any], **options: Any) -> tuple[Gr
     """AOTAutograd's two passes."""
     output_count = options["num_fwd_outputs"]
     needed_forward = ancestors(joint.graph.output_node().args[0][:output_count])
-    avoid_saving_logits(joint.graph, needed_forward)
-    prefer_recomputing(joint.graph, needed_forward)
+    overwritten = overwritten_in(joint.graph)
+    avoid_saving_logits(joint.graph, needed_forward, overwritten)
+    prefer_recomputing(joint.graph, needed_forward, overwritten)
     joint.recompile()
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
     _mark_only_saved(forward, backward, output_count)
