@@ -30,6 +30,9 @@ pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
 /// Lets a gradient that is a result, and is widened from a matmul of halves, leave that matmul wide. No user wrote that cast.
 pub fn widen_gradients(graph: &Graph<'_>) -> Result<Option<Core>> {
     let core = &graph.core;
+    if !core.results().any(|result| core[result].origin.is_gradient()) {
+        return Ok(None);
+    }
     let users = core.users();
     let matmul_behind = |id: NodeId| {
         let is_widened = core[id].kind == Kind::Map(Func::Cast(DType::F32)) && core[id].origin.is_gradient();

@@ -167,9 +167,7 @@ impl LoopLayout {
             aligned: None,
             staged: 0,
         }));
-        let slice_bytes = slices.iter().map(|it| it.bytes).fold(0, u64::saturating_add);
-        let (blocks, block) =
-            if is_while { (trips, 1) } else { blocks(body.recorded_launches(), rings, trips, slice_bytes) };
+        let (blocks, block) = blocks(body, is_while, rings, &slices, trips);
 
         let mut workspace_bytes = body.arena_bytes;
         let mut reserve = |bytes: u64| {
@@ -200,8 +198,13 @@ impl LoopLayout {
     }
 }
 
-/// How many blocks of how many iterations a counted loop has. Each turns all the rings a whole number of times.
-fn blocks(launches: u64, rings: &[Ring], trips: u64, slice_bytes: u64) -> (u64, u64) {
+/// How many blocks of how many iterations a loop has. Each turns all the rings a whole number of times.
+fn blocks(body: &Plan, is_while: bool, rings: &[Ring], slices: &[Slices], trips: u64) -> (u64, u64) {
+    if is_while {
+        return (trips, 1);
+    }
+    let launches = body.recorded_launches();
+    let slice_bytes = slices.iter().map(|it| it.bytes).fold(0, u64::saturating_add);
     let multiple =
         |period: u64, ring: &Ring| (1..).map(|n| n * period).find(|it| it % ring.buffers() == 0).unwrap_or(period);
     let period = rings.iter().fold(1, multiple);
@@ -218,9 +221,7 @@ impl LoopCall {
     /// Changes the number of trips. If it has slices, they must be no more than it was laid out for.
     pub(super) fn set_trips(&mut self, trips: u64) {
         let layout = &mut self.layout;
-        let slice_bytes = layout.slices.iter().map(|it| it.bytes).fold(0, u64::saturating_add);
-        let counted = || blocks(self.body.recorded_launches(), &layout.rings, trips, slice_bytes).0;
-        layout.blocks = if layout.is_while { trips } else { counted() };
+        layout.blocks = blocks(&self.body, layout.is_while, &layout.rings, &layout.slices, trips).0;
         layout.trips = trips;
     }
 

@@ -50,7 +50,7 @@ use crate::cost::Costs;
 use crate::error::Result;
 use crate::ir::{Kind, Loop, NodeId};
 use crate::options::Options;
-use crate::schedule::{Choices, Kernel, Scheduler};
+use crate::schedule::{Choices, Kernel, Scheduler, Task};
 
 /// The estimated speedup that justifies more than one stream.
 const MIN_SPEEDUP: f64 = 1.03;
@@ -67,7 +67,7 @@ pub fn plan(
     choices: &Choices,
 ) -> Result<(Plan, Vec<Arc<Kernel>>)> {
     let mut planner = Planner { costs, options, choices, kernels: IndexSet::new() };
-    let plan = planner.plan(scheduler, None, &[])?.plan;
+    let plan = planner.plan(scheduler, None, &[], |draft| Ok(draft.plan))?;
     check(&plan, &scheduler.fused.core.interface)?;
     Ok((plan, planner.kernels.into_iter().collect()))
 }
@@ -80,21 +80,32 @@ pub fn parametric_plan(
     choices: &Choices,
 ) -> Result<(ParametricPlan, Scope, Vec<Arc<Kernel>>)> {
     let mut planner = Planner { costs, options, choices, kernels: IndexSet::new() };
-    let bodies = planner.plan_bodies(scheduler, &[])?;
-    let tasks = scheduler.tasks(costs, choices)?;
-    let flow = Dataflow::new(&scheduler.fused, &tasks, &bodies, costs.sizes, None)?;
-    let assignment = planner.assign(&flow)?;
-    let plan = steps::write(&flow, &assignment, &[], &mut planner.kernels)?;
-    check(&plan, &scheduler.fused.core.interface)?;
-    let scope = Scope::of(&flow, &tasks)?;
-    Ok((ParametricPlan::new(plan, &flow, &assignment.timeline), scope, planner.kernels.into_iter().collect()))
+    let (plan, scope) = planner.plan(scheduler, None, &[], |Draft { plan, tasks, flow, timeline }| {
+        check(&plan, &scheduler.fused.core.interface)?;
+        Ok((ParametricPlan::new(plan, &flow, &timeline), Scope::of(&flow, tasks)?))
+    })?;
+    Ok((plan, scope, planner.kernels.into_iter().collect()))
 }
 
-/// A graph or a loop's body that has been planned.
+/// A plan, with what it was written from.
+struct Draft<'a> {
+    plan: Plan,
+    tasks: &'a [Task],
+    flow: Dataflow<'a>,
+    timeline: Timeline,
+}
+
+/// A loop's body that has been planned.
 struct Planned {
     plan: Plan,
     /// Those of the loop's state.
     rings: Vec<Ring>,
+}
+
+impl Planned {
+    fn of(draft: Draft<'_>) -> Result<Planned> {
+        Ok(Planned { plan: draft.plan, rings: draft.flow.rings })
+    }
 }
 
 struct Planner<'a> {
@@ -113,19 +124,26 @@ struct Assignment {
 
 impl Planner<'_> {
     /// Plans the graph, or the body of `looped`, which is the last of the `loops` that lie in each other.
-    fn plan(&mut self, scheduler: &Scheduler, looped: Option<&Loop>, loops: &[NodeId]) -> Result<Planned> {
+    fn plan<T>(
+        &mut self,
+        scheduler: &Scheduler,
+        looped: Option<&Loop>,
+        loops: &[NodeId],
+        finish: impl FnOnce(Draft<'_>) -> Result<T>,
+    ) -> Result<T> {
         let bodies = self.plan_bodies(scheduler, loops)?;
         let tasks = scheduler.tasks(self.costs, self.choices)?;
         let flow = Dataflow::new(&scheduler.fused, &tasks, &bodies, self.costs.sizes, looped)?;
         let assignment = self.assign(&flow)?;
-        Ok(Planned { plan: steps::write(&flow, &assignment, loops, &mut self.kernels)?, rings: flow.rings })
+        let plan = steps::write(&flow, &assignment, loops, &mut self.kernels)?;
+        finish(Draft { plan, tasks: &tasks, flow, timeline: assignment.timeline })
     }
 
     fn plan_bodies(&mut self, scheduler: &Scheduler, loops: &[NodeId]) -> Result<BTreeMap<NodeId, Planned>> {
         let mut bodies = BTreeMap::new();
         for (&node, body) in &scheduler.bodies {
             if let Kind::Loop(inner) = &scheduler.fused.core[node].kind {
-                bodies.insert(node, self.plan(body, Some(inner), &[loops, &[node]].concat())?);
+                bodies.insert(node, self.plan(body, Some(inner), &[loops, &[node]].concat(), Planned::of)?);
             }
         }
         Ok(bodies)

@@ -53,6 +53,7 @@ impl PlansByTrips {
         let key = (others, Cover::new(scheduler, costs)?.variants(costs, choices)?, options.clone());
         let last = || self.last.lock().unwrap_or_else(PoisonError::into_inner);
         let known = last().clone().filter(|kept| kept.key == key && kept.scope.contains(costs.sizes));
+        let is_checked = known.is_none();
         let kept = match known {
             Some(kept) => kept,
             None => {
@@ -61,7 +62,9 @@ impl PlansByTrips {
             }
         };
         let plan = kept.plan.at(costs.sizes)?;
-        check(&plan, &scheduler.fused.core.interface)?;
+        if !is_checked {
+            check(&plan, &scheduler.fused.core.interface)?;
+        }
         Ok((plan, kept.kernels.clone()))
     }
 }

@@ -168,21 +168,23 @@ impl Launcher {
                 false => scratch_bytes.push(bytes_of(dtype, &shape)?),
             }
         }
-        let phases = vec![LaunchPhase { allocated: buffer_of_output.clone(), ..LaunchPhase::default() }];
-        let mut launcher = Launcher { outputs, scratch_bytes, phases, sources, buffer_of_output, code };
+        let mut launcher = Launcher { outputs, scratch_bytes, phases: Vec::new(), sources, buffer_of_output, code };
         launcher.cut_into_phases(transient);
         Ok(launcher)
     }
 
     fn cut_into_phases(&mut self, transient: &[usize]) {
-        let Code::Planned(planned) = &mut self.code else { return };
+        let Code::Planned(planned) = &mut self.code else {
+            return self
+                .phases
+                .push(LaunchPhase { allocated: self.buffer_of_output.clone(), ..LaunchPhase::default() });
+        };
         let cut = planned.prepared.executable().plan.phases(&transient.iter().copied().map(SourceId::new).collect());
         let mut add_scratch = |bytes: u64| {
             self.scratch_bytes.push(bytes as usize);
             self.outputs.len() + self.scratch_bytes.len() - 1
         };
         self.buffer_of_output.extend(cut.crossing_bytes.into_iter().map(&mut add_scratch));
-        self.phases.clear();
         let mut first_step = 0;
         for Phase { plan, allocated, released } in cut.phases {
             let (arena_bytes, workspaces) = planned.prepared.routines.arena_with_workspaces(&plan, first_step);
