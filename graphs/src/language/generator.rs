@@ -103,7 +103,7 @@ impl Generator {
         let missing = adapters.find(|name| !weights.tensors.contains_key(name));
         ensure!(missing.is_none(), "the checkpoint lacks the adapter {:?}", missing.unwrap_or_default());
 
-        let (mut prefill, mut decode) = (device.compile(&many)?, device.compile(&one)?);
+        let (mut prefill, mut decode) = (device.compile(&many)?, device.compile_with(&one, &settings.step_options())?);
         weights.load(&mut prefill, &many)?;
         decode.share(&prefill)?;
         let sizes = Sizes::from([("capacity".into(), capacity as u64)]);

@@ -113,4 +113,11 @@ impl Settings {
             adapters: None,
         }
     }
+
+    /// The options for the graph of a step. With the capacity pinned, a layer's writes to its cache share a launch.
+    pub fn step_options(&self) -> Options {
+        let mut options = Options::default();
+        options.pinned.insert("capacity".into(), self.capacity as u64);
+        options
+    }
 }

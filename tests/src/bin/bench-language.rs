@@ -155,7 +155,7 @@ fn llama(device: &Device, layers: usize) -> Result<serde_json::Value> {
 
     let weights = Weights::new(&config, &stored, None)?;
     let [_, step] = weights.graphs(&config, settings);
-    let mut program = device.compile(&step)?;
+    let mut program = device.compile_with(&step, &settings.step_options())?;
     weights.load(&mut program, &step)?;
     let inputs = [("ids", Array::from([0i64])), ("start", Array::from(1024i64))];
     let inputs = || inputs.iter().map(|(name, array)| (name, array));
