@@ -17,6 +17,7 @@ template <class Half> HELPER Half narrow(f32 value) { return Half{(u16)narrow_pa
 
 // The nearest half, still held as an f32.
 template <class Half> HELPER f32 round_to(f32 value) { return widen(narrow<Half>(value)); }
+template <> HELPER f32 round_to<bf16>(f32 value) { return __uint_as_float(f32_to_bf16x2(0.0f, value)); }
 
 // The last bits of 1.5 * 2^23 count in ones, and adding to them is quicker than a conversion.
 HELPER f32 byte_to_f32(i32 value) { return __uint_as_float(0x4b400000 + value) - 12582912.0f; }
@@ -305,6 +306,41 @@ template <int STRIDE, int SIZE, class T, class Combine> HELPER T reduce_team(T v
     __syncthreads();
   }
   return value;
+}
+
+// The same for several values, with the same bits. Where the team spans warps, each combines some of the values for all.
+template <int STRIDE, int SIZE, int N, class T, class Combine> HELPER void reduce_each(T (&values)[N], Combine combine) {
+  constexpr int SPAN = STRIDE * SIZE;
+  constexpr int STEP = STRIDE > 32 ? STRIDE : 32;
+  constexpr int FIT = 8192 / (SPAN * sizeof(T));
+  constexpr int BATCH = FIT < SPAN / STEP ? FIT : SPAN / STEP;
+  if constexpr (N < 3 || BATCH < 3) {
+#pragma unroll
+    for (int at = 0; at < N; ++at) values[at] = reduce_team<STRIDE, SIZE>(values[at], combine);
+  } else {
+    T* const partials = exchange_buffer<T, BATCH * SPAN>();
+#pragma unroll
+    for (int first = 0; first < N; first += BATCH) {
+#pragma unroll
+      for (int at = first; at < first + BATCH && at < N; ++at) {
+        partials[(at - first) * SPAN + threadIdx.x] = reduce_team<STRIDE, STEP / STRIDE>(values[at], combine);
+      }
+      __syncthreads();
+      if (threadIdx.x / STEP < BATCH && first + threadIdx.x / STEP < N) {
+        T* const own = partials + threadIdx.x / STEP * SPAN + threadIdx.x % STEP;
+        T total = own[0];
+#pragma unroll
+        for (int from = STEP; from < SPAN; from += STEP) total = combine(total, own[from]);
+        own[0] = total;
+      }
+      __syncthreads();
+#pragma unroll
+      for (int at = first; at < first + BATCH && at < N; ++at) {
+        values[at] = partials[(at - first) * SPAN + threadIdx.x % STEP];
+      }
+      __syncthreads();
+    }
+  }
 }
 
 // Combines what the warps of a team have left in shared memory. Every thread gets the same bits.
