@@ -20,10 +20,16 @@ use crate::size::Size;
 
 /// Fewer maps than this run as well each with a body of its own.
 const MIN_MAPS: usize = 4;
+/// A block tries the maps one by one. For every so many of them it takes one more turn at its own, which repays the search.
+const MAPS_PER_TURN: usize = 12;
+/// It does so only while that leaves this many blocks to a multiprocessor.
+const MIN_BLOCKS: u32 = 32;
 
 parameters! {
     struct MultiTensorApply for Template::new("horizontal/multi_tensor_apply") => {
         vector_width: u32,
+        /// The vectors of each thread.
+        turns: u32,
         /// The parameters that the body names, which stand for the tensors of whichever map a block belongs to.
         operands: Vec<Tensor>,
         maps: Vec<MapOperands>,
@@ -121,8 +127,14 @@ impl Batch<'_> {
             maps.push(MapOperands { length: Size::symbol(&name), tensors });
             symbols.insert(name.into(), map.job.fusion.domain.rows.clone());
         }
-        let blocks = symbols.values().map(|length: &Size| length.ceil_div(&(THREADS * vector_width).into())).sum();
-        let instance = Instance::of(MultiTensorApply { vector_width, operands, maps, work, tail });
+        let blocks = |turns: u32| -> Size {
+            symbols.values().map(|length: &Size| length.ceil_div(&(turns * THREADS * vector_width).into())).sum()
+        };
+        let job = self.maps[0].job;
+        let affordable = job.costs.count(&blocks(1)) as u32 / job.per_multiprocessor(MIN_BLOCKS);
+        let turns = (maps.len().div_ceil(MAPS_PER_TURN) as u32).min(affordable).max(1);
+        let blocks = blocks(turns);
+        let instance = Instance::of(MultiTensorApply { vector_width, turns, operands, maps, work, tail });
         SharedKernel { label: self.maps[0].kernel.label.clone(), instance, body, blocks, symbols }
     }
 }
