@@ -5,7 +5,7 @@
 
 use super::{Direction, RowCache, THREADS, Tiling, bucketed};
 use crate::fuse::Domain;
-use crate::schedule::{Job, WARP};
+use crate::schedule::{Job, ROW, WARP};
 use crate::size::Size;
 
 const MAX_THREADS: u32 = 1024;
@@ -29,9 +29,17 @@ pub fn candidates(job: Job<'_>, domain: &Domain) -> Vec<Tiling> {
     let widest = job.analysis.vector_width;
     let length = if direction == Direction::Row { &domain.columns } else { &domain.rows };
     let divides = |&width: &u32| width <= widest && length.exact_div(&width.into()).is_some();
-    let aligned_width = [8, 4, 2].into_iter().find(divides).unwrap_or(1);
     // A long row is peeled to keep its vectors wide. Anything else makes do with narrower ones.
     let is_long_row = direction == Direction::Row && job.costs.count(length) >= f64::from(WARP * widest);
+    // A row that is padded as it is read has a length that says nothing of where the next one starts.
+    let starts_aligned = |&width: &u32| {
+        let walked = job.analysis.loads.iter().filter(|load| job.fusion.domain.is_walked_by(&load.offset));
+        let mut strides = walked.filter_map(|load| load.offset.split_off(ROW)?.1.as_constant());
+        direction == Direction::Column
+            || is_long_row
+            || strides.all(|stride| stride <= 1 || stride % i64::from(width) == 0)
+    };
+    let aligned_width = [8, 4, 2].into_iter().filter(divides).find(starts_aligned).unwrap_or(1);
     let is_unaligned = is_long_row && aligned_width < widest;
     let vector_width = if is_unaligned { widest } else { aligned_width };
 

@@ -17,6 +17,11 @@ use crate::size::{Shape, Size};
 
 /// A split row leaves each thread at least this many vectors.
 const MIN_VECTORS_PER_THREAD: u32 = 8;
+/// Or this many, where that would leave fewer than [`FEW_BLOCKS`] to a multiprocessor. Only latency counts then.
+const MIN_VECTORS_IF_FEW: u32 = 2;
+const FEW_BLOCKS: u32 = 4;
+/// With more parts than this, the second kernel gives each result four warps.
+const MANY_PARTS: i64 = 4096;
 /// Fewer parts than this are not worth a second kernel.
 const MIN_PARTS: f64 = 4.0;
 
@@ -28,17 +33,25 @@ pub fn should_split(blank: &Builder<'_>, tiling: &Tiling) -> bool {
 
 /// How many blocks should share each row for the GPU to be full.
 fn parts_to_fill_gpu(builder: &Builder<'_>, tiling: &Tiling) -> Size {
+    parts(builder, tiling, builder.job.costs.target.threads() / u64::from(tiling.threads()), MIN_VECTORS_PER_THREAD)
+}
+
+/// How many should share each row to make `wanted_blocks`, as far as each thread keeps `min_vectors`.
+fn parts(builder: &Builder<'_>, tiling: &Tiling, wanted_blocks: u64, min_vectors: u32) -> Size {
     let Domain { rows, columns } = tiling.extents(&builder.domain());
-    let wanted_blocks = Size::from(builder.job.costs.target.threads() / u64::from(tiling.threads()));
     let unsplit_blocks = rows.ceil_div(&tiling.block_rows.into()).maximum(&Size::ONE);
-    let most = columns.floor_div(&(tiling.team_size * MIN_VECTORS_PER_THREAD).into());
-    wanted_blocks.floor_div(&unsplit_blocks).minimum(&most).maximum(&Size::ONE)
+    let most = columns.floor_div(&(tiling.team_size * min_vectors).into());
+    Size::from(wanted_blocks).floor_div(&unsplit_blocks).minimum(&most).maximum(&Size::ONE)
 }
 
 pub fn build_split(mut builder: Builder<'_>, mut grid: Grid) -> Vec<Task> {
     let fusion = builder.job.fusion;
     let tiling = grid.reduction.tiling;
     grid.reduction.parts = parts_to_fill_gpu(&builder, &tiling);
+    if tiling.direction == Direction::Row {
+        let few = u64::from(builder.job.per_multiprocessor(FEW_BLOCKS));
+        grid.reduction.parts = grid.reduction.parts.maximum(&parts(&builder, &tiling, few, MIN_VECTORS_IF_FEW));
+    }
     let partials = Partials {
         domain: Domain { rows: builder.domain().rows, columns: grid.reduction.parts.clone() },
         direction: tiling.direction,
@@ -133,8 +146,12 @@ impl Partials {
 
     /// The second kernel, which finishes the reductions and computes all that is needed for each of their results.
     fn reduce(&self, mut builder: Builder<'_>) -> Task {
-        let team_size = if self.direction == Direction::Row { THREADS } else { WARP };
-        let mut grid = Grid::new(Tiling::plain(self.direction, 1, THREADS / team_size, team_size), &self.domain);
+        let (block_rows, team_size) = match self.direction {
+            Direction::Row => (1, THREADS),
+            Direction::Column if self.domain.columns.as_constant() > Some(MANY_PARTS) => (THREADS / WARP, 4 * WARP),
+            Direction::Column => (THREADS / WARP, WARP),
+        };
+        let mut grid = Grid::new(Tiling::plain(self.direction, 1, block_rows, team_size), &self.domain);
         for member in builder.job.fusion.members.iter().filter(|member| member.is_transposed == self.are_column_totals)
         {
             let store = if let Some(reducer) = reducer_of(&builder, member) {
