@@ -15,31 +15,32 @@ if TYPE_CHECKING:
 __all__ = [  # noqa: RUF022
     "abs", "acos", "acosh", "adam", "adam_w", "adaptive_avg_pool", "adaptive_max_pool", "add", "all", "all_gather",
     "all_reduce", "all_to_all", "and_", "angle", "any", "arange", "arange_to", "argmax", "argmin", "argsort", "asin",
-    "asinh", "associative_scan_", "at", "atan", "atan2", "atanh", "attention", "attention_with_logsumexp", "avg_pool",
-    "batch_norm", "batch_norm_training", "bernoulli", "bessel_i0", "bessel_i0e", "bessel_i1", "bessel_i1e", "bessel_j0",
-    "bessel_j1", "bessel_k0", "bessel_k0e", "bessel_k1", "bessel_k1e", "bessel_y0", "bessel_y1",
-    "binary_cross_entropy_with_logits", "bincount", "bitcast", "broadcast_from", "broadcast_to", "carry", "cast",
-    "categorical", "ceil", "celu", "check_finite", "cholesky", "cholesky_solve", "chunk", "clip", "collect", "combined",
-    "complex", "compress", "concat", "cond_", "conj", "constant", "conv", "conv_transpose", "copysign", "cos", "cosh",
-    "cotangent", "cross_entropy", "cummax", "cummin", "cumprod", "cumsum", "custom", "det", "diag", "diag_embed",
-    "diagonal", "digamma", "div", "dropout", "each", "eigh", "eigvalsh", "einsum", "elu", "embedding", "eq", "erf",
-    "erfc", "erfinv", "exp", "exp2", "expect_shape", "expm1", "eye", "fft", "fftfreq", "flatten", "flip", "floor",
-    "floor_div", "fmod", "formula", "full", "gamma", "gather", "ge", "gelu", "gelu_tanh", "grad", "group_norm", "gt",
-    "hardsigmoid", "hardswish", "histogram", "history", "huber_loss", "hypot", "ifft", "imag", "input", "instance_norm",
-    "integers", "interpolate", "inverse", "irfft", "isfinite", "isinf", "isnan", "iteration", "jacobian", "jvp",
-    "kl_div", "l1_loss", "last", "layer_norm", "le", "leaky_relu", "lgamma", "linear", "linspace", "log", "log10",
-    "log1p", "log2", "log_sigmoid", "log_softmax", "logaddexp", "logdet", "logsumexp", "loop", "lstsq", "lt", "lu",
-    "matmul", "matrix_exp", "max", "max_pool", "maximum", "mean", "measure", "median", "min", "minimum", "mish",
-    "mse_loss", "mul", "narrow", "ne", "neg", "next", "nll_loss", "nonzero", "norm", "normal", "not_", "one_hot",
-    "ones", "or_", "pad", "pad_edge", "pad_reflect", "pad_symmetric", "pad_wrap", "pair", "permute", "pinv", "polar",
-    "pow", "print", "prod", "qr", "quantile", "rank", "read_slice", "real", "reciprocal", "recomputed_from",
-    "reduce_scatter", "relu", "rem", "repeat", "repeat_by", "reshape", "resize", "rfft", "rms_norm", "rms_prop", "roll",
-    "round", "rsqrt", "scatter", "scatter_along_axis", "searchsorted", "seed", "segment_sum", "selu", "sgd", "shard",
-    "shift_ranks", "shl", "shr", "sigmoid", "sign", "signbit", "silu", "sin", "sinh", "size_value", "slice", "slogdet",
-    "softmax", "softplus", "softsign", "solve", "solve_triangular", "sort", "split", "sqrt", "square", "squeeze",
-    "stack", "std", "stop_gradient", "sub", "sum", "svd", "svdvals", "take", "take_along_axis", "tan", "tanh", "tile",
-    "top_k", "trace", "transpose", "tril", "triu", "trunc", "trunc_div", "uniform", "unique", "unsqueeze", "update",
-    "var", "variable", "vjp", "vmap_", "weight", "where", "while_", "with_gradient", "write_slice", "xor", "zeros",
+    "asinh", "associative_scan_", "at", "atan", "atan2", "atanh", "attention", "attention_dropout",
+    "attention_with_logsumexp", "avg_pool", "batch_norm", "batch_norm_training", "bernoulli", "bessel_i0", "bessel_i0e",
+    "bessel_i1", "bessel_i1e", "bessel_j0", "bessel_j1", "bessel_k0", "bessel_k0e", "bessel_k1", "bessel_k1e",
+    "bessel_y0", "bessel_y1", "binary_cross_entropy_with_logits", "bincount", "bitcast", "broadcast_from",
+    "broadcast_to", "carry", "cast", "categorical", "ceil", "celu", "check_finite", "cholesky", "cholesky_solve",
+    "chunk", "clip", "collect", "combined", "complex", "compress", "concat", "cond_", "conj", "constant", "conv",
+    "conv_transpose", "copysign", "cos", "cosh", "cotangent", "cross_entropy", "cummax", "cummin", "cumprod", "cumsum",
+    "custom", "det", "diag", "diag_embed", "diagonal", "digamma", "div", "dropout", "each", "eigh", "eigvalsh",
+    "einsum", "elu", "embedding", "eq", "erf", "erfc", "erfinv", "exp", "exp2", "expect_shape", "expm1", "eye", "fft",
+    "fftfreq", "flatten", "flip", "floor", "floor_div", "fmod", "formula", "full", "gamma", "gather", "ge", "gelu",
+    "gelu_tanh", "grad", "group_norm", "gt", "hardsigmoid", "hardswish", "histogram", "history", "huber_loss", "hypot",
+    "ifft", "imag", "input", "instance_norm", "integers", "interpolate", "inverse", "irfft", "isfinite", "isinf",
+    "isnan", "iteration", "jacobian", "jvp", "kl_div", "l1_loss", "last", "layer_norm", "le", "leaky_relu", "lgamma",
+    "linear", "linspace", "log", "log10", "log1p", "log2", "log_sigmoid", "log_softmax", "logaddexp", "logdet",
+    "logsumexp", "loop", "lstsq", "lt", "lu", "matmul", "matrix_exp", "max", "max_pool", "maximum", "mean", "measure",
+    "median", "min", "minimum", "mish", "mse_loss", "mul", "narrow", "ne", "neg", "next", "nll_loss", "nonzero", "norm",
+    "normal", "not_", "one_hot", "ones", "or_", "pad", "pad_edge", "pad_reflect", "pad_symmetric", "pad_wrap", "pair",
+    "permute", "pinv", "polar", "pow", "print", "prod", "qr", "quantile", "rank", "read_slice", "real", "reciprocal",
+    "recomputed_from", "reduce_scatter", "relu", "rem", "repeat", "repeat_by", "reshape", "resize", "rfft", "rms_norm",
+    "rms_prop", "roll", "round", "rsqrt", "scatter", "scatter_along_axis", "searchsorted", "seed", "segment_sum",
+    "selu", "sgd", "shard", "shift_ranks", "shl", "shr", "sigmoid", "sign", "signbit", "silu", "sin", "sinh",
+    "size_value", "slice", "slogdet", "softmax", "softplus", "softsign", "solve", "solve_triangular", "sort", "split",
+    "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "sub", "sum", "svd", "svdvals", "take",
+    "take_along_axis", "tan", "tanh", "tile", "top_k", "trace", "transpose", "tril", "triu", "trunc", "trunc_div",
+    "uniform", "unique", "unsqueeze", "update", "var", "variable", "vjp", "vmap_", "weight", "where", "while_",
+    "with_gradient", "write_slice", "xor", "zeros",
 ]
 
 
@@ -1215,6 +1216,15 @@ def bernoulli(shape: Sequence[SizeLike], p: Operand = 0.5) -> Tensor:
     return graph.apply("Bernoulli", shape=shape, p=p)[0]
 
 
+def attention_dropout(
+    dtype: DTypeLike, shape: Sequence[SizeLike], rate: float = 0.1, seed: Tensor | None = None,
+) -> Tensor:
+    """The `factors` of an `Attention` with dropout, of `[.., queries, keys]`: 0 with probability `rate`, and otherwise
+    `1 / (1 - rate)`. Each is a hash of a draw for its query and one for its key, so none is stored. With an `I64`
+    scalar for `seed`, they depend on nothing else."""
+    return graph.apply("AttentionDropout", dtype=dtype, shape=shape, rate=rate, seed=seed)[0]
+
+
 def check_finite(x: Tensor) -> Tensor:
     """`x`, but the run fails if it holds a NaN or an infinity, and reports the row-major position of the first. It is
     checked whether or not the result is used."""
@@ -1391,22 +1401,28 @@ def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tens
 
 def attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False, scale: float | None = None,
-    grouped: bool = False,
+    grouped: bool = False, factors: Tensor | None = None,
 ) -> Tensor:
     """`softmax(q @ k.T * scale) @ v` over the last two axes, where `scale` is `1 / sqrt(width)` unless given. A `Bool`
     mask keeps the scores where it is true, and a float mask is added to them. With `causal` the last query sees every
     key, and each earlier query one fewer. A query that sees no key gives zeros. With `grouped`, the third axis from the
-    end counts heads, and each head of `k` and `v` serves a run of heads of `q`."""
-    return graph.apply("Attention", q=q, k=k, v=v, mask=mask, causal=causal, scale=scale, grouped=grouped)[0]
+    end counts heads, and each head of `k` and `v` serves a run of heads of `q`. `factors`, such as
+    `AttentionDropout`'s, multiply the probabilities."""
+    return graph.apply(
+        "Attention", q=q, k=k, v=v, mask=mask, causal=causal, scale=scale, grouped=grouped, factors=factors,
+    )[0]
 
 
 def attention_with_logsumexp(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False, scale: float | None = None,
-    grouped: bool = False,
+    grouped: bool = False, factors: Tensor | None = None,
 ) -> list[Tensor]:
     """Two results: `Attention`, and for each query the logarithm of the sum of the exponentials of its scores, or 0 if
     it sees no key. With that, attentions over parts of the keys can be merged."""
-    return graph.apply("AttentionWithLogsumexp", q=q, k=k, v=v, mask=mask, causal=causal, scale=scale, grouped=grouped)
+    return graph.apply(
+        "AttentionWithLogsumexp", q=q, k=k, v=v, mask=mask, causal=causal, scale=scale, grouped=grouped,
+        factors=factors,
+    )
 
 
 def conv(

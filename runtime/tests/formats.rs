@@ -86,3 +86,12 @@ fn collectives_keep_their_values() -> Result<()> {
     assert_eq!(outputs[0], first);
     Ok(())
 }
+
+#[test]
+fn an_attention_with_a_seed_keeps_its_dropout() -> Result<()> {
+    let (graph, _) = files::load_graph(fixture("dropout.ron"))?;
+    let outputs = Device::cpu().compile(&graph)?.run(NO_INPUTS)?;
+    let is_kept = outputs["factors"].to_vec::<f32>()?.into_iter().map(|factor| u8::from(factor > 0.0));
+    assert_eq!(Vec::from_iter(is_kept), [0, 1, 1, 0, 0, 0, 1, 1, 1]);
+    Ok(())
+}

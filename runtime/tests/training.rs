@@ -47,6 +47,7 @@ fn evaluation_shares_the_variables_and_changes_none() -> Result<()> {
     let g = Graph::new();
     let x = g.input("x", F32, [4, 2]);
     let y = nn::linear("head", 1).apply(nn::batch_norm("norm").apply(x).dropout(0.5));
+    let y = y.attention_with(y, y, Attention::new().factors(g.attention_dropout(F32, [4, 4], 0.5, None)));
     assert_eq!(names(g.variables_under("head.")), ["head.weight", "head.bias"]);
     Optimizer::sgd(g.input("rate", F32, ())).minimize(y.square().mean(..));
     g.output("y", y);

@@ -33,6 +33,15 @@ t.case("Normal(F32, [9], 5, 0.5)", (normal * 0.5 + 5).astype(np.float32), runs=1
 t.case("Integers(I8, [9], -100, 100)", np.array([bits % 200 - 100 for bits in words(9)], np.int8), runs=1)
 t.case("Bernoulli([3, 5], $p)", unit(15).reshape(3, 5) < p, runs=1, p=p)
 t.case("Dropout($x, 0.25)", np.where(unit(15).reshape(3, 5) < 0.25, 0, x / 0.75), runs=1, x=x)
+for seed in None, 11:
+    keys = [word(draw, 0) if seed is None else word(axis, seed) for draw, axis in enumerate([1, 0])]
+    by_query, by_key = (np.array([word(at, key) for at in range(3)], "<u8").view("<u4") for key in keys)
+    mixed = (by_query[:3, None] ^ by_key[:5]) * np.uint32(0x9E3779B1)
+    factors = np.where((mixed ^ mixed >> 15) * np.uint32(0x85EBCA77) < 2**30, 0, 1 / 0.75).astype(np.float32)
+    if seed is None:
+        t.case("AttentionDropout(F32, [3, 5], 0.25)", factors, runs=1)
+    else:
+        t.case("AttentionDropout(F32, [3, 5], 0.25, $seed)", factors, runs=1, seed=np.array(seed))
 logits = x.astype(np.float32)
 t.case("Categorical($x)", (x - np.log(-np.log(unit(15).reshape(3, 5)))).argmax(-1), runs=1, x=logits)
 # A concentration that is not positive has no distribution. `cases/random.rs` tests the draws of the others.

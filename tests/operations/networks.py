@@ -30,6 +30,9 @@ q, k, v, added = floats(4, 2, 3), floats(2, 3, 3), floats(2, 3, 2), floats(2, 3)
 attention, seen = F.scaled_dot_product_attention, torch.ones(2, 3, dtype=torch.bool).tril(1)
 t.case("Attention($q, $k, $v, $m, false, 0.5)", attention(q[:2], k, v, added, scale=0.5), q=q[:2], k=k, v=v, m=added)
 t.case("Attention($q, $k, $v, None, true, None, true)", attention(q, k, v, seen, enable_gqa=True), q=q, k=k, v=v)
+factors = torch.arange(q.shape[-2] * k.shape[-2], dtype=q.dtype).reshape(q.shape[-2], -1) % 3
+weighted = (q[:2] @ k.mT * 0.5).softmax(-1) * factors @ v
+t.case("Attention($q, $k, $v, None, false, 0.5, false, $f)", weighted, q=q[:2], k=k, v=v, f=factors)
 both = attention(q[:2], k, v, scale=0.5), (q[:2] @ k.mT * 0.5).logsumexp(-1)
 t.case("AttentionWithLogsumexp($q, $k, $v, None, false, 0.5)", both, q=q[:2], k=k, v=v)
 

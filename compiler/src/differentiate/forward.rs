@@ -82,7 +82,7 @@ fn rule<'b>(y: Value<'b>, results: &BTreeMap<usize, Value<'b>>, given: &[Option<
             let last = [tangent.shape().len() - 1];
             let common = (rules::probabilities(y) * tangent).sum(&last);
             let centred = tangent - common.spread(&tangent.shape(), &last);
-            let mut tangents = transposed(y, results, &[Some(centred), given[1]])?;
+            let mut tangents = transposed(y, results, &[&[Some(centred)], &given[1..]].concat())?;
             if let Some(log_sum) = results.keys().position(|&element| element == 2) {
                 tangents[log_sum] = tangents[log_sum] + common;
             }

@@ -171,9 +171,15 @@ fn attention<'b>(sweep: &mut Sweep<'b>, whole: Value<'b>, [logits, values]: [Val
     let spread = |row: Value<'b>| row.spread(&logits.shape(), &last);
     let g = given.get(&0).map_or_else(|| mixed.full(0.0), |g| g.value);
     let probabilities = probabilities(whole);
-    sweep.send(values, || Cotangent::dense(probabilities.cast(values.dtype()).transposed().matmul(g)));
+    let factors = whole.args().get(2).copied();
+    let scaled = |x: Value<'b>| factors.map_or(x, |factors| x * factors);
+    let of_weights = || g.widened().matmul(values.widened().transposed());
+    sweep.send(values, || Cotangent::dense(scaled(probabilities).cast(values.dtype()).transposed().matmul(g)));
+    if let Some(factors) = factors {
+        sweep.send(factors, || Cotangent::dense(probabilities * of_weights()));
+    }
     sweep.send(logits, || {
-        let of_probabilities = g.widened().matmul(values.widened().transposed());
+        let of_probabilities = scaled(of_weights());
         let mean = (g.widened() * mixed.widened()).sum(&last);
         Cotangent::dense(probabilities * (of_probabilities - spread(given.get(&2).map_or(mean, |g| mean - g.value))))
     });

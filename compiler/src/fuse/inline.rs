@@ -277,6 +277,7 @@ impl Inliner<'_> {
         let whole = reading(available);
         match node.kind {
             _ if self.in_prologue.contains(&reader) => Demand { by_matmul: true, ..whole },
+            Kind::Attention(_) if node.args[2..] == [arg] => whole,
             Kind::Matmul(_) | Kind::Attention(_)
                 if self.forced.contains(&reader) || self.forced.contains(&node.args[0]) =>
             {

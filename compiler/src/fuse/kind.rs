@@ -56,8 +56,20 @@ pub struct MatmulProblem {
     pub has_decoder: bool,
     /// The codes that it multiplies in place of its operands, if it does.
     pub scaled: Option<Arc<ScaledOperands>>,
-    /// What makes it a convolution, if it is one and cuDNN may be called.
-    pub convolution: Option<Arc<Convolution>>,
+    /// What makes it a convolution or the gradient of one's filters, if anything does and cuDNN may be called.
+    pub convolution: Option<(Arc<Convolution>, WindowsRole)>,
+}
+
+/// What a matmul does with the windows of an image.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum WindowsRole {
+    /// They are the rows of its left operand, and it multiplies them by filters.
+    Forward,
+    /// It sums over them, and the other operand is a cotangent. That gives the gradient of the filters.
+    FilterGradient {
+        /// The position of the operand that has them.
+        side: usize,
+    },
 }
 
 /// `probabilities @ values`, for probabilities of `[batch, queries, keys]` that are never stored.
@@ -126,20 +138,26 @@ impl MatmulProblem {
         // The sums of a prologue are computed by no kernel but its own, and cuDNN is given a single dtype.
         let may_call_cudnn =
             costs.may_call(Library::Cudnn) && prologue.is_none() && core[left].ty.dtype == core[id].ty.dtype;
+        let extents = MatmulExtents::of(core, id);
         let scaled = roots.scaled_operands.get(&id).cloned();
         let codes = scaled.as_ref().map(|scaled| core[scaled.sides[0].source.node].ty.dtype);
+        // With the taps for its windows, a gradient is a forward convolution too, but one that the library is slow at.
+        let gradient = |side: usize| (side, side == 0, WindowsRole::FilterGradient { side });
+        let mut readings = [(0, false, WindowsRole::Forward), gradient(0), gradient(1)];
+        readings.rotate_left((costs.count(&extents.k) > costs.count(&extents.m)).into());
+        let convolution = |(side, is_transposed, role): (usize, bool, WindowsRole)| {
+            let is_inlined = |node: NodeId| roots.inlined[node.index()];
+            Some((Arc::new(Convolution::of_lines(core, core[id].args[side], is_transposed, is_inlined, costs)?), role))
+        };
         MatmulProblem {
             nodes: vec![id],
-            extents: MatmulExtents::of(core, id),
+            extents,
             tensor_core_dtype: codes.or_else(|| tensor_core_dtype(core, id, costs)),
             has_decoder: roots.decoders.contains_key(&id),
             scaled,
             prologue,
             decoded: roots.decoded_operands.get(&id).cloned(),
-            convolution: may_call_cudnn
-                .then(|| Convolution::of(core, left, |node| roots.inlined[node.index()], costs))
-                .flatten()
-                .map(Arc::new),
+            convolution: readings.into_iter().filter(|_| may_call_cudnn).find_map(convolution),
         }
     }
 

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::acyclic::Acyclic;
 use super::join::Joined;
-use super::{Boundary, Fusion, FusionKind, Roots};
+use super::{Boundary, ByProduct, ByProducts, Fusion, FusionKind, Roots};
 use crate::ir::{Kind, NodeId};
 use crate::patterns::is_over_windows;
 
@@ -17,6 +17,8 @@ use crate::patterns::is_over_windows;
 const MAX_VALUES: usize = 768;
 /// The most tensors that one kernel reads and writes.
 const MAX_TENSORS: usize = 32;
+/// The most that are as large as the result of a matmul. An epilogue has its loads in registers beside the accumulators.
+const MAX_EPILOGUE_TENSORS: usize = 11;
 /// How many of the next readers of a tensor are tried as a reader's siblings.
 const SIBLINGS: usize = 8;
 /// Siblings merge only if they share this part of the smaller one's traffic. Otherwise they may well want different
@@ -28,6 +30,7 @@ pub struct Merged {
     pub fusions: Vec<Fusion>,
     /// Why each value that passes between two must do so.
     pub boundaries: BTreeMap<NodeId, (Boundary, NodeId)>,
+    pub by_products: ByProducts,
 }
 
 /// The positions of two fusions. If they merge, the earlier is kept.
@@ -56,6 +59,8 @@ struct Merger<'a> {
     order: Acyclic,
     /// The pairs that need not be tried again until one of the two changes.
     refusals: BTreeMap<Pair, Boundary>,
+    /// The sums that may become by-products, each with its matmul.
+    offers: BTreeMap<NodeId, (NodeId, ByProduct)>,
 }
 
 pub fn merge(roots: &Roots<'_>) -> Merged {
@@ -70,9 +75,10 @@ pub fn merge(roots: &Roots<'_>) -> Merged {
             boundaries.insert(node, (reason.copied().unwrap_or(Boundary::Disabled), reader));
         }
     }
+    let (by_products, hosts) = merger.place_by_products();
     let mut fusions: Vec<_> = merger.fusions.into_iter().enumerate().filter(|(_, fusion)| fusion.is_some()).collect();
-    fusions.sort_by_key(|(at, _)| merger.order.position(*at));
-    Merged { fusions: fusions.into_iter().filter_map(|(_, fusion)| fusion).collect(), boundaries }
+    fusions.sort_by_key(|(at, _)| (merger.order.position(*hosts.get(at).unwrap_or(at)), hosts.contains_key(at)));
+    Merged { fusions: fusions.into_iter().filter_map(|(_, fusion)| fusion).collect(), boundaries, by_products }
 }
 
 impl<'a> Merger<'a> {
@@ -103,8 +109,10 @@ impl<'a> Merger<'a> {
                 }
             }
         }
+        let offer = |fusion: &Fusion| Some((fusion.members[0].node, ByProduct::of(roots, fusion, &readers)?));
         Merger {
             roots,
+            offers: fusions.iter().filter(|_| roots.costs.options.fuse).filter_map(offer).collect(),
             order: Acyclic::new(fusions.len(), edges),
             fusions: fusions.into_iter().map(Some).collect(),
             owner,
@@ -112,6 +120,32 @@ impl<'a> Merger<'a> {
             results: core.results().collect(),
             refusals: BTreeMap::new(),
         }
+    }
+
+    /// Whether `fusion` has nothing but sums that may become by-products.
+    fn is_on_offer(&self, fusion: &Fusion) -> bool {
+        fusion.members.iter().all(|member| self.offers.contains_key(&member.node))
+    }
+
+    /// Orders each fusion of by-products right after its matmul's, unless a third must run between the two. Returns those
+    /// by-products, and the position of the matmul's fusion for that of each of theirs.
+    fn place_by_products(&mut self) -> (ByProducts, BTreeMap<usize, usize>) {
+        let (mut by_products, mut hosts) = (ByProducts::new(), BTreeMap::new());
+        for (at, fusion) in self.fusions.iter().enumerate() {
+            let Some(fusion) = fusion.as_ref().filter(|fusion| self.is_on_offer(fusion)) else { continue };
+            let (matmul, kind) = self.offers[&fusion.members[0].node];
+            let host = self.owner[&matmul];
+            let is_alike = fusion.members.iter().all(|member| self.offers[&member.node] == (matmul, kind));
+            let has_terms = |host: &Fusion| {
+                let is_in_epilogue = |node: NodeId| host.member(node).is_some_and(|member| member.order.is_sorted());
+                kind != ByProduct::WarpSum || fusion.inputs().into_iter().all(is_in_epilogue)
+            };
+            if is_alike && self.fusions[host].as_ref().is_some_and(has_terms) && self.order.merge(host, at) {
+                by_products.entry(matmul).or_default().extend(fusion.members.iter().map(|member| (member.node, kind)));
+                hosts.insert(at, host);
+            }
+        }
+        (by_products, hosts)
     }
 
     /// The fusions that two roots are in now.
@@ -175,7 +209,9 @@ impl<'a> Merger<'a> {
         let Some(first) = &self.fusions[pair.kept] else { return Err(Boundary::Between) };
         let Some(second) = &self.fusions[pair.gone] else { return Err(Boundary::Between) };
         let fusion = self.join(first, second)?;
-        if self.tensors(&fusion).len() > MAX_TENSORS {
+        let has_epilogue = matches!(fusion.kind, FusionKind::Matmul(_));
+        let is_crowded = has_epilogue && self.whole_tensors(&fusion) > MAX_EPILOGUE_TENSORS;
+        if is_crowded || self.tensors(&fusion).len() > MAX_TENSORS {
             return Err(Boundary::TooLarge);
         }
         let Roots { core, costs, .. } = *self.roots;
@@ -199,6 +235,9 @@ impl<'a> Merger<'a> {
         }
 
         let feeds = |from: &Fusion, to: &Fusion| to.accesses.iter().any(|access| from.member(access.node).is_some());
+        if [(first, second), (second, first)].into_iter().any(|(from, to)| self.is_on_offer(from) && feeds(from, to)) {
+            return Err(Boundary::Slower);
+        }
         let are_siblings = !feeds(first, second) && !feeds(second, first);
         // The tensors that both read are a cheap bound on those that they read at the same places.
         if are_siblings {
@@ -235,6 +274,12 @@ impl<'a> Merger<'a> {
         let is_little =
             host.kind.is_contraction() || shared < MIN_SHARED * traffic(siblings[0]).min(traffic(siblings[1]));
         if is_little { Err(Boundary::Slower) } else { Ok(()) }
+    }
+
+    /// How many of its tensors have an element for each of its rows.
+    fn whole_tensors(&self, fusion: &Fusion) -> usize {
+        let is_whole = |&node: &NodeId| self.roots.core[node].ty.shape.elements() == fusion.domain.rows;
+        self.tensors(fusion).into_iter().filter(is_whole).count()
     }
 
     /// What `fusion` reads from memory, and then the members that it must write there.

@@ -9,6 +9,7 @@
 
 mod acyclic;
 mod boundary;
+mod by_products;
 mod fusion;
 mod inline;
 mod join;
@@ -25,9 +26,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use boundary::Boundary;
+pub use by_products::{ByProduct, ByProducts};
 pub use fusion::{Domain, Fusion, Level, Member};
 pub use inline::MAX_PIECES;
-pub use kind::{AttentionProblem, FusionKind, MatmulProblem};
+pub use kind::{AttentionProblem, FusionKind, MatmulProblem, WindowsRole};
 pub use loops::InKernelLoop;
 pub use prologue::Prologue;
 pub use slices::Slices;
@@ -54,6 +56,7 @@ pub struct FusedGraph {
     pub thread_loops: BTreeMap<NodeId, InKernelLoop>,
     /// The values that lie in a concat.
     pub slices: Slices,
+    by_products: ByProducts,
     inlined: Vec<bool>,
     stored: Vec<bool>,
     precision: Precision,
@@ -63,6 +66,12 @@ impl FusedGraph {
     /// Whether the root `node` is written to memory.
     pub fn is_stored(&self, node: NodeId) -> bool {
         self.stored[node.index()]
+    }
+
+    /// The sums that the matmul of `fusion` may make on its way. It is not offered those that lie in a concat.
+    pub fn by_products(&self, fusion: &Fusion) -> Vec<(NodeId, ByProduct)> {
+        let offered = fusion.members.iter().filter_map(|member| self.by_products.get(&member.node)).flatten();
+        offered.copied().filter(|(sum, _)| !self.slices.of.contains_key(sum)).collect()
     }
 
     /// What `fusion` asks of the GPU.
@@ -154,7 +163,7 @@ pub fn fuse(core: Core, costs: Costs<'_>) -> Result<FusedGraph> {
 
 fn fuse_as_it_stands(core: Core, costs: Costs<'_>) -> FusedGraph {
     let roots = Roots::choose(&core, costs);
-    let merge::Merged { fusions, boundaries } = merge::merge(&roots);
+    let merge::Merged { fusions, boundaries, by_products } = merge::merge(&roots);
     let inlined = roots.inlined;
     let mut stored = vec![false; inlined.len()];
     core.results().chain(boundaries.keys().copied()).for_each(|node| stored[node.index()] = true);
@@ -172,5 +181,5 @@ fn fuse_as_it_stands(core: Core, costs: Costs<'_>) -> FusedGraph {
     };
     let bodies = core.ids().filter_map(body).collect();
     let slices = if costs.options.fuse { Slices::find(&core, &fusions) } else { Slices::default() };
-    FusedGraph { core, fusions, boundaries, bodies, thread_loops, slices, inlined, stored, precision }
+    FusedGraph { core, fusions, boundaries, bodies, thread_loops, slices, by_products, inlined, stored, precision }
 }

@@ -7,15 +7,13 @@
 use super::{Fusion, FusionKind, Level};
 use crate::cost::{Costs, KernelWork};
 use crate::ir::{Core, NodeId};
-use crate::patterns::{COLUMN, ROW, distance};
+use crate::patterns::{COLUMN, ROW, SECTOR_BYTES, distance};
 use crate::size::{Size, Var};
 
 /// Roughly the threads that can share a row which must stay in one block.
 const THREADS_PER_ROW: f64 = 512.0;
 /// The same where neighbouring rows are adjacent in memory, and so share the block.
 const THREADS_PER_COLUMN: f64 = 8.0;
-/// The least that is read from memory or written to it.
-const SECTOR_BYTES: f64 = 32.0;
 /// The neighbours that show how far apart a warp's accesses are. They fit a row of nearly any tensor.
 const SAMPLED_STEPS: [i32; 2] = [1, 7];
 /// Roughly the totals that each multiprocessor keeps for a column reduction.

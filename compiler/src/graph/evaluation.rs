@@ -32,6 +32,12 @@ impl Graph {
             Ok(match op.name {
                 _ if !is_needed => vec![evaluation.placeholder(); entry.results.len()],
                 "Dropout" => vec![given(&args[0])],
+                "AttentionDropout" => {
+                    let rate = op.fields().iter().position(|field| field.name == "rate");
+                    args[rate.ok_or_else(|| Error::internal("AttentionDropout has no rate"))?] =
+                        Value::Number(0.0.into());
+                    evaluation.apply(op, args, location)
+                }
                 "BatchNormTraining" => {
                     let running = [given(&args[1]), given(&args[2])];
                     let momentum = op.fields().iter().position(|field| field.name == "momentum");

@@ -32,11 +32,12 @@ impl Core {
     pub fn with_plain_attention(&self, rounds: bool, keep: impl Fn(NodeId) -> bool) -> Result<Core> {
         let plain = self.transform(|new, node, args| {
             if let (Kind::TupleElement(position, _), &[tuple]) = (&node.kind, args)
-                && let (&Kind::Attention(masked_row), &[logits, values]) = (&new[tuple].kind, &new[tuple].args[..])
+                && let Kind::Attention(masked_row) = new[tuple].kind
                 && !keep(node.args[0])
             {
-                let operands = new[if rounds { values } else { logits }].ty.dtype;
-                return Ok(new.builder(node.origin).plain_attention(masked_row, logits, values, operands)?[*position]);
+                let args = new[tuple].args.clone();
+                let operands = new[args[usize::from(rounds)]].ty.dtype;
+                return Ok(new.builder(node.origin).plain_attention(masked_row, &args, operands)?[*position]);
             }
             new.add(node.kind.clone(), args, node.origin)
         })?;
@@ -51,14 +52,9 @@ impl Builder<'_> {
         self.element(tuple, 0)
     }
 
-    /// The plain nodes that compute the tuple of an attention, with its matmul in the dtype `operands`.
-    pub fn plain_attention(
-        &mut self,
-        masked_row: MaskedRow,
-        logits: NodeId,
-        values: NodeId,
-        operands: DType,
-    ) -> Result<[NodeId; 3]> {
+    /// The plain nodes that compute the tuple of an attention of `args`, with its matmul in the dtype `operands`.
+    pub fn plain_attention(&mut self, masked_row: MaskedRow, args: &[NodeId], operands: DType) -> Result<[NodeId; 3]> {
+        let (logits, values) = (args[0], args[1]);
         let Type { dtype, shape } = self[logits].ty.clone();
         let last = shape.len() - 1;
         let rows = Shape::from(&shape[..last]);
@@ -82,7 +78,10 @@ impl Builder<'_> {
         let sum = unless_masked(self, sum, 1.0)?;
         let sums = self.view(sum, along_keys)?;
         let log_sum = self.map(Func::Log, &[sum])?;
-        let probabilities = self.map(Func::Div, &[exponentials, sums])?;
+        let mut probabilities = self.map(Func::Div, &[exponentials, sums])?;
+        if let Some(&factors) = args.get(2) {
+            probabilities = self.map(Func::Mul, &[probabilities, factors])?;
+        }
         let factors = [self.cast(probabilities, operands)?, self.cast(values, operands)?];
         let result = self.matmul(factors[0], factors[1])?;
         Ok([self.cast(result, self[values].ty.dtype)?, row_max, log_sum])

@@ -90,7 +90,7 @@ pub enum Kind {
     /// claim fails, and the run does too. After the passes, each element may have a position of its own.
     Assert(Claim),
     /// `softmax(logits) @ values`, of `[batch.., m, n]` logits in `F32` or `F64` and `[batch.., n, d]` values. It is a
-    /// tuple of that and two statistics of each row.
+    /// tuple of that and two statistics of each row. A third argument, of the logits' type, multiplies the probabilities.
     Attention(MaskedRow),
     /// A factorisation of square matrices, as a tuple.
     Factor(Factor),
@@ -222,7 +222,7 @@ impl Kind {
             (Kind::Sort(sort), [x]) => x.shape.get(sort.axis).map(|_| no_value()),
             (Kind::Assert(_), [x, at]) => (at.dtype == DType::I64 && (at.shape.is_empty() || at.shape == x.shape))
                 .then(|| (x.dtype, x.shape.clone())),
-            (Kind::Attention(_), [logits, values]) => {
+            (Kind::Attention(_), [logits, values, factors @ ..]) if factors.is_empty() || factors == [*logits] => {
                 let values = Type { dtype: values.dtype.computed_as(), shape: values.shape.clone() };
                 let product =
                     Kind::Matmul(logits.dtype).result(&[logits, &values]).ok().filter(|ty| ty.dtype.is_float());
@@ -269,7 +269,7 @@ impl Kind {
                 let shape = x.shape.with(sort.axis, sort.keep.clone());
                 vec![Type { dtype: x.dtype, shape: shape.clone() }, Type { dtype: DType::I64, shape }]
             }
-            (Kind::Attention(_), [logits, values]) => attention::element_types(logits, values),
+            (Kind::Attention(_), [logits, values, ..]) => attention::element_types(logits, values),
             (Kind::Factor(factor), [matrices]) => factor.element_types(matrices),
             (Kind::Decompose(decomposition), [matrices]) => decomposition.element_types(matrices),
             (Kind::Fft(fft), [x, _]) => {

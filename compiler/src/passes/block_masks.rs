@@ -17,7 +17,7 @@ use super::{Graph, Site};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::ir::{Builder, Casts, Core, Element, Kind, NodeId, Type, View};
-use crate::patterns::{FlashAttention, HIDING_BIAS, MASK_BLOCK};
+use crate::patterns::{FlashAttention, HIDING_BIAS, MASK_BLOCK, logits_with_saved_statistic};
 use crate::scalar::{Func, Reducer};
 use crate::size::{Shape, Size};
 
@@ -50,8 +50,11 @@ enum Term {
 pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
     let core = &graph.core;
     let elements = |shape: &Shape| graph.costs.count(&shape.elements());
-    let forward = graph.flash_attentions().0.iter().filter(|(end, _)| matches!(core[**end].kind, Kind::Attention(_)));
-    let logits = forward.map(|(&end, flash)| (core[end].args[0], flash));
+    let logits_of = |end: NodeId, flash: &FlashAttention| match core[end].kind {
+        Kind::Attention(_) => Some(core[end].args[0]),
+        _ => flash.interior.iter().find_map(|&id| logits_with_saved_statistic(core, id)),
+    };
+    let logits = graph.flash_attentions().0.iter().filter_map(|(&end, flash)| Some((logits_of(end, flash)?, flash)));
     let found: BTreeMap<_, _> = logits.filter_map(|(id, flash)| Some((id, Biased::of(core, id, flash)?))).collect();
     let worthwhile = |id: NodeId| {
         let biased = found.get(&id)?;

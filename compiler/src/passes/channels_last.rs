@@ -28,6 +28,8 @@ const GATHERED_CHANNELS: u32 = 8;
 
 /// Windows that read each element this often repay a transpose of their image, and perhaps one of their result.
 const MIN_TRANSPOSED_TAPS: f64 = 16.0;
+/// The same where the channels are no stride apart, as after a shuffle, so that no load could be a vector.
+const MIN_SHUFFLED_TAPS: f64 = 4.0;
 
 /// The order in which the elements of a value should lie.
 struct Layout {
@@ -69,8 +71,8 @@ pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
         let moved =
             layout.map(|layout| layout.add(&mut builder, node, args, results.contains(&id))).transpose()?.flatten();
         let mut added = moved.map_or_else(|| builder.add(node.kind.clone(), args), Ok)?;
-        if has_wide_planar_windows(builder.core, added, graph.costs) {
-            added = add_transposed_windows(&mut builder, added)?;
+        if let Some(spatial) = scattered_windows(builder.core, added, graph.costs) {
+            added = add_transposed_windows(&mut builder, added, spatial)?;
         }
         let is_convolution = node.kind.is_matmul() || is_over_windows(core, id);
         let is_view = matches!(node.kind, Kind::View(_));
@@ -85,28 +87,44 @@ pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
     sunk.map(Some)
 }
 
-/// Whether `id` slides windows of many taps over each of many channels of an image that has those first.
-fn has_wide_planar_windows(core: &Core, id: NodeId, costs: Costs<'_>) -> bool {
-    let (Kind::View(view), &[image]) = (&core[id].kind, &core[id].args[..]) else { return false };
-    let stored = &core[image].ty.shape;
-    let taps = || costs.count(&view.shape[4..].iter().product());
-    let is_wide =
-        || taps().min(costs.count(&view.shape.elements()) / costs.count(&stored.elements())) >= MIN_TRANSPOSED_TAPS;
-    stored.len() == 4
-        && !matches!(core[image].kind, Kind::Fill(..))
-        && view.shape.len() == 6
-        && view.index[..2] == view.shape.indices()[..2]
-        && stored[1].exact_div(&GATHERED_CHANNELS.into()).is_some()
-        && is_wide()
+/// The two axes of an image along which `id` slides windows, if they have taps enough to repay a copy with the channels last.
+fn scattered_windows(core: &Core, id: NodeId, costs: Costs<'_>) -> Option<[usize; 2]> {
+    let (Kind::View(view), &[image]) = (&core[id].kind, &core[id].args[..]) else { return None };
+    let (stored, [_, channels, _, _, taps @ ..]) = (&core[image].ty.shape, &view.shape[..]) else { return None };
+    (stored.len() == 4 && taps.len() == 2 && !matches!(core[image].kind, Kind::Fill(..))).then_some(())?;
+    let picks_plane = |at: &Size| at.vars().into_iter().all(|var| var.index() < 2);
+    let picks_pixel = |at: &Size| at.vars().into_iter().all(|var| var.index() >= 2);
+    let spatial: [usize; 2] = Vec::from_iter((0..4).filter(|&axis| !picks_plane(&view.index[axis]))).try_into().ok()?;
+    (spatial.iter().map(|&axis| &view.index[axis]).chain(&view.mask).all(picks_pixel)).then_some(())?;
+
+    let least = match stored.flatten(&view.index).split_off(Var::new(1)) {
+        Some((_, stride)) if stride == 1 => return None,
+        Some(_) => MIN_TRANSPOSED_TAPS,
+        None => MIN_SHUFFLED_TAPS,
+    };
+    let reads = costs.count(&view.shape.elements()) / costs.count(&stored.elements());
+    let is_wide = costs.count(&taps.iter().product()).min(reads) >= least;
+    let has_whole_planes = &view.shape[0] * channels * &stored[spatial[0]] * &stored[spatial[1]] == stored.elements();
+    (is_wide && has_whole_planes && channels.exact_div(&GATHERED_CHANNELS.into()).is_some()).then_some(spatial)
 }
 
-/// The same `windows`, over a copy of their image with the channels last.
-fn add_transposed_windows(builder: &mut Builder<'_>, windows: NodeId) -> Result<NodeId> {
-    let Node { kind, args, .. } = builder[windows].clone();
-    let transposed = builder.permute(args[0], &[0, 2, 3, 1])?;
-    let copy = builder.copy(transposed)?;
-    let image = builder.permute(copy, &[0, 3, 1, 2])?;
-    builder.add(kind, &[image])
+/// The same `windows`, over a copy with the channels last of their image, whose `spatial` axes they slide along.
+fn add_transposed_windows(builder: &mut Builder<'_>, windows: NodeId, spatial: [usize; 2]) -> Result<NodeId> {
+    let Node { kind: Kind::View(view), args, .. } = builder[windows].clone() else { return Ok(windows) };
+    let [height, width] = spatial.map(|axis| builder[args[0]].ty.shape[axis].clone());
+    let shape = [view.shape[0].clone(), height, width, view.shape[1].clone()].into();
+    let pixels = View::new(shape, |index| {
+        let moved = |(axis, at): (usize, &Size)| match spatial.iter().position(|&it| it == axis) {
+            Some(side) => index[1 + side].clone(),
+            None => at.at(&[index[0].clone(), index[3].clone()]),
+        };
+        view.index.iter().enumerate().map(moved).collect()
+    });
+    let pixels = builder.view(args[0], pixels)?;
+    let copy = builder.copy(pixels)?;
+    let own = view.shape.indices();
+    let index = vec![own[0].clone(), view.index[spatial[0]].clone(), view.index[spatial[1]].clone(), own[1].clone()];
+    builder.view(copy, View { index, ..view })
 }
 
 /// The distance in memory between neighbours along the last axis of `id`, if it is always the same.

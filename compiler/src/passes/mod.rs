@@ -8,6 +8,7 @@ mod attention;
 mod block_masks;
 mod channels_last;
 mod collectives;
+mod column_moments;
 mod few_outputs;
 mod filter_gradients;
 mod gated_gemm;
@@ -25,6 +26,7 @@ mod score_inputs;
 mod small_decompositions;
 mod small_matmul;
 mod stacked_fields;
+mod strided_reductions;
 mod thread_loops;
 mod zero_size;
 
@@ -93,6 +95,7 @@ fn run_as(role: Role, core: Core, costs: Costs<'_>) -> Result<Prepacked> {
     graph.apply("channels last", channels_last::run)?;
     if costs.options.fuse {
         graph.apply("filter gradients", filter_gradients::run)?;
+        graph.apply("strided reductions", strided_reductions::run)?;
     }
     if uses_tensor_cores {
         graph.apply("few outputs", few_outputs::run)?;
@@ -116,6 +119,7 @@ fn run_as(role: Role, core: Core, costs: Costs<'_>) -> Result<Prepacked> {
     }
     if costs.options.fuse && costs.options.rewrite && !costs.options.strict {
         graph.apply("online log-sum-exp", log_sum_exp::run)?;
+        graph.apply("column moments", column_moments::run)?;
     }
     if costs.options.rewrite && costs.options.reuse_memory && role == Role::Main {
         while graph.apply("row pieces", row_pieces::run)? {}

@@ -106,7 +106,18 @@ impl Convolution {
         is_inlined: impl Fn(NodeId) -> bool,
         costs: Costs<'_>,
     ) -> Option<Convolution> {
-        let digits = Digits::of(core, operand, is_inlined)?;
+        Convolution::of_lines(core, operand, false, is_inlined, costs)
+    }
+
+    /// The same for an operand that has a window in each row or, if it `is_transposed`, in each column.
+    pub fn of_lines(
+        core: &Core,
+        operand: NodeId,
+        is_transposed: bool,
+        is_inlined: impl Fn(NodeId) -> bool,
+        costs: Costs<'_>,
+    ) -> Option<Convolution> {
+        let digits = Digits::of(core, operand, is_transposed, is_inlined)?;
         let term_digits = digits.extents.len() - 1 - digits.row_digits;
 
         // An extent of 1 leaves no digit, so there may be several readings. All are right, but a poor one repeats elements.
@@ -198,11 +209,16 @@ impl SpatialAxis {
 }
 
 impl Digits {
-    fn of(core: &Core, operand: NodeId, is_inlined: impl Fn(NodeId) -> bool) -> Option<Digits> {
-        let shape = &core[operand].ty.shape;
+    fn of(core: &Core, operand: NodeId, is_transposed: bool, is_inlined: impl Fn(NodeId) -> bool) -> Option<Digits> {
+        let turned = |mut sizes: Vec<Size>| {
+            let matrix = sizes.len() - 2;
+            sizes[matrix..].rotate_left(is_transposed.into());
+            sizes
+        };
+        let shape = Shape::from_iter(turned(core[operand].ty.shape.to_vec()));
         let (groups, [rows, terms]) = shape.split_last_chunk().filter(|(groups, _)| groups.len() <= 1)?;
         let mut image = operand;
-        let mut index = shape.indices();
+        let mut index = turned(shape.indices());
         let mut mask = Vec::new();
         let mut seen = Vec::new();
         while let Kind::View(view) = &core[image].kind

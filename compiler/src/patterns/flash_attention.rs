@@ -86,7 +86,7 @@ impl FlashAttentions {
         let is_sign_of_one = |id: NodeId| {
             matches!(core[id].kind, Kind::Attention(_))
                 || has_large_scores(core, id, costs)
-                || uses_saved_statistic(core, id)
+                || logits_with_saved_statistic(core, id).is_some()
         };
         if !core.ids().any(is_sign_of_one) {
             return FlashAttentions::default();
@@ -133,18 +133,21 @@ impl FlashAttentions {
 pub fn recomputed_probabilities(core: &Core) -> Vec<bool> {
     elementwise_functions(core, |id| match core[id].kind {
         Kind::TupleElement(1.., _) => matches!(core[core[id].args[0]].kind, Kind::Attention(_)),
-        _ => uses_saved_statistic(core, id),
+        _ => logits_with_saved_statistic(core, id).is_some(),
     })
 }
 
-/// Whether `id` is `exp(x - s)`, where the caller gives one `s` for each row of a batch of matrices. So does a backward pass
+/// The `x` for which `id` is `exp(x - s)`, where the caller gives one `s` for each row of a batch of matrices. So does a backward pass
 /// that is a graph of its own get an attention's log-sum-exp.
-fn uses_saved_statistic(core: &Core, id: NodeId) -> bool {
-    let (Kind::Map(Func::Exp), &[shifted]) = (&core[id].kind, &core[id].args[..]) else { return false };
-    let (Kind::Map(Func::Sub), &[_, statistic]) = (&core[shifted].kind, &core[shifted].args[..]) else { return false };
-    let (Kind::View(view), rank @ 3..) = (&core[statistic].kind, core[id].ty.shape.len()) else { return false };
+pub fn logits_with_saved_statistic(core: &Core, id: NodeId) -> Option<NodeId> {
+    let (Kind::Map(Func::Exp), &[shifted]) = (&core[id].kind, &core[id].args[..]) else { return None };
+    let (Kind::Map(Func::Sub), &[logits, statistic]) = (&core[shifted].kind, &core[shifted].args[..]) else {
+        return None;
+    };
+    let (Kind::View(view), rank @ 3..) = (&core[statistic].kind, core[id].ty.shape.len()) else { return None };
     let varies = |axis: usize| view.index.iter().any(|at| at.uses(Var::new(axis)));
-    matches!(core[core[statistic].args[0]].kind, Kind::Source(..)) && varies(rank - 2) && !varies(rank - 1)
+    let is_given = matches!(core[core[statistic].args[0]].kind, Kind::Source(..));
+    (is_given && varies(rank - 2) && !varies(rank - 1)).then_some(logits)
 }
 
 /// For each node, whether it is an elementwise function of a node that `is_source`.

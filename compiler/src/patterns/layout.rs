@@ -9,6 +9,8 @@ use crate::size::{Atom, Size, Sizes, Var};
 
 /// The widest access that a thread can make, and the alignment that the tensor cores' copies need.
 pub const VECTOR_BYTES: u32 = 16;
+/// The least that is read from memory or written to it.
+pub const SECTOR_BYTES: f64 = 32.0;
 
 /// The elements of `dtype` in the widest vector.
 pub fn vector_width(dtype: DType) -> u32 {

@@ -18,8 +18,11 @@ pub use decoded_operand::DecodedOperand;
 pub use decoder::{Decoder, RUN};
 pub use digits::{digits_of, in_runs, is_constant_in_runs, spare_var};
 pub use direct_convolution::{Channels, DirectConvolution, FEW_WINDOWS_VECTOR, MIN_STRIP, Slide};
-pub use flash_attention::{FlashAttention, FlashAttentions, Score, is_large_enough_to_split, recomputed_probabilities};
-pub use layout::{MatrixLayout, VECTOR_BYTES, distance, stride, vector_start, vector_width};
+pub use flash_attention::{
+    FlashAttention, FlashAttentions, Score, is_large_enough_to_split, logits_with_saved_statistic,
+    recomputed_probabilities,
+};
+pub use layout::{MatrixLayout, SECTOR_BYTES, VECTOR_BYTES, distance, stride, vector_start, vector_width};
 pub use scaled_operands::{SCALE_BLOCK, ScaledOperand, ScaledOperands};
 pub use score_blocks::{FRAGMENT_SIDE, HIDING_BIAS, MASK_BLOCK, is_constant_in_blocks};
 pub use shift::{MAX_SHIFT, Shift};
@@ -42,6 +45,9 @@ pub const COLUMN: Var = Var::new(1);
 pub const PART: Var = Var::new(3);
 /// The variable that a matmul sums over.
 pub const INNER: Var = Var::new(4);
+
+/// The adjacent rows of a tensor-core GEMM's result that one warp has, and so can add up in its epilogue.
+pub const WARP_ROWS: u32 = 16;
 
 /// The most matmuls in one gated GEMM.
 pub const MAX_GATES: usize = 4;

@@ -286,11 +286,12 @@ fn attention(masked_row: MaskedRow, args: Vec<Array>, origin: &Origin) -> Result
     let mut plain = Core::default();
     plain.interface.origins.push(origin.clone());
     let origin = OriginId::new(0);
-    let [logits, values] = [0, 1].map(|at| {
-        let ty = Type { dtype: args[at].dtype(), shape: args[at].shape().iter().copied().collect() };
-        plain.add(Kind::Source(SourceId::new(at), ty), &[], origin)
-    });
-    let tuples = plain.builder(origin).plain_attention(masked_row, logits?, values?, args[0].dtype())?;
+    let mut sources = Vec::new();
+    for (at, arg) in args.iter().enumerate() {
+        let ty = Type { dtype: arg.dtype(), shape: arg.shape().iter().copied().collect() };
+        sources.push(plain.add(Kind::Source(SourceId::new(at), ty), &[], origin)?);
+    }
+    let tuples = plain.builder(origin).plain_attention(masked_row, &sources, args[0].dtype())?;
     evaluate_nodes(&plain, &Sizes::new(), &args, &tuples)
 }
 

@@ -44,7 +44,7 @@ fn widen_with(core: &Core, given: fn(&Type) -> Type) -> Result<Core> {
             // Its logits are wide already, and its sums are as wide as they.
             Kind::Attention(_) => {
                 let values = cast(new, args[1], new[args[0]].ty.dtype)?;
-                new.add(node.kind.clone(), &[args[0], values], node.origin)?
+                new.add(node.kind.clone(), &[&[args[0], values], &args[2..]].concat(), node.origin)?
             }
             Kind::TupleElement(position, _) => new.builder(node.origin).element(args[0], position)?,
             Kind::Matmul(_) => new.builder(node.origin).matmul(args[0], args[1])?,

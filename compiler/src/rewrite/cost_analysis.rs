@@ -225,7 +225,7 @@ pub fn price(kind: &Kind, own: &CostInfo, args: &[CostInfo], costs: Costs<'_>) -
             costs.seconds(kernel(flops) + a.as_operand() + b.as_operand())
         }
         // The logits never reach memory.
-        (Kind::Attention(_), [logits, values]) => costs.seconds(
+        (Kind::Attention(_), [logits, values, ..]) => costs.seconds(
             kernel(logits.elements * values.width / matmul_speedup(values, values, costs)) + values.as_operand(),
         ),
         (Kind::Solve(_), [a, b]) => {

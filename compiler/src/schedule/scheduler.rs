@@ -1,6 +1,6 @@
 //! The tasks of a whole graph at one set of sizes.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Mutex, PoisonError};
 
 use super::horizontal::HorizontalFusions;
@@ -10,6 +10,7 @@ use crate::cost::Costs;
 use crate::error::Result;
 use crate::fuse::FusedGraph;
 use crate::ir::NodeId;
+use crate::lower::Place;
 use crate::options::Options;
 
 /// Which candidate to take, where not the first, for the fusions with each signature.
@@ -58,13 +59,21 @@ impl Scheduler {
         let mut built = self.built.lock().unwrap_or_else(PoisonError::into_inner);
         let mut tasks = Vec::new();
         let mut cache = Default::default();
+        let mut by_products = BTreeSet::new();
         for (position, job) in self.jobs(costs).enumerate() {
             if let Some(replacement) = self.horizontal.replacements.get(&position) {
                 tasks.extend_from_slice(replacement);
                 continue;
             }
+            if job.fusion.members.iter().all(|member| by_products.contains(&member.node)) {
+                continue;
+            }
             let variant = job.chosen(choices, &mut cache)?;
-            tasks.extend_from_slice(built[position].entry(variant).or_insert_with_key(|variant| job.build(variant)));
+            let own = built[position].entry(variant).or_insert_with_key(|variant| job.build(variant));
+            let is_written =
+                |sum: &NodeId| own.iter().flat_map(|task| &task.writes).any(|it| it.0 == Place::Node(*sum));
+            by_products.extend(self.fused.by_products(job.fusion).into_iter().map(|(sum, _)| sum).filter(is_written));
+            tasks.extend_from_slice(own);
         }
         tasks.extend_from_slice(&self.horizontal.trailing);
         Ok(offsets::share_kernels(tasks))

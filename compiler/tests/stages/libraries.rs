@@ -53,7 +53,7 @@ fn uneven_padding_is_copied_into_the_image() {
 }
 
 #[test]
-fn cudnn_gets_nothing_but_large_forward_convolutions_of_floats() {
+fn cudnn_gets_nothing_but_large_convolutions_of_floats() {
     let is_offered = |dtype: DType, build: for<'g> fn(Tensor<'g>, Tensor<'g>) -> Tensor<'g>| {
         let steps = with_cudnn(|g| build(g.input("x", dtype, [4, 64, 56, 56]), g.input("w", dtype, [64, 64, 3, 3])));
         steps.iter().any(|step| step.contains("channels"))
@@ -61,10 +61,10 @@ fn cudnn_gets_nothing_but_large_forward_convolutions_of_floats() {
     assert!(is_offered(F32, |x, w| x.conv(w, None, Conv::new())));
     // It is a forward convolution with a flipped filter.
     assert!(is_offered(F32, |x, w| x.conv_transpose(w, None, Conv::new())));
+    assert!(is_offered(F32, |x, w| x.conv(w, None, Conv::new().padding(1)).vjp([w], x)[0]));
     assert!(!is_offered(I32, |x, w| x.conv(w, None, Conv::new())));
     assert!(!is_offered(F32, |x, w| x.slice(2, ..3).slice(3, ..3).conv(w, None, Conv::new())));
     assert!(!is_offered(F32, |x, w| x.conv(w.slice(2, ..1).slice(3, ..1), None, Conv::new().stride(2))));
-    assert!(!is_offered(F32, |x, w| x.conv(w, None, Conv::new().padding(1)).vjp([w], x)[0]));
     assert!(!is_offered(F32, |x, w| x.conv(w, None, Conv::new().stride(3))));
     assert!(!is_offered(F32, |x, _| x.matmul(x)));
     let joined_heads = with_cudnn(|g| {

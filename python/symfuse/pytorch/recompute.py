@@ -67,10 +67,26 @@ def _grows(node: Node, forward: set[Node]) -> bool:
 
 
 def _widens(node: Node) -> bool:
-    if node.target is not aten._to_copy.default:
+    """Whether it is a cast to a wider dtype, or a softmax whose logits are elementwise functions of narrower scores."""
+    if node.target not in (aten._to_copy.default, aten._softmax.default):
         return False
-    narrow, wide = node.all_input_nodes[0].meta["val"], node.meta["val"]
-    return narrow.device == wide.device and narrow.element_size() < wide.element_size()
+    source, wide = node.all_input_nodes[0], node.meta["val"]
+    while node.target is aten._softmax.default and _is_free(source) and _has_dtype(source, wide.dtype):
+        source = source.all_input_nodes[0]
+    narrow = source.meta["val"]
+    return (
+        isinstance(narrow, torch.Tensor)
+        and narrow.device == wide.device
+        and narrow.element_size() < wide.element_size()
+    )
+
+
+def _has_dtype(node: Node, dtype: torch.dtype) -> bool:
+    return isinstance(node.meta["val"], torch.Tensor) and node.meta["val"].dtype == dtype
+
+
+def _is_free(node: Node) -> bool:
+    return node.target is aten._to_copy.default or is_elementwise(node) or is_view(node)
 
 
 def _follows_from_what_is_kept(node: Node, forward: set[Node]) -> bool:
@@ -92,7 +108,9 @@ def _narrow_positions(pool: Node, forward: set[Node]) -> None:
     for positions in [user for user in pool.users if user.args[1] == 1 and dtypes]:
         gradients = positions.users.keys() - forward
         with pool.graph.inserting_before(positions.next):
-            wide = call(aten._to_copy.default, call(aten._to_copy.default, positions, dtype=dtypes[0]), dtype=torch.int64)
+            wide = call(
+                aten._to_copy.default, call(aten._to_copy.default, positions, dtype=dtypes[0]), dtype=torch.int64
+            )
         wide.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
         for gradient in gradients:
             gradient.replace_input_with(positions, wide)

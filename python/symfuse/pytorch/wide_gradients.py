@@ -1,4 +1,4 @@
-"""Under autocast, has the gradient of a weight leave its matmul in `f32`, where PyTorch rounds it to a half and widens it again."""
+"""Under autocast, has the gradients of weights and biases leave their matmul in `f32`, where PyTorch rounds them to halves first."""
 
 import torch
 from torch.fx import Graph, Node
@@ -15,10 +15,22 @@ def widen_gradients(backward: Graph) -> None:
             matmul, transposes = matmul.all_input_nodes[0], transposes + 1
         if matmul.target is aten.mm.default and len(matmul.users) == 1 and _is_widened_result(cast, matmul):
             _replace(cast, matmul, transposes)
+        else:
+            _widen_sum(cast)
 
 
-def _is_widened_result(cast: Node, matmul: Node) -> bool:
-    half, wide = matmul.meta["val"], cast.meta["val"]
+def _widen_sum(cast: Node) -> None:
+    """A bias's gradient is a view of a sum."""
+    view = cast.all_input_nodes[0]
+    total = view.all_input_nodes[0] if view.target is aten.view.default and len(view.users) == 1 else view
+    if total.target is aten.sum.dim_IntList and len(total.users) == 1 and _is_widened_result(cast, total):
+        total.update_kwarg("dtype", torch.float32)
+        for node in {total, view}:
+            node.meta["val"] = node.meta["val"].float()
+
+
+def _is_widened_result(cast: Node, rounded: Node) -> bool:
+    half, wide = rounded.meta["val"], cast.meta["val"]
     is_widened = half.dtype in (torch.float16, torch.bfloat16) and wide.dtype == torch.float32
     return is_widened and half.device == wide.device and all(user.op == "output" for user in cast.users)
 

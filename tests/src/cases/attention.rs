@@ -18,6 +18,22 @@ pub fn cases(s: &mut Suite) {
         let [q, k, v] = [(); 3].map(|()| t.random(BF16, [150, 400, 32]));
         t.is_right(q.attention_with(k, v, Attention::new().causal()));
     });
+    for dtype in [BF16, F32] {
+        s.twins(format!("dropout_of_{dtype}_stores_neither_scores_nor_mask"), move |t| {
+            let length = t.size("length").hint(150);
+            let [q, k, v, dy] = [(); 4].map(|()| t.random(dtype, (3, length, 32)));
+            let factors = t.attention_dropout(F32, (3, length, length), 0.25, t.list(I64, [7]).reshape(()));
+            let mixed = q.attention_with(k, v, Attention::new().causal().factors(factors));
+            mixed.vjp([q, k, v], dy).into_iter().chain([mixed]).for_each(|y| t.is_right(y));
+            [150, 64].into_iter().for_each(|length| t.at([("length", length)]));
+        });
+    }
+    s.twins("factors_have_a_gradient_and_survive_split_keys", |t| {
+        let (q, [k, v]) = (t.random(F16, [4, 1, 32]), [(); 2].map(|()| t.random(F16, [2, 700, 32])));
+        let factors = t.random(F32, [4, 1, 700]);
+        let mixed = q.attention_with(k, v, Attention::new().grouped().factors(factors));
+        mixed.cast(F32).square().sum(..).grads(vec![factors]).into_iter().chain([mixed]).for_each(|y| t.is_right(y));
+    });
     s.twins("between_its_projections", |t| {
         let length = t.size("length").hint(150);
         let heads = t.random(F16, (2, length, 8, 32)).transpose(1, 2);

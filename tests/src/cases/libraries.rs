@@ -11,6 +11,7 @@ use crate::suite::{Runner, Suite};
 /// A word in the description of a library's candidates, and the name of its steps.
 type Library = [&'static str; 2];
 const CUDNN: Library = ["Cudnn", "cudnnConvolutionForward"];
+const CUDNN_GRADIENT: Library = ["Cudnn", "cudnnConvolutionBackwardFilter"];
 const CUBLASLT: Library = ["CublasLt", "cublasLtMatmul"];
 
 /// Builds a graph of one dtype, and returns a text for each step of the library, which its extent must have.
@@ -90,6 +91,24 @@ pub fn cases(s: &mut Suite) {
         vec!["[40, 32, 3, 3]"]
     });
 
+    add(CUDNN_GRADIENT, "cudnn_filter_gradients", &floats, |g, dtype, _| {
+        let x = g.input("x", dtype, [3, 30, 33, 32]).permute([0, 3, 1, 2]);
+        let gradient = |name: &str, shape: [usize; 4], options: Conv| {
+            let w = g.input(format!("{name}.w"), dtype, shape);
+            let y = x.conv(w, None, options);
+            g.output(name, y.vjp([w], g.input(format!("{name}.dy"), dtype, y.shape()))[0]);
+        };
+        gradient("plain", [40, 32, 3, 3], Conv::new().padding(1));
+        gradient("spaced", [64, 32, 5, 3], Conv::new().stride([2, 1]).dilation([1, 2]).padding(2));
+        gradient("grouped", [96, 16, 3, 3], Conv::new().groups(2));
+        vec!["[40, 32, 3, 3]", "[64, 32, 5, 3]", "[96, 16, 3, 3]"]
+    });
+
+    add(CUBLASLT, "cublaslt_adds_halves_to_wide_sums", &[F16, BF16], |g, dtype, _| {
+        let [x, y] = [("x", 301), ("y", 264)].map(|(name, width)| g.input(name, dtype, [256, width]).cast(F32));
+        g.output("sum", g.input("r", F32, [301, 264]) + x.t().matmul(y));
+        vec!["264] + residual"]
+    });
     add(CUBLASLT, "cublaslt_residual", &floats, |g, dtype, _| {
         let (r, b) = (g.input("r", dtype, [301, 264]), g.input("b", dtype, [264]));
         g.output("alone", matmul(g, "a", dtype, 264) + r);
@@ -153,7 +172,7 @@ fn run(runner: &Runner, [candidate, step]: Library, dtype: DType, build: Build) 
     let device = if let Runner::Device(device) = runner { Some(device) } else { None };
     let target = device.and_then(Device::target).cloned().map_or_else(|| Target::typical(90), Ok)?;
     let has_cudnn = target.cudnn && (dtype != BF16 || target.arch >= 80);
-    if !(if step == CUDNN[1] { has_cudnn } else { target.cublaslt }) {
+    if !(if candidate == CUDNN[0] { has_cudnn } else { target.cublaslt }) {
         eprintln!("not run: a case of {step}, which this machine lacks");
         return Ok(());
     }

@@ -22,6 +22,7 @@ topics!(
     algebra,
     alignment,
     bf16x6,
+    by_products,
     concatenation,
     control,
     debugging,

@@ -21,6 +21,15 @@ pub fn cases(s: &mut Suite) {
         averages(t, a.lt(b), 0.5, 0.5);
         averages(t, a.lt(a.roll(0, 1)), 0.5, 0.5);
     });
+    s.case("an_attention_drops_its_probabilities_independently", |t| {
+        let is_dropped = t.attention_dropout(F32, [2, 400, 250], 0.5, None).eq(0);
+        averages(t, t.attention_dropout(F32, [2, 400, 250], 0.1, None), 1.0, 1.0 / 3.0);
+        // Without the hash, the four corners of a rectangle would always have an even number dropped.
+        let in_row = is_dropped ^ is_dropped.roll(2, 1);
+        let neighbours = [0, 1].map(|axis| is_dropped ^ is_dropped.roll(axis, 1));
+        let corners = in_row ^ in_row.roll(1, 1);
+        neighbours.into_iter().chain([in_row, corners]).for_each(|parity| averages(t, parity, 0.5, 0.75));
+    });
     s.case("have_their_distributions", |t| {
         for dtype in [F32, F64] {
             let normal = (t.normal(dtype, [DRAWS], 3, 2) - 3) / 2;

@@ -44,6 +44,13 @@ pub fn cases(s: &mut Suite) {
             t.is_right((q.matmul(k.t()) * 0.125 + bias).softmax(-1).matmul(t.random(dtype, [2, 8, 600, 32])));
         });
     }
+    s.twins("a_backward_pass_of_its_own_skips_hidden_tiles", |t| {
+        let [q, k, dy] = [(); 3].map(|()| t.random(BF16, [1, 8, 300, 32]));
+        let bias = t.data(Bool, &[300, 300], (0..300 * 300).map(|at| at % 300 <= at / 300)).select(t.zeros(F32, ()), -1e30);
+        let logits = q.cast(F32).matmul(k.cast(F32).t()) * 0.125 + bias;
+        let probabilities = (logits - t.random(F32, [1, 8, 300, 1])).exp().cast(BF16);
+        [probabilities.t().matmul(dy), probabilities.matmul(k)].into_iter().for_each(|y| t.is_right(y));
+    });
     s.twins("the_gradient_of_the_values_from_a_saved_logsumexp", |t| {
         let [q, k, dy] = heads(t, BF16, t.size("length").hint(256));
         let logsumexp = t.random(F32, (2, 3, t.size("length"), 1));

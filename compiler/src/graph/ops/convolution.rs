@@ -248,11 +248,18 @@ fn correlate<'g>(
     });
     let mut product = x.graph.node(Kind::Matmul(x.dtype()), &[patches, weights]);
     if gradient == Gradient::Own {
-        product = product.own_gradient([x, weights], |dy, _| {
-            let dx =
-                spread(dy.view(images.clone()), weight, None, slides, &from[2..].into(), groups, Gradient::Derived);
-            [dx, patches.t().matmul(dy)]
+        // The cotangent comes as images. Windows over its matrices would lose their axes on the way through the padding.
+        let matrices = View::new(matrix(groups.clone(), rows.elements(), outputs.clone()).into(), |index| {
+            let [group, row, output] = parts(&index);
+            let mut index = rows.unflatten(&row);
+            index.insert(1, group * &outputs + output);
+            index
         });
+        let marked = product.view(images.clone()).own_gradient([x, weights], |dy, _| {
+            let dx = spread(dy, weight, None, slides, &from[2..].into(), groups, Gradient::Derived);
+            [dx, patches.t().matmul(dy.view(matrices.clone()))]
+        });
+        product = marked.view(matrices);
     }
     let channel = |index: Vec<Size>| {
         let [group, _, output] = parts(&index);

@@ -49,12 +49,14 @@ operations! {
         /// `Bool` mask keeps the scores where it is true, and a float mask is added to them. With `causal` the last
         /// query sees every key, and each earlier query one fewer. A query that sees no key gives zeros. With
         /// `grouped`, the third axis from the end counts heads, and each head of `k` and `v` serves a run of heads of
-        /// `q`. In Rust, `q.attention(k, v)` or `q.attention_with(k, v, options)`.
+        /// `q`. `factors`, such as `AttentionDropout`'s, multiply the probabilities. In Rust, `q.attention(k, v)` or
+        /// `q.attention_with(k, v, options)`.
         Attention: fn new_attention(
             q: Tensor<'g>, k: Tensor<'g>, v: Tensor<'g>,
             mask: Option<Tensor<'g>> = None, causal: bool = false, scale: Option<f64> = None, grouped: bool = false,
+            factors: Option<Tensor<'g>> = None,
         ) {
-            Ok(attention([q, k, v], Attention { mask, causal, scale, grouped })?[0])
+            Ok(attention([q, k, v], Attention { mask, causal, scale, grouped, factors })?[0])
         }
 
         /// Two results: `Attention`, and for each query the logarithm of the sum of the exponentials of its scores, or 0
@@ -63,8 +65,9 @@ operations! {
         AttentionWithLogsumexp: fn new_attention_with_logsumexp(
             q: Tensor<'g>, k: Tensor<'g>, v: Tensor<'g>,
             mask: Option<Tensor<'g>> = None, causal: bool = false, scale: Option<f64> = None, grouped: bool = false,
+            factors: Option<Tensor<'g>> = None,
         ) -> [Tensor<'g>; 2] {
-            attention([q, k, v], Attention { mask, causal, scale, grouped })
+            attention([q, k, v], Attention { mask, causal, scale, grouped, factors })
         }
     }
 }
@@ -76,6 +79,7 @@ pub struct Attention<'g> {
     causal: bool,
     scale: Option<f64>,
     grouped: bool,
+    factors: Option<Tensor<'g>>,
 }
 
 impl<'g> Attention<'g> {
@@ -104,6 +108,12 @@ impl<'g> Attention<'g> {
     pub fn grouped(self) -> Self {
         Self { grouped: true, ..self }
     }
+
+    /// Multiplies the probabilities by floats that broadcast to `[.., queries, keys]`, such as those of
+    /// [`Graph::attention_dropout`](crate::graph::Graph::attention_dropout).
+    pub fn factors(self, factors: Tensor<'g>) -> Self {
+        Self { factors: Some(factors), ..self }
+    }
 }
 
 impl<'g> Tensor<'g> {
@@ -116,19 +126,21 @@ impl<'g> Tensor<'g> {
     /// [`attention_with`](Self::attention_with), and the log-sum-exp of each query's scores.
     #[track_caller]
     pub fn attention_with_logsumexp(self, k: Tensor<'g>, v: Tensor<'g>, options: Attention<'g>) -> [Tensor<'g>; 2] {
-        self.new_attention_with_logsumexp(k, v, options.mask, options.causal, options.scale, options.grouped)
+        let Attention { mask, causal, scale, grouped, factors } = options;
+        self.new_attention_with_logsumexp(k, v, mask, causal, scale, grouped, factors)
     }
 
     /// [`attention`](Self::attention) with a mask, another scale or shared heads. A query that sees no key gives zeros.
     #[track_caller]
     pub fn attention_with(self, k: Tensor<'g>, v: Tensor<'g>, options: Attention<'g>) -> Tensor<'g> {
-        self.new_attention(k, v, options.mask, options.causal, options.scale, options.grouped)
+        let Attention { mask, causal, scale, grouped, factors } = options;
+        self.new_attention(k, v, mask, causal, scale, grouped, factors)
     }
 }
 
 /// An attention's result, and the log-sum-exp of each query's scores.
 fn attention<'g>([q, k, v]: [Tensor<'g>; 3], options: Attention<'g>) -> Result<[Tensor<'g>; 2]> {
-    let Attention { mask, causal, scale, grouped } = options;
+    let Attention { mask, causal, scale, grouped, factors } = options;
     let g = q.graph;
     let dtype = common_dtype(&[q, k, v])?;
     if [q, k, v].iter().any(|x| x.rank() < 2) {
@@ -161,7 +173,11 @@ fn attention<'g>([q, k, v]: [Tensor<'g>; 3], options: Attention<'g>) -> Result<[
         let lead = g.iota(&[&queries, &keys].into(), |index| &index[0] - &queries + &keys - &index[1]);
         scores = lead.ge(0).select(scores, f64::NEG_INFINITY);
     }
-    let [mixed, logsumexp] = attend(as_rows(scores, run), v)?;
+    let fitted = |factors: Tensor<'g>| match factors.dtype().is_float() {
+        true => Ok(as_rows(factors.cast(wide).broadcast_to(scores.extents()), run)),
+        false => Err(Error::new(format!("the factors must be floats, but these are {factors:?}"))),
+    };
+    let [mixed, logsumexp] = attend(as_rows(scores, run), v, factors.map(fitted).transpose()?)?;
     Ok([as_heads(mixed, run), as_heads(logsumexp.unsqueeze(-1), run).squeeze(-1)])
 }
 
@@ -207,8 +223,8 @@ fn regrouped(x: Tensor<'_>, run: i64, sizes: impl FnOnce(&Size) -> [Size; 2]) ->
     x.view(View::reshape(&shape, outer.iter().chain(&sizes(heads)).chain([width]).collect()))
 }
 
-/// `softmax(logits) @ v` and `logsumexp(logits)`, with zeros for a row that is all `-inf`.
-fn attend<'g>(logits: Tensor<'g>, v: Tensor<'g>) -> Result<[Tensor<'g>; 2]> {
+/// `(softmax(logits) * factors) @ v` and `logsumexp(logits)`, with zeros for a row that is all `-inf`.
+fn attend<'g>(logits: Tensor<'g>, v: Tensor<'g>, factors: Option<Tensor<'g>>) -> Result<[Tensor<'g>; 2]> {
     let g = v.graph;
     let scores = logits.extents();
     let values = v.extents();
@@ -221,7 +237,9 @@ fn attend<'g>(logits: Tensor<'g>, v: Tensor<'g>) -> Result<[Tensor<'g>; 2]> {
     let batch = g.broadcast_shapes(&outer.into(), &other.into(), |_, _| error())?;
     let stacked = |rows: &Size, columns: &Size| batch.iter().chain([rows, columns]).collect();
     let v = v.conform(&values.with(other.len(), keys.clone()), error)?.stretch(&stacked(keys, width));
-    let whole = g.node(Kind::Attention(MaskedRow::Zero), &[logits.stretch(&stacked(queries, keys)), v]);
+    let per_score = |x: Tensor<'g>| x.stretch(&stacked(queries, keys));
+    let args = Vec::from_iter([per_score(logits), v].into_iter().chain(factors.map(per_score)));
+    let whole = g.node(Kind::Attention(MaskedRow::Zero), &args);
     let mixed = g.node(Kind::TupleElement(0, Type { dtype: v.dtype(), shape: stacked(queries, width) }), &[whole]);
     let per_query = Type { dtype: logits.dtype(), shape: batch.iter().chain([queries]).collect() };
     let [greatest, log_sum] = [1, 2].map(|element| g.node(Kind::TupleElement(element, per_query.clone()), &[whole]));

@@ -16,6 +16,9 @@ use crate::ir::{Init, NodeId};
 use crate::scalar::{Func, Number, philox};
 use crate::size::{Shape, Size};
 
+/// Odd numbers whose products carry every bit of a word into the highest ones.
+const HASH_FACTORS: [u32; 2] = [0x9E37_79B1, 0x85EB_CA77];
+
 /// What a graph has drawn so far.
 #[derive(Clone, Default)]
 pub(in crate::graph) struct Draws {
@@ -124,6 +127,34 @@ operations! {
             };
             Ok(g.unit(p.dtype(), &shape)?.lt(p.broadcast_to(shape)))
         }
+
+        /// The `factors` of an `Attention` with dropout, of `[.., queries, keys]`: 0 with probability `rate`, and otherwise
+        /// `1 / (1 - rate)`. Each is a hash of a draw for its query and one for its key, so none is stored. With an `I64`
+        /// scalar for `seed`, they depend on nothing else.
+        AttentionDropout: pub fn attention_dropout(
+            g, dtype: DType, shape: Shape, rate: f64 = 0.1, seed: Option<Tensor<'g>> = None,
+        ) {
+            let (dtype, rate) = (floats(dtype)?, probability(rate.into())?);
+            let Some(queries) = shape.len().checked_sub(2) else {
+                return Err(Error::new(format!("{shape} has no queries and keys")).help("give [.., queries, keys]"));
+            };
+            if let Some(seed) = seed.filter(|seed| seed.dtype() != I64 || seed.rank() != 0) {
+                return Err(Error::new(format!("a seed is an I64 scalar, but this is {seed:?}")));
+            }
+            if rate == 0.0 {
+                return Ok(g.ones(dtype, shape));
+            }
+            let draw_without = |axis: usize| {
+                let stream = |seed: Tensor<'g>| map(Func::Philox, [g.full(U64, (), axis), seed.cast(U64)]);
+                let draws = g.bits_of(seed.map_or_else(|| g.key(), stream)?, U32, &shape.with(axis, Size::ONE))?;
+                // A copy is stored, and so is not drawn again for each score.
+                map(Func::Copy, [draws])
+            };
+            let mixed = (draw_without(queries + 1)? ^ draw_without(queries)?) * HASH_FACTORS[0];
+            let hash = (mixed ^ (mixed >> 15)) * HASH_FACTORS[1];
+            let kept = g.full(dtype, (), if rate < 1.0 { (1.0 - rate).recip() } else { 0.0 });
+            Ok(hash.lt((rate * 2f64.powi(32)) as u32).select(0, kept))
+        }
     }
 }
 
@@ -154,11 +185,16 @@ impl Graph {
 
     /// A new draw of `U32` or `U64`, in which every bit is random.
     fn bits(&self, dtype: DType, shape: &Shape) -> Result<Tensor<'_>> {
+        self.bits_of(self.key()?, dtype, shape)
+    }
+
+    /// The same for a given `key`.
+    fn bits_of<'g>(&'g self, key: Tensor<'g>, dtype: DType, shape: &Shape) -> Result<Tensor<'g>> {
         self.require_shape(shape)?;
         // Neighbours share a word, and the lanes of a vector then share the work.
         let sharing = Size::from(8 / dtype.bytes());
         let position = self.iota(shape, |index| shape.flatten(&index).floor_div(&sharing));
-        let words = map(Func::Philox, [position.cast(U64), self.key()?])?;
+        let words = map(Func::Philox, [position.cast(U64), key])?;
         if dtype == U64 {
             return Ok(words);
         }

@@ -95,6 +95,10 @@ impl Contraction {
             self.was_held_back = true;
             return None;
         }
+        // Halves that are computed anyway are summed as they are, perhaps in their matmul's epilogue.
+        if factor.is_shared && kind.is_matmul() && ty.dtype.is_half() && self.factors.len() == 1 && !self.had_matmul {
+            return None;
+        }
 
         let mut work = cost_info.elements;
         let elements = match &kind {

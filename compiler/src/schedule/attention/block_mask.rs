@@ -101,6 +101,7 @@ impl MaskAnalysis {
         match expr {
             Expr::Const(constant) => {
                 let equals = |value: f64| (constant.number().to_f64() == value).then_some(Condition::Constant(true));
+                facts.is = [equals(0.0), equals(1.0)];
                 facts.is_zero = equals(0.0);
                 facts.is_minus_infinity = equals(f64::NEG_INFINITY);
             }
@@ -116,6 +117,7 @@ impl MaskAnalysis {
                 let chosen = |first, second| {
                     either(&either(&both(is_true, first), &both(is_false, second)), &both(first, second))
                 };
+                facts.is = [0, 1].map(|truth| chosen(&of(1).is[truth], &of(2).is[truth]));
                 facts.is_zero = chosen(&of(1).is_zero, &of(2).is_zero);
                 facts.is_minus_infinity = chosen(&of(1).is_minus_infinity, &of(2).is_minus_infinity);
             }

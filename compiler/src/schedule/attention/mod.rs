@@ -116,6 +116,12 @@ impl AttentionProblem {
         self.ends.iter().map(|&end| builder.lowering.read(core[end].args[0], &self.point(core))).collect()
     }
 
+    /// What multiplies the probability at `ROW` and `INNER` after the softmax, if anything does.
+    fn lower_factor(&self, builder: &mut Builder<'_>) -> Option<ValueId> {
+        let core = builder.core();
+        core[self.lead].args.get(2).map(|&factors| builder.lowering.read(factors, &self.point(core)))
+    }
+
     /// The task that launches the attention's own kernel.
     fn task(&self, mut builder: Builder<'_>, instance: Instance, blocks: Size, threads: u32) -> Task {
         let probabilities = &self.batch * &self.queries * &self.keys;

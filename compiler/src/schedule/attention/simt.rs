@@ -40,6 +40,8 @@ parameters! {
         /// Replaces `scores0[at]` by the logit or the probability at `row` and `inner`.
         score_function: Slot,
         softmax: Option<Softmax>,
+        /// Sets `factor`, which multiplies that probability after the softmax.
+        factor: Option<Slot>,
         values: HeadOperand,
         output: Option<Output>,
         partials: Option<SplitPartials>,
@@ -124,6 +126,7 @@ pub fn build(
     let modified = problem.lower_score_function(&mut builder)[0];
     let mask = MaskAnalysis::of(&builder.lowering.body).block_mask(&[modified], problem.softmax.is_some());
 
+    let factor = problem.lower_factor(&mut builder).map(|factor| Slot::new(1).assign(Variable::new("factor"), factor));
     let hints = core.interface.hints();
     let mut load = |operand: &MatrixRequest| {
         let value = builder.lowering.read(operand.node, &operand.index);
@@ -159,6 +162,7 @@ pub fn build(
         scores,
         score_function: Slot::new(1).assign(Variable::new("scores").numbered(0).at("at"), modified),
         softmax: problem.scaled_softmax(1.0),
+        factor,
         values,
         output,
         partials,

@@ -9,10 +9,10 @@ use crate::dtype::DType;
 use crate::error::Result;
 use crate::size::Size;
 
-/// A forward convolution. Halves accumulate in `f32`.
+/// A convolution, or the gradient of its filters. Halves accumulate in `f32`.
 ///
 /// It reads an image `[batch, groups * inputs, length..]` and filters `[groups * outputs, inputs, taps..]`. It writes a
-/// result `[batch, groups * outputs, windows..]`. Each fills its tensor.
+/// result `[batch, groups * outputs, windows..]`. Each fills its tensor. For the gradient, the last two change places.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Convolution<N> {
     /// The dtype of all three tensors, a float.
@@ -29,6 +29,8 @@ pub struct Convolution<N> {
     pub axes: Vec<Axis<N>>,
     /// Whether all three tensors have their second axis last in memory.
     pub channels_last: bool,
+    /// Whether it reads a cotangent of the result, and writes the gradient of the filters.
+    pub is_filter_gradient: bool,
     /// Whether `f32` may be cut to TF32.
     pub tf32: bool,
 }
@@ -70,6 +72,7 @@ impl Convolution<Size> {
             outputs: evaluate(&self.outputs)?,
             axes: self.axes.iter().map(evaluate_axis).collect::<Result<_>>()?,
             channels_last: self.channels_last,
+            is_filter_gradient: self.is_filter_gradient,
             tf32: self.tf32,
         })
     }

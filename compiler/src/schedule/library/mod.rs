@@ -38,7 +38,7 @@ const ROWS_PER_LAUNCH: f64 = 8.0;
 pub enum Routine<N> {
     /// cuBLASLt's matmul.
     Matmul(Matmul<N>),
-    /// cuDNN's forward convolution.
+    /// cuDNN's convolution, or the gradient of its filters.
     Convolution(Convolution<N>),
     /// cuSOLVER's Cholesky or LU factorisation.
     Factorisation(Factorisation<N>),
@@ -118,6 +118,7 @@ impl Routine<u64> {
     pub fn name(&self) -> &'static str {
         match self {
             Routine::Matmul(_) => "cublasLtMatmul",
+            Routine::Convolution(Convolution { is_filter_gradient: true, .. }) => "cudnnConvolutionBackwardFilter",
             Routine::Convolution(_) => "cudnnConvolutionForward",
             Routine::Factorisation(Factorisation { factor: Factor::Cholesky, .. }) => "cuSOLVER potrf",
             Routine::Factorisation(Factorisation { factor: Factor::Lu, .. }) => "cuSOLVER getrf",

@@ -40,7 +40,6 @@ struct Term {
 pub fn recognise(mut builder: Builder<'_>, problem: &MatmulProblem) -> Option<MatchedEpilogue> {
     let job = builder.job;
     let dtype = builder.core()[problem.nodes[0]].ty.dtype;
-    (super::cublaslt::operand_dtype(job, problem) == dtype).then_some(())?;
     let extents = problem.extents.map(|extent| builder.lowering.size(extent));
     let column = Size::index(COLUMN, &extents.n);
     let position =

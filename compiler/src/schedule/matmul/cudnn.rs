@@ -1,4 +1,4 @@
-//! Hands convolutions to cuDNN.
+//! Hands convolutions and the gradients of their filters to cuDNN.
 //!
 //! The library is given whole tensors that all have their channels last (NHWC), or all first (NCHW). An image or filters
 //! that lie otherwise are copied, and a map after it reads the result as it lies.
@@ -7,7 +7,7 @@ use super::MatmulStrategy;
 use super::cublaslt::{MIN_FLOPS, home, rest_of_fusion};
 use crate::cost::MatmulExtents;
 use crate::dtype::DType;
-use crate::fuse::MatmulProblem;
+use crate::fuse::{MatmulProblem, WindowsRole};
 use crate::ir::{NodeId, Type};
 use crate::lower::Place;
 use crate::patterns::{Convolution, ImageAxis};
@@ -22,21 +22,25 @@ const LARGE_TERMS: f64 = 512.0;
 
 /// Whether the library is likely to beat a generated kernel that does without the tensor cores.
 pub fn is_default(job: Job<'_>, problem: &MatmulProblem) -> bool {
-    !job.fused.core[problem.nodes[0]].ty.dtype.is_half()
+    matches!(problem.convolution, Some((_, WindowsRole::Forward)))
+        && !job.fused.core[problem.nodes[0]].ty.dtype.is_half()
         && job.costs.count(&problem.flops()) >= LARGE_FLOPS
         && job.costs.count(&problem.extents.k) >= LARGE_TERMS
 }
 
 /// The layouts in which the library can do the matmul, likeliest first.
 pub fn candidates(job: Job<'_>, problem: &MatmulProblem) -> Vec<MatmulStrategy> {
-    let Some(convolution) = &problem.convolution else { return Vec::new() };
+    let Some((convolution, _)) = &problem.convolution else { return Vec::new() };
     let core = &job.fused.core;
     let costs = job.costs;
-    let MatmulExtents { batch: groups, n: outputs, k: terms, .. } = &problem.extents;
+    let MatmulExtents { batch: groups, m, n, k } = &problem.extents;
     let result = &core[problem.nodes[0]].ty;
     let stored = core[convolution.image].ty.shape.elements();
     let padded = Layout { channels_last: true }.image(convolution, &convolution.padded()).elements();
-    let tensors = [&stored, &padded, &(groups * outputs * terms), &result.shape.elements()];
+    let other = groups
+        * k
+        * if matches!(problem.convolution, Some((_, WindowsRole::FilterGradient { side: 1 }))) { m } else { n };
+    let tensors = [&stored, &padded, &other, &result.shape.elements()];
     let fits = tensors.iter().all(|elements| (1.0..NARROW_LIMIT).contains(&costs.count(elements)));
     let layouts: &[bool] = match result.dtype {
         _ if !fits || costs.count(&problem.flops()) < MIN_FLOPS => &[],
@@ -56,23 +60,24 @@ pub fn build(builder: Builder<'_>, problem: &MatmulProblem, channels_last: bool)
     let job = builder.job;
     let matmul = problem.nodes[0];
     let node = &builder.core()[matmul];
-    let convolution = problem.convolution.as_deref().expect("only a convolution has this candidate");
+    let (convolution, role) = problem.convolution.as_ref().expect("only a convolution has this candidate");
     let layout = Layout { channels_last };
-    let MatmulExtents { batch: groups, n: outputs, .. } = &problem.extents;
+    let MatmulExtents { batch: groups, m, n, .. } = &problem.extents;
+    let windows_side = if let WindowsRole::FilterGradient { side } = role { *side } else { 0 };
+    let outputs = [n, m][windows_side];
 
+    let filters = Tensor { layout, groups, outputs, role: TensorRole::Filters, convolution };
+    let pixels = Tensor { role: TensorRole::Pixels, ..filters };
+    let (other, written) = if *role == WindowsRole::Forward { (filters, pixels) } else { (pixels, filters) };
     let mut operands = Operands { builder: &builder, convolution, matmul, layout, tasks: Vec::new() };
     let (image, image_axes) = operands.image();
-    let filters = operands.filters(groups, outputs);
+    let other = operands.other(other, 1 - windows_side);
     let mut tasks = operands.tasks;
 
     // Where the library leaves each element of the matmul's result.
     let index = node.ty.shape.indices();
     let (group, matrix) = index.split_at(index.len() - 2);
-    let pixels: Size = convolution.axes.iter().map(|axis| &axis.windows).product();
-    let (sample, pixel) = matrix[0].div_mod(&pixels);
-    let channel = group.iter().sum::<Size>() * outputs + &matrix[1];
-    let shape = layout.arrange(&convolution.batch.extent, &(groups * outputs), [&pixels]);
-    let position = shape.flatten(&layout.arrange(&sample, &channel, [&pixel]));
+    let position = written.position(&group.iter().sum(), &matrix[windows_side], &matrix[1 - windows_side]);
     let position = Some(position).filter(|position| *position != node.ty.shape.flatten(&index));
     let home = home(job, matmul).filter(|_| position.is_none());
 
@@ -92,11 +97,12 @@ pub fn build(builder: Builder<'_>, problem: &MatmulProblem, channels_last: bool)
         outputs: outputs.clone(),
         axes: axes.collect(),
         channels_last,
+        is_filter_gradient: *role != WindowsRole::Forward,
         tf32: job.costs.allows_tf32() && node.ty.dtype == DType::F32,
     };
     tasks.push(Task {
         call: Call::Library(Box::new(Routine::Convolution(call))),
-        reads: vec![image, filters],
+        reads: vec![image, other],
         writes: vec![(home.map_or(Place::Scratch(matmul, 0), Place::Node), node.ty.clone())],
         in_place: Vec::new(),
         flops: problem.flops(),
@@ -143,6 +149,65 @@ impl Layout {
     }
 }
 
+/// One of the library's tensors that has an axis for the output channels. The matmul has it as a matrix for each group, with
+/// a *line* for each term of a filter, or for each pixel.
+#[derive(Clone, Copy)]
+struct Tensor<'a> {
+    role: TensorRole,
+    convolution: &'a Convolution,
+    layout: Layout,
+    groups: &'a Size,
+    /// Those of one group.
+    outputs: &'a Size,
+}
+
+#[derive(Clone, Copy)]
+enum TensorRole {
+    /// The filters, or their gradient.
+    Filters,
+    /// The convolution's result, or its cotangent.
+    Pixels,
+}
+
+impl Tensor<'_> {
+    /// The digits of a line: `[taps.., inputs]`, or `[batch, windows..]`.
+    fn digits(self) -> Shape {
+        let Convolution { axes, channels, batch, .. } = self.convolution;
+        match self.role {
+            TensorRole::Filters => axes.iter().map(|axis| &axis.taps).chain([&channels.extent]).collect(),
+            TensorRole::Pixels => [&batch.extent].into_iter().chain(axes.iter().map(|axis| &axis.windows)).collect(),
+        }
+    }
+
+    /// A shape or an index in the order of memory, from its part for all the groups' `outputs` and those for a line's `digits`.
+    fn arrange(self, outputs: &Size, digits: &[Size]) -> Shape {
+        let last = digits.len() - 1;
+        match self.role {
+            TensorRole::Filters => self.layout.arrange(outputs, &digits[last], &digits[..last]),
+            TensorRole::Pixels => self.layout.arrange(&digits[0], outputs, &digits[1..]),
+        }
+    }
+
+    fn shape(self) -> Shape {
+        self.arrange(&(self.groups * self.outputs), &self.digits())
+    }
+
+    fn position(self, group: &Size, line: &Size, output: &Size) -> Size {
+        self.shape().flatten(&self.arrange(&(group * self.outputs + output), &self.digits().unflatten(line)))
+    }
+
+    /// The group, the line and the output at `index`.
+    fn element(self, index: &[Size]) -> [Size; 3] {
+        let Coordinates { outer, channel, spatial } = self.layout.coordinates(index);
+        let (output, digits) = match self.role {
+            TensorRole::Filters => (outer, [spatial, std::slice::from_ref(channel)].concat()),
+            TensorRole::Pixels => (channel, [std::slice::from_ref(outer), spatial].concat()),
+        };
+        let (group, output) = output.div_mod(self.outputs);
+        [group, self.digits().flatten(&digits), output]
+    }
+}
+
 /// Finds the library's operands, and gathers the tasks that copy those which lie otherwise.
 struct Operands<'a, 'b> {
     builder: &'b Builder<'a>,
@@ -177,20 +242,15 @@ impl<'a> Operands<'a, '_> {
         (image, axes)
     }
 
-    /// The right operand, as a filter for each output channel.
-    fn filters(&mut self, groups: &Size, outputs: &Size) -> (Place, Type) {
-        let Operands { convolution, layout, matmul, .. } = *self;
+    /// The operand on `side`, which has no windows, as `tensor`.
+    fn other(&mut self, tensor: Tensor<'_>, side: usize) -> (Place, Type) {
         let core = self.builder.core();
-        let right = core[matmul].args[1];
-        let inputs = &convolution.channels.extent;
-        let taps = convolution.axes.iter().map(|axis| &axis.taps);
-        let terms: Shape = taps.clone().chain([inputs]).collect();
-        let ty = Type { dtype: core[right].ty.dtype, shape: layout.arrange(&(groups * outputs), inputs, taps) };
-        self.find_or_copy(Place::Scratch(matmul, 3), ty, |builder, index| {
-            let Coordinates { outer: filter, channel, spatial } = layout.coordinates(index);
-            let (group, output) = filter.div_mod(outputs);
-            let index = [group, terms.flatten(&[spatial, std::slice::from_ref(channel)].concat()), output];
-            builder.lowering.read(right, &index[3 - core[right].ty.shape.len()..])
+        let operand = core[self.matmul].args[side];
+        let ty = Type { dtype: core[operand].ty.dtype, shape: tensor.shape() };
+        self.find_or_copy(Place::Scratch(self.matmul, 3), ty, |builder, index| {
+            let mut index = tensor.element(index);
+            index[1..].rotate_left(1 - side);
+            builder.lowering.read(operand, &index[3 - core[operand].ty.shape.len()..])
         })
     }
 

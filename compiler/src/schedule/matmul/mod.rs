@@ -119,7 +119,8 @@ fn tensor_core_candidates(job: Job<'_>, problem: &MatmulProblem) -> Vec<MatmulSt
 
     let is_plain = problem.nodes.len() == 1 && Some(cublaslt::operand_dtype(job, problem)) == problem.tensor_core_dtype;
     let mut library = (is_plain && cublaslt::is_worthwhile(job, problem)).then_some(MatmulStrategy::CublasLt);
-    let first = library.take_if(|_| gemvs == 0 && cublaslt::is_quicker(job, problem, tiled.seconds));
+    let first =
+        library.take_if(|_| gemvs == 0 && !tiled.sums_operand && cublaslt::is_quicker(job, problem, tiled.seconds));
     first.into_iter().chain(generated).chain(library).collect()
 }
 

@@ -36,15 +36,18 @@ impl<'a> Partials<'a> {
     pub fn reduction(&self, builder: Builder<'_>) -> Task {
         let count = &self.ty.shape[1];
         map::spans(builder, count, count, |builder, position| {
-            let total = |&matmul: &NodeId| {
-                let lowering = &mut builder.lowering;
-                let load = |part| lowering.load(Place::Scratch(matmul, 0), &self.ty, count * part + position, None);
-                let parts: Vec<_> = (0..self.splits).map(load).collect();
-                let add = |sum, &part| lowering.body.add(Expr::Apply(Func::Add, vec![sum, part]), self.ty.dtype);
-                parts[1..].iter().fold(parts[0], add)
-            };
+            let total =
+                |&matmul: &NodeId| sum_of_parts(builder, Place::Scratch(matmul, 0), &self.ty, self.splits, position);
             builder.accumulators = self.problem.nodes.iter().map(total).collect();
             builder.stores_at(position)
         })
     }
+}
+
+/// The sum of the elements at `position` of the `parts` rows of the matrix in `place`, in their order.
+pub fn sum_of_parts(builder: &mut Builder<'_>, place: Place, ty: &Type, parts: u32, position: &Size) -> ValueId {
+    let lowering = &mut builder.lowering;
+    let terms = Vec::from_iter((0..parts).map(|part| lowering.load(place, ty, &ty.shape[1] * part + position, None)));
+    let add = |sum, &term| lowering.body.add(Expr::Apply(Func::Add, vec![sum, term]), ty.dtype);
+    terms[1..].iter().fold(terms[0], add)
 }

@@ -11,6 +11,7 @@ from typing import Any
 import symfuse as sf
 from symfuse import DType, Tensor
 
+from .. import attention as declarations  # noqa: F401  of our own operators
 from ..registry import Call, Unsupported, lowers
 from .common import cast, operand, widened
 
@@ -26,10 +27,12 @@ class Attention:
     scale: float | None
     last_sees_all: bool = False
     """Whether the causal mask lines the last query up with the last key, rather than the first with the first."""
+    seed: Tensor | None = None
+    """That of the dropout. PyTorch's own operators keep theirs to themselves."""
 
     def __post_init__(self) -> None:
-        if self.dropout != 0:
-            raise Unsupported("it has dropout")
+        if self.dropout != 0 and self.seed is None:
+            raise Unsupported("it draws its own dropout")
         if self.q.shape[-3] != self.k.shape[-3] and not all(isinstance(it.shape[-3], int) for it in (self.q, self.k)):
             raise Unsupported("it shares a symbolic number of heads")
 
@@ -37,12 +40,19 @@ class Attention:
         queries, keys = self.q.shape[-2], self.k.shape[-2]
         return sf.ones(DType.Bool, [queries, keys]).tril(keys - queries if self.last_sees_all else 0)
 
+    def factors(self) -> Tensor | None:
+        shape = [*self.q.shape[:-1], self.k.shape[-2]]
+        return (
+            None if self.seed is None else sf.attention_dropout(widened(self.q).dtype, shape, self.dropout, self.seed)
+        )
+
     def forward(self, call: Call) -> list[Any]:
         mask, is_causal = self.bias, self.is_causal
         if is_causal and not self.last_sees_all and self.q.shape[-2] != self.k.shape[-2]:
             mask, is_causal = self.is_seen() if mask is None else self.is_seen().where(mask, -math.inf), False
         is_grouped = self.q.shape[-3] != self.k.shape[-3]
-        result, logsumexp = self.q.attention_with_logsumexp(self.k, self.v, mask, is_causal, self.scale, is_grouped)
+        options = mask, is_causal, self.scale, is_grouped, self.factors()
+        result, logsumexp = self.q.attention_with_logsumexp(self.k, self.v, *options)
 
         def statistics() -> Tensor:
             shape = call.shape_of(call.results[1])
@@ -65,7 +75,10 @@ class Attention:
         scores = self.is_seen().where(scores, -math.inf) if self.is_causal else scores
         logsumexp = logsumexp.reshape([*q.shape[:-2], -1]).narrow(-1, 0, q.shape[-2])
         probabilities = (scores - cast(logsumexp, wide).unsqueeze(-1)).exp()
-        of_scores = probabilities * (widened(dy) @ widened(v).mT - (widened(dy) * widened(y)).sum(-1, True))
+        weights, of_probabilities = probabilities, widened(dy) @ widened(v).mT
+        if (factors := self.factors()) is not None:
+            weights, of_probabilities = weights * factors, of_probabilities * factors
+        of_scores = probabilities * (of_probabilities - (widened(dy) * widened(y)).sum(-1, True))
         of_products = cast(of_scores * scale, dtype)
 
         def over_its_heads(gradient: Tensor) -> Tensor:
@@ -77,7 +90,7 @@ class Attention:
             shape = [1] * (of_scores.ndim - self.bias.ndim) + list(self.bias.shape)
             return of_scores.sum([axis for axis, extent in enumerate(shape) if extent == 1], True)
 
-        of_keys, of_values = of_products.mT @ q, cast(probabilities, dtype).mT @ dy
+        of_keys, of_values = of_products.mT @ q, cast(weights, dtype).mT @ dy
         return [of_products @ k, over_its_heads(of_keys), over_its_heads(of_values), of_bias]
 
 
@@ -131,3 +144,16 @@ def cudnn(call: Call, q: Tensor, k: Tensor, v: Tensor, *fields: Any) -> list[Any
 def cudnn_backward(_: Call, dy: Tensor, q: Tensor, k: Tensor, v: Tensor, *fields: Any) -> list[Any]:
     y, logsumexp, _seed, _offset, bias, *_unused, dropout, is_causal, scale = fields
     return Attention(q, k, v, bias, dropout, is_causal, scale).backward(dy, y, logsumexp)[:3]
+
+
+@lowers("symfuse.dropout_attention")
+def with_dropout(call: Call, q: Tensor, k: Tensor, v: Tensor, *fields: Any) -> list[Any]:
+    bias, seed, dropout, is_causal, scale = fields
+    return Attention(q, k, v, bias, dropout, is_causal, scale, seed=seed).forward(call)
+
+
+@lowers("symfuse.dropout_attention_backward")
+def with_dropout_backward(call: Call, dy: Tensor, y: Tensor, logsumexp: Tensor, *fields: Any) -> list[Any]:
+    q, k, v, bias, seed, dropout, is_causal, scale = fields
+    gradients = Attention(q, k, v, bias, dropout, is_causal, scale, seed=seed).backward(dy, y, logsumexp)
+    return gradients[: len(call.results)]

@@ -35,6 +35,7 @@ ANSWERS(cudnnDestroyTensorDescriptor) ANSWERS(cudnnCreateFilterDescriptor) ANSWE
 ANSWERS(cudnnDestroyFilterDescriptor) ANSWERS(cudnnCreateConvolutionDescriptor) ANSWERS(cudnnSetConvolutionNdDescriptor)
 ANSWERS(cudnnSetConvolutionGroupCount) ANSWERS(cudnnSetConvolutionMathType) ANSWERS(cudnnDestroyConvolutionDescriptor)
 ANSWERS(cudnnGetConvolutionForwardWorkspaceSize) ANSWERS(cudnnConvolutionForward)
+ANSWERS(cudnnGetConvolutionBackwardFilterWorkspaceSize) ANSWERS(cudnnConvolutionBackwardFilter)
 
 ANSWERS(cublasCreate_v2) ANSWERS(cublasDestroy_v2) ANSWERS(cublasSetStream_v2) ANSWERS(cublasSetWorkspace_v2)
 ANSWERS_TWICE(cublas, trsv_v2) ANSWERS_TWICE(cublas, trsm_v2)

@@ -96,7 +96,7 @@ fn library_call(LibraryCall { routine, reads, writes }: &LibraryCall) -> String 
         ),
         Routine::Convolution(it) => {
             let geometry = values(&(it.batch, it.groups, it.inputs, it.outputs, &it.axes, it.channels_last, it.tf32));
-            format!("convolution {} [{geometry}] ({})", it.dtype, list(reads.iter().chain(writes), range))
+            format!("{} {} [{geometry}] ({})", routine.name(), it.dtype, list(reads.iter().chain(writes), range))
         }
         Routine::Factorisation(it) => {
             let extents = [it.batch, it.n, it.n];

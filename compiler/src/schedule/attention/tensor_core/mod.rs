@@ -65,6 +65,7 @@ parameters! {
         mask: BlockMask,
         masked: Slot,
         unmasked: Slot,
+        factor: Option<Slot>,
         by_row: Vec<HeldLoad>,
         by_key: Vec<HeldLoad>,
         by_block: Vec<HeldLoad>,
@@ -180,7 +181,7 @@ pub fn build(mut builder: Builder<'_>, problem: &AttentionProblem, config: &Flas
     };
 
     let spare_registers = tile.spare_registers(problem).unwrap_or(0);
-    let ScoreFunction { scale, mask, masked, unmasked, by_row, by_key, by_block, fragments } =
+    let ScoreFunction { scale, mask, masked, unmasked, factor, by_row, by_key, by_block, fragments } =
         ScoreFunction::new(&mut builder, problem, tile.n, spare_registers);
     let Ending { output, partials, combine } = problem.ending(&mut builder, splits, VECTOR_WIDTH, scale);
     let flags = Type { dtype: DType::Bool, shape: [&problem.batch * &problem.queries].into() };
@@ -217,6 +218,7 @@ pub fn build(mut builder: Builder<'_>, problem: &AttentionProblem, config: &Flas
         mask,
         masked,
         unmasked,
+        factor,
         by_row,
         by_key,
         by_block,

@@ -35,6 +35,8 @@ pub struct ScoreFunction {
     pub masked: Slot,
     /// The same in a full tile.
     pub unmasked: Slot,
+    /// Sets `factor`, which multiplies the probability after the softmax.
+    pub factor: Option<Slot>,
     /// The loads that depend only on the row, and those that depend only on the key.
     pub by_row: Vec<HeldLoad>,
     pub by_key: Vec<HeldLoad>,
@@ -52,6 +54,7 @@ impl ScoreFunction {
         spare_registers: u32,
     ) -> ScoreFunction {
         let mut modified = problem.lower_score_function(builder);
+        let factor = problem.lower_factor(builder);
         let body = &mut builder.lowering.body;
         let mut scale = 1.0;
         if problem.softmax.is_none() {
@@ -69,7 +72,7 @@ impl ScoreFunction {
         let mut holder = Holder {
             body,
             spare_registers,
-            in_full_tiles: analysis.needed_in_full_tiles(body, &modified),
+            in_full_tiles: analysis.needed_in_full_tiles(body, &[&modified, factor.as_slice()].concat()),
             known: &mut masked.known,
         };
         let by_block = holder.hold("by_block", "block", 2, |offset| offset.uses(INNER) && is_block_flag(offset));
@@ -81,6 +84,9 @@ impl ScoreFunction {
             scale,
             mask: analysis.block_mask(&modified, problem.softmax.is_some()),
             unmasked: Slot { known, ..masked.clone() },
+            factor: factor.map(|factor| {
+                Slot { known: masked.known.clone(), ..Slot::new(1) }.assign(Variable::new("factor"), factor)
+            }),
             masked,
             by_row,
             by_key,

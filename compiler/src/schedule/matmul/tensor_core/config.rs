@@ -81,6 +81,11 @@ pub const FETCHED_STAGES: u32 = 3;
 const CANDIDATES: usize = 6;
 /// A second kernel for symbolic rows is compiled only if it takes less than this share of the first's time.
 const CLEAR_WIN: f64 = 0.96;
+/// See [`GemmConfig::is_long`].
+const LONG_FLOPS: f64 = 1.5e10;
+/// From this many terms, as the gradient of a weight has, any split-K up to the next is tried.
+const LONG_SUM: f64 = 4096.0;
+const MAX_SPLIT_K: u32 = 132;
 const MAX_STAGES: u32 = 12;
 /// The shared memory in which a warp exchanges its results for vectors: 8 rows of 32, padded to spread them over the banks.
 const STAGING_STRIDE: u32 = 40;
@@ -128,6 +133,8 @@ pub struct GemmConfig {
     pub kept_steps: Option<u32>,
     /// Whether a kernel before it decodes the right operand, once for all the tiles.
     pub expands_right: bool,
+    /// Whether it runs long enough to repay code that takes longer to compile.
+    pub is_long: bool,
 }
 
 impl GemmConfig {
@@ -316,6 +323,15 @@ impl TileSearch<'_> {
             .then_some(steps)
     }
 
+    /// The split-K that gives every block one tile, if the inner axis is long and that is no power of two.
+    fn filling_split(&self, tile: Tile) -> Option<u32> {
+        let MatmulExtents { batch, m, n, k } = self.extents;
+        let tiles = batch * (m / f64::from(tile.m)).ceil() * (n * f64::from(self.matmuls()) / f64::from(tile.n)).ceil();
+        let target = self.costs.target;
+        let split = ((f64::from(target.multiprocessors * tile.resident(target)) / tiles) as u32).min(MAX_SPLIT_K);
+        (k >= LONG_SUM && split > 2 && !split.is_power_of_two()).then_some(split)
+    }
+
     fn decodes_right(&self) -> bool {
         self.loads.iter().any(|load| load.run.is_some())
     }
@@ -361,20 +377,32 @@ impl TileSearch<'_> {
                 && accumulators + in_main_loop + ADDRESS_REGISTERS
                     <= self.family.consumer_registers(tile.warpgroups, !is_all_tma)
         };
+        let is_long = !self.is_bf16x6 && self.extents.flops() >= LONG_FLOPS;
         let mut legal = Vec::new();
         let tall = (self.decodes_right() && self.family == InstructionFamily::Wgmma).then_some(&DECODING_TILE);
         for tile in tiles.iter().chain(tall).map(|&tile| self.adapted(tile)).filter(fits) {
             let most_splits = self.extents.k / f64::from(4 * tile.k(self.loads[0].operand.dtype));
-            let splits = [1, 2, 4, 8, 16, 32, 64].into_iter().filter(|&it| it == 1 || f64::from(it) <= most_splits);
+            let splits = [1, 2, 4, 8, 16, 32, 64]
+                .into_iter()
+                .chain(self.filling_split(tile))
+                .filter(|&it| it == 1 || f64::from(it) <= most_splits);
             legal.extend(splits.map(|split_k| GemmConfig {
                 tile,
                 cluster: 1,
                 split_k,
                 kept_steps: self.kept_steps(tile).filter(|_| split_k == 1),
                 expands_right: false,
+                is_long,
             }));
             if is_all_tma && tile.warpgroups > 1 && self.extents.m > f64::from(tile.m) {
-                legal.push(GemmConfig { tile, cluster: 2, split_k: 1, kept_steps: None, expands_right: false });
+                legal.push(GemmConfig {
+                    tile,
+                    cluster: 2,
+                    split_k: 1,
+                    kept_steps: None,
+                    expands_right: false,
+                    is_long,
+                });
             }
         }
         legal

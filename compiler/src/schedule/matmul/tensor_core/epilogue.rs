@@ -3,10 +3,12 @@
 use super::scaled::total_dtype;
 use crate::cost::MatmulExtents;
 use crate::dtype::DType;
-use crate::fuse::MatmulProblem;
+use crate::fuse::{ByProduct, MatmulProblem};
+use crate::ir::NodeId;
+use crate::lower::Place;
 use crate::scalar::{Expr, Func, ValueId, Variable};
 use crate::schedule::matmul::split_k::Partials;
-use crate::schedule::{Builder, Condition, ELEMENT, PART, Slot};
+use crate::schedule::{Builder, Condition, ELEMENT, PART, Slot, Tensor};
 use crate::size::Size;
 
 /// The adjacent results that a thread has.
@@ -17,11 +19,29 @@ pub fn has_partial_vectors(problem: &MatmulProblem) -> bool {
     problem.extents.n.exact_div(&VECTOR_WIDTH.into()).is_none()
 }
 
-/// The work on a thread's `results` in one patch, which has `spans` vectors in each row.
+/// The by-products that an epilogue of whole sums adds up over each warp's rows.
+pub fn warp_sums(builder: &Builder<'_>, problem: &MatmulProblem) -> Vec<NodeId> {
+    let offered = builder.job.fused.by_products(builder.job.fusion).into_iter();
+    offered.filter(|&(_, kind)| kind == ByProduct::WarpSum && !has_partial_vectors(problem)).map(|it| it.0).collect()
+}
+
+/// The kernel's parameters for those `sums`. They come after the results of its own fusion.
+pub fn warp_sum_tensors(builder: &mut Builder<'_>, sums: &[NodeId]) -> Vec<Tensor> {
+    builder.lowering.computed.extend(sums);
+    sums.iter().map(|&sum| builder.writes(Place::Node(sum), &builder.core()[sum].ty)).collect()
+}
+
+/// The work on a thread's `results` in one patch, which has `spans` vectors in each row. It sets the `terms` of `warp_sums`.
 ///
 /// It is one slot so that all its loads go first. They are made whether or not the vector is inside the result, at the
 /// nearest place that is.
-pub fn work(builder: &mut Builder<'_>, problem: &MatmulProblem, spans: u32, partials: Option<&Partials<'_>>) -> Slot {
+pub fn work(
+    builder: &mut Builder<'_>,
+    problem: &MatmulProblem,
+    spans: u32,
+    partials: Option<&Partials<'_>>,
+    warp_sums: &[NodeId],
+) -> Slot {
     let MatmulExtents { batch, m, n, .. } = &problem.extents;
     let width = Size::from(VECTOR_WIDTH);
     let is_partial = has_partial_vectors(problem);
@@ -44,6 +64,11 @@ pub fn work(builder: &mut Builder<'_>, problem: &MatmulProblem, spans: u32, part
             }
         }
 
+        for (number, &sum) in warp_sums.iter().enumerate() {
+            let terms = builder.core()[sum].args[0];
+            let term = builder.lowering.read(terms, &builder.lowering.shape(terms).unflatten(&position));
+            slot = slot.assign(Variable::new("terms").index(number).index(side).index(span).at_element(), term);
+        }
         let holds = |variable: Variable| Condition::Is(variable, true);
         let mut is_inside =
             holds(Variable::new("has_row").index(side)).and(holds(Variable::new("has_vector").index(span)));

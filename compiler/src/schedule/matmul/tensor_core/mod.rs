@@ -8,6 +8,7 @@ mod config;
 mod epilogue;
 mod fragments;
 mod loads;
+mod operand_sum;
 mod scaled;
 
 use super::is_bf16x6;
@@ -16,6 +17,7 @@ pub use config::GemmConfig;
 use config::{FETCHED_STAGES, GemmSharedMemory, Schedule, TileSearch};
 use fragments::{Bf16x6, LeftFragments};
 use loads::{DecodingLoad, LoadMethod, OperandLoad, ThreadLoad, TmaLoad};
+use operand_sum::{OperandSum, OperandSumWork};
 use scaled::{Scaled, total_dtype};
 
 use super::split_k::Partials;
@@ -25,7 +27,7 @@ use crate::cost::MatmulExtents;
 use crate::dtype::DType;
 use crate::fuse::MatmulProblem;
 use crate::lower::Place;
-use crate::schedule::{Builder, Instance, Job, Slot, Task, Template, parameters};
+use crate::schedule::{Builder, Instance, Job, Slot, Task, Template, Tensor, parameters};
 use crate::size::Size;
 use crate::target::InstructionFamily;
 
@@ -34,6 +36,8 @@ const BAND_TILES: u32 = 16;
 
 /// Decoding the right operand for each tile costs about 40% of a matmul, and expanding it once as much as 270 rows do.
 const MIN_ROWS_TO_EXPAND: f64 = 1024.0;
+/// An epilogue of up to so many patches is quicker unrolled, since the accumulators' registers come free as it goes.
+const MAX_UNROLLED_PATCHES: u32 = 4;
 
 parameters! {
     /// The variables of `matmul/tensor_core`, which both families extend.
@@ -82,10 +86,15 @@ parameters! {
         transposed_a: u32,
         transposed_b: u32,
         patches: u32,
+        /// How many of those have code of their own.
+        unrolled_patches: u32,
         spans: u32,
         has_partial_vectors: bool,
         prefetches: Slot,
         epilogue: Slot,
+        /// For each warp's rows and each column, the sum of one of the epilogue's `terms`.
+        warp_sums: Vec<Tensor>,
+        operand_sum: Option<OperandSumWork>,
     }
 
     /// The variables of `matmul/decoding_producer`.
@@ -112,6 +121,8 @@ pub struct GemmCandidates {
     pub configs: Vec<GemmConfig>,
     /// The likely time of the first. There is none if threads would have to compute an operand's elements one by one.
     pub seconds: Option<f64>,
+    /// Whether they sum an operand on their way. That spares more than a library could gain.
+    pub sums_operand: bool,
 }
 
 fn family(job: Job<'_>, loads: &[OperandLoad<'_>]) -> InstructionFamily {
@@ -163,12 +174,12 @@ pub fn candidates(job: Job<'_>, problem: &MatmulProblem) -> GemmCandidates {
     }
     let is_quick = loads.iter().all(|load| load.method != LoadMethod::Registers);
     let seconds = configs.first().filter(|_| is_quick).map(|best| search.seconds(best, search.extents.m));
-    GemmCandidates { configs, seconds }
+    GemmCandidates { configs, seconds, sums_operand: OperandSum::of(job, problem, &loads).is_some() }
 }
 
 pub fn build(mut builder: Builder<'_>, problem: &MatmulProblem, config: &GemmConfig) -> Vec<Task> {
     let job = builder.job;
-    let GemmConfig { tile, cluster, split_k, kept_steps, expands_right } = *config;
+    let GemmConfig { tile, cluster, split_k, kept_steps, expands_right, is_long } = *config;
     let mut loads = OperandLoad::all(job, problem);
     let family = family(job, &loads);
     let mut tasks = Vec::new();
@@ -228,7 +239,8 @@ pub fn build(mut builder: Builder<'_>, problem: &MatmulProblem, config: &GemmCon
     let ping_pong = tile.schedule == Schedule::PingPong;
     let stored = job.fusion.members.iter().filter(|member| job.fused.is_stored(member.node)).count();
     let operand_tensors = if problem.has_decoder { builder.lowering.reads.len() } else { 1 + problem.nodes.len() };
-    let epilogue_tensors = job.fusion.inputs().len().saturating_sub(operand_tensors) + stored;
+    let warp_sums = if split_k == 1 { epilogue::warp_sums(&builder, problem) } else { Vec::new() };
+    let epilogue_tensors = job.fusion.inputs().len().saturating_sub(operand_tensors) + stored + warp_sums.len();
     let spans = tile.epilogue_spans(
         matmuls,
         epilogue_tensors as u32,
@@ -236,8 +248,15 @@ pub fn build(mut builder: Builder<'_>, problem: &MatmulProblem, config: &GemmCon
     );
     let [own_rows, own_columns] = tile.share();
     let strips = own_rows / 64;
+    let patches = strips * own_columns / matmuls / (32 * spans);
+    // With `mma.sync` and 128 sums, a thread has too few registers left otherwise.
+    let is_unrolled = if is_wgmma { is_long && patches <= MAX_UNROLLED_PATCHES } else { strips * own_columns >= 256 };
     let partials = Partials::new(problem, total_dtype(&builder, problem), split_k);
-    let epilogue = epilogue::work(&mut builder, problem, spans, partials.as_ref());
+    let epilogue = epilogue::work(&mut builder, problem, spans, partials.as_ref(), &warp_sums);
+
+    let sum = OperandSum::of(job, problem, &loads);
+    let summed = sum.map(|sum| sum.build(&mut builder, problem, [tile.m, tile_n], 4 * tile.team(), split_k));
+    let (operand_sum, total) = summed.unzip();
 
     let target = job.costs.target;
     let (shared, shared_bytes) = tile.shared_memory(config.stages(target));
@@ -284,11 +303,14 @@ pub fn build(mut builder: Builder<'_>, problem: &MatmulProblem, config: &GemmCon
         uses_registers,
         transposed_a: loads[0].operand.is_transposed.into(),
         transposed_b: loads[1].operand.is_transposed.into(),
-        patches: strips * own_columns / matmuls / (32 * spans),
+        patches,
+        unrolled_patches: if is_unrolled { patches } else { 1 },
         spans,
         has_partial_vectors: epilogue::has_partial_vectors(problem),
         prefetches: epilogue::prefetches(&mut builder),
         epilogue,
+        operand_sum,
+        warp_sums: epilogue::warp_sum_tensors(&mut builder, &warp_sums),
     };
     let instance = match family {
         InstructionFamily::MmaSync => Instance::extending(gemm, MmaSyncGemm {}),
@@ -304,5 +326,5 @@ pub fn build(mut builder: Builder<'_>, problem: &MatmulProblem, config: &GemmCon
     builder.lowering.computed.extend(&problem.nodes);
     builder.flops = problem.flops();
     let task = builder.finish(instance, blocks, tile.warpgroups * WARPGROUP + producers, &job.fusion.domain.rows);
-    tasks.into_iter().chain([task]).chain(reduction).collect()
+    tasks.into_iter().chain([task]).chain(reduction).chain(total).collect()
 }

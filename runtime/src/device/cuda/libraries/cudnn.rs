@@ -40,6 +40,11 @@ functions! {
             Object, *const c_void, Object, *const c_void, Object, *const c_void, Object, c_int, *mut c_void, usize,
             *const c_void, Object, *mut c_void
         ) -> Status;
+        cudnnGetConvolutionBackwardFilterWorkspaceSize(Object, Object, Object, Object, Object, c_int, *mut usize) -> Status;
+        cudnnConvolutionBackwardFilter(
+            Object, *const c_void, Object, *const c_void, Object, *const c_void, Object, c_int, *mut c_void, usize,
+            *const c_void, Object, *mut c_void
+        ) -> Status;
     }
 }
 
@@ -56,14 +61,13 @@ const TENSOR_OP_MATH: c_int = 1;
 const FMA_MATH: c_int = 3;
 const IMPLICIT_GEMM: c_int = 0;
 const IMPLICIT_PRECOMP_GEMM: c_int = 1;
+/// The implicit GEMM that adds in a fixed order.
+const BWD_FILTER_ALGO_1: c_int = 1;
 
 /// Calls one of `$api`'s functions, and names it in the error.
 macro_rules! call {
     ($api:ident.$function:ident $args:tt) => {
-        match ($api.$function) $args {
-            0 => Ok(()),
-            status => Err(ErrorKind::Other($api.name(status)).of(stringify!($function))),
-        }
+        $api.check(($api.$function) $args, stringify!($function))
     };
 }
 
@@ -132,24 +136,29 @@ impl PreparedRoutine for PreparedConvolution {
         let descriptors = Descriptors::new(api, &self.convolution)?;
         let alpha = Scale::new(self.convolution.dtype, 1.0);
         let beta = Scale::new(self.convolution.dtype, 0.0);
+        let (routine, name) = match self.convolution.is_filter_gradient {
+            true => (api.cudnnConvolutionBackwardFilter, "cudnnConvolutionBackwardFilter"),
+            false => (api.cudnnConvolutionForward, "cudnnConvolutionForward"),
+        };
         // SAFETY: the objects are alive, the scales are of the type that is summed in, and the caller vouches for the rest.
         unsafe {
             call!(api.cudnnSetStream(handle.0, calls::stream(stream)))?;
-            let queued = call!(api.cudnnConvolutionForward(
+            let status = routine(
                 handle.0,
                 alpha.as_ptr(),
                 descriptors.image.raw,
                 pointer(operands.reads[0]),
-                descriptors.filters.raw,
+                descriptors.read.raw,
                 pointer(operands.reads[1]),
                 descriptors.operation.raw,
                 self.algorithm.id,
                 pointer(workspace),
                 self.algorithm.workspace_bytes,
                 beta.as_ptr(),
-                descriptors.result.raw,
-                pointer(operands.writes[0])
-            ));
+                descriptors.written.raw,
+                pointer(operands.writes[0]),
+            );
+            let queued = api.check(status, name);
             // The stream may be destroyed before the handle is next used.
             queued.and(call!(api.cudnnSetStream(handle.0, ptr::null_mut())))
         }
@@ -157,6 +166,10 @@ impl PreparedRoutine for PreparedConvolution {
 }
 
 impl Api {
+    fn check(&self, status: Status, function: &'static str) -> Result<()> {
+        if status == 0 { Ok(()) } else { Err(ErrorKind::Other(self.name(status)).of(function)) }
+    }
+
     fn name(&self, status: Status) -> String {
         // SAFETY: every status has a name, which is static.
         unsafe { CStr::from_ptr((self.cudnnGetErrorString)(status)) }.to_string_lossy().into_owned()
@@ -176,9 +189,11 @@ impl Api {
 /// A convolution in the library's terms.
 struct Descriptors {
     image: Owned<c_void, Status>,
-    filters: Owned<c_void, Status>,
+    /// The filters and the result, or for a gradient the other way round.
+    read: Owned<c_void, Status>,
+    written: Owned<c_void, Status>,
     operation: Owned<c_void, Status>,
-    result: Owned<c_void, Status>,
+    is_filter_gradient: bool,
 }
 
 impl Descriptors {
@@ -242,28 +257,31 @@ impl Descriptors {
             call!(api.cudnnSetConvolutionMathType(operation.raw, math))?;
         }
         let image = tensor(&convolution.image_shape())?;
-        Ok(Descriptors { image, filters, operation, result: tensor(&convolution.result_shape())? })
+        let (result, is_filter_gradient) = (tensor(&convolution.result_shape())?, convolution.is_filter_gradient);
+        let (read, written) = if is_filter_gradient { (result, filters) } else { (filters, result) };
+        Ok(Descriptors { image, read, written, operation, is_filter_gradient })
     }
 
     /// The quicker of the two implicit GEMMs if its workspace is modest, or else the one that needs less. Both add the
     /// very products of the definition, in a fixed order, which FFT and Winograd do not.
     fn choose_algorithm(&self, api: &Api, handle: &Handle<c_void>) -> Result<Algorithm> {
+        let (query, name) = match self.is_filter_gradient {
+            true => {
+                (api.cudnnGetConvolutionBackwardFilterWorkspaceSize, "cudnnGetConvolutionBackwardFilterWorkspaceSize")
+            }
+            false => (api.cudnnGetConvolutionForwardWorkspaceSize, "cudnnGetConvolutionForwardWorkspaceSize"),
+        };
         let ask = |id| -> Result<Algorithm> {
             let mut workspace_bytes = 0;
+            let Descriptors { image, read, operation, written, .. } = self;
             // SAFETY: the objects are alive, and the count is a local.
-            unsafe {
-                call!(api.cudnnGetConvolutionForwardWorkspaceSize(
-                    handle.0,
-                    self.image.raw,
-                    self.filters.raw,
-                    self.operation.raw,
-                    self.result.raw,
-                    id,
-                    &mut workspace_bytes
-                ))?;
-            }
-            Ok(Algorithm { id, workspace_bytes })
+            let status =
+                unsafe { query(handle.0, image.raw, read.raw, operation.raw, written.raw, id, &mut workspace_bytes) };
+            api.check(status, name).map(|()| Algorithm { id, workspace_bytes })
         };
+        if self.is_filter_gradient {
+            return ask(BWD_FILTER_ALGO_1);
+        }
         match ask(IMPLICIT_PRECOMP_GEMM) {
             Ok(quick) if quick.workspace_bytes <= LIBRARY_WORKSPACE => Ok(quick),
             Ok(quick) => {
