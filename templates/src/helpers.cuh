@@ -275,7 +275,7 @@ template <int TOTALS, int N> HELPER void add_exponentials(f32* peaks, f32* sums,
   bool are_low = true;
 #pragma unroll
   for (int i = 0; i < N; ++i) are_low &= terms[i] - peaks[i % TOTALS] <= 4.0f;
-  if (!are_low) {
+  if (__builtin_expect(!are_low, 0)) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const f32 peak = maximum(peaks[i % TOTALS], minimum(terms[i], 3.40282347e38f));

@@ -22,6 +22,8 @@ const MAX_VECTOR_WIDTH: usize = 8;
 pub const L1_RESIDENT_BYTES: f64 = 64.0 * 1024.0;
 /// With this many gathers in flight for each element, those of a vector would push each other's lines out of the cache.
 const MANY_GATHERS: usize = 4;
+/// The instructions of a division of 64 bits by what is no constant.
+const WIDE_DIVISION: f64 = 100.0;
 
 #[derive(Debug)]
 pub struct FusionAnalysis {
@@ -155,8 +157,19 @@ fn instructions_of(expr: &Expr) -> f64 {
         Expr::Apply(func, _) => f64::from(func.cost()),
         Expr::Approximate(approximation, _) => f64::from(approximation.cost()),
         Expr::Fma(_) | Expr::Load(_) => 1.0,
+        Expr::Index(value) => WIDE_DIVISION * f64::from(divisions_by_sizes(value)),
         _ => 0.0,
     }
+}
+
+/// The quotients and remainders in `value` of an index by a named size.
+fn divisions_by_sizes(value: &Size) -> u32 {
+    let of_atom = |atom: &Atom| {
+        let divides =
+            matches!(atom, Atom::Div(a, b) | Atom::Mod(a, b) if !a.vars().is_empty() && b.as_constant().is_none());
+        u32::from(divides) + atom.operands().map_or(0, |(first, _)| divisions_by_sizes(first))
+    };
+    value.terms().iter().flat_map(|term| &term.factors).map(of_atom).sum()
 }
 
 /// Lowers each member at an arbitrary point of the domain, and returns the stores that are made at every point.

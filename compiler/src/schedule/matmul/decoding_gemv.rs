@@ -113,9 +113,9 @@ pub fn candidates(job: Job<'_>, problem: &MatmulProblem) -> Vec<DecodingGemvConf
     let record_bytes = costs.iter().cycle().take(2).map(|cost| cost.bytes).sum::<u32>().max(1);
 
     let row_groups = (m as u32).div_ceil(8).next_power_of_two();
+    let all_tiles = batch * (n / f64::from(tile_n(problem))).ceil();
     let config = |most_warps: u32, resident: u32| {
         let warps = ((k as u32).div_ceil(WARP_TERMS).next_power_of_two()).clamp(4, most_warps);
-        let all_tiles = batch * (n / f64::from(tile_n(problem))).ceil();
         let even_share = (all_tiles / f64::from(job.per_multiprocessor(resident))).ceil().max(1.0) as u32;
         let is_fixed = problem.extents.batch.symbols().is_empty() && problem.extents.n.symbols().is_empty();
         let tiles = if is_fixed { even_share } else { USUAL_TILES }.min(MAX_TILES).min(MAX_SUMS / row_groups);
@@ -129,8 +129,13 @@ pub fn candidates(job: Job<'_>, problem: &MatmulProblem) -> Vec<DecodingGemvConf
             (1..=tiles).rev().map(|tiles| DecodingGemvConfig { row_groups, warps, resident, tiles, stages });
         fewer_tiles.find(|config| stages > 0 && config.partial_bytes(problem) <= room)
     };
-    // Two blocks that share a multiprocessor each load the whole left operand.
-    let shapes = if row_groups == 1 { [(8, 2), (16, 1), (8, 1), (4, 4)] } else { [(16, 1), (8, 2), (8, 1), (4, 2)] };
+    // Two blocks that share a multiprocessor each load the whole left operand, which a single tile does not repay.
+    let has_many_tiles = all_tiles > f64::from(job.per_multiprocessor(2));
+    let shapes = if row_groups == 1 && has_many_tiles {
+        [(8, 2), (16, 1), (8, 1), (4, 4)]
+    } else {
+        [(16, 1), (8, 2), (8, 1), (4, 2)]
+    };
     let fits_registers = |&(warps, resident): &(u32, u32)| row_groups < 4 || warps * resident <= 8;
     shapes
         .into_iter()

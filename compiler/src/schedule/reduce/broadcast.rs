@@ -25,8 +25,10 @@ pub fn candidates(blank: &Builder<'_>) -> Vec<ReduceStrategy> {
     let rows = bucketed(&domain.rows, job);
     let columns = bucketed(&domain.columns, job);
     let row_values = job.analysis.loads.iter().filter(|load| load.offset.uses(ROW)).count() as u32;
-    let widest = 1 << (REGISTER_BUDGET / row_values.max(1)).min(rows / 8).clamp(1, MAX_ROWS_PER_THREAD).ilog2();
-    let max_unroll = (UNROLLED_INSTRUCTIONS / job.analysis.instructions.max(1.0) / f64::from(widest)).max(1.0) as u32;
+    let copies = (UNROLLED_INSTRUCTIONS / job.analysis.instructions.max(1.0)) as u32;
+    let fitting = (REGISTER_BUDGET / row_values.max(1)).min(rows / 8).min(copies);
+    let widest = 1 << fitting.clamp(1, MAX_ROWS_PER_THREAD).ilog2();
+    let max_unroll = (copies / widest).max(1);
 
     // Teams are as small as they can be while the grid has `occupancy` of the threads that the GPU holds.
     let strategy = |rows_per_thread: u32, occupancy: f64, unroll: u32| {
@@ -44,7 +46,7 @@ pub fn candidates(blank: &Builder<'_>) -> Vec<ReduceStrategy> {
     // A running maximum rises most often in a thread's first terms, so those threads are fewer.
     let is_online = |member: &Member| matches!(blank.core()[member.node].kind, Kind::Reduce(Reducer::LogSumExp, _));
     if job.fusion.members.iter().any(is_online) && !strategy(widest, 0.5, 4).is_split {
-        candidates.push(ReduceStrategy { is_split: false, ..strategy(widest, 0.25, 4) });
+        candidates.push(ReduceStrategy { is_split: false, ..strategy(widest, 0.25, 8) });
     }
     for width in [widest, widest.div_ceil(2)] {
         candidates.extend([
