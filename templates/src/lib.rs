@@ -71,6 +71,7 @@ pub const SKELETONS: &[(&str, &str)] = files!(
     "common/wgmma",
     "convolution/direct",
     "convolution/few_windows",
+    "convolution/retry",
     "custom/kernel",
     "custom/sample",
     "custom/signature",

@@ -72,6 +72,13 @@ pub enum WindowsRole {
     },
 }
 
+impl WindowsRole {
+    /// The position of the operand that has the windows.
+    pub fn windows_side(self) -> usize {
+        if let WindowsRole::FilterGradient { side } = self { side } else { 0 }
+    }
+}
+
 /// `probabilities @ values`, for probabilities of `[batch, queries, keys]` that are never stored.
 ///
 /// In the gradients for the keys and the values, the queries and the keys have changed places.

@@ -98,7 +98,9 @@ impl<'a> Merger<'a> {
                 }
                 _ => {
                     let fusion = Fusion::of(roots, root);
-                    let as_stencil = is_over_windows(core, root).then(|| fusion.unrolled(roots)).flatten();
+                    // Terms that are a root of their own can share a kernel only with a reduction.
+                    let is_stencil = is_over_windows(core, root) && roots.inlined[core[root].args[0].index()];
+                    let as_stencil = is_stencil.then(|| fusion.unrolled(roots)).flatten();
                     let fusion = as_stencil.unwrap_or(fusion);
                     for input in fusion.inputs() {
                         readers.entry(input).or_default().push(root);
@@ -140,7 +142,10 @@ impl<'a> Merger<'a> {
                 let is_in_epilogue = |node: NodeId| host.member(node).is_some_and(|member| member.order.is_sorted());
                 kind != ByProduct::WarpSum || fusion.inputs().into_iter().all(is_in_epilogue)
             };
-            if is_alike && self.fusions[host].as_ref().is_some_and(has_terms) && self.order.merge(host, at) {
+            // A kernel sums an operand only once, and must make all of a fusion's sums or none.
+            let is_whole = kind == ByProduct::WarpSum || fusion.members.len() == 1;
+            if is_alike && is_whole && self.fusions[host].as_ref().is_some_and(has_terms) && self.order.merge(host, at)
+            {
                 by_products.entry(matmul).or_default().extend(fusion.members.iter().map(|member| (member.node, kind)));
                 hosts.insert(at, host);
             }

@@ -68,10 +68,10 @@ impl FusedGraph {
         self.stored[node.index()]
     }
 
-    /// The sums that the matmul of `fusion` may make on its way. It is not offered those that lie in a concat.
-    pub fn by_products(&self, fusion: &Fusion) -> Vec<(NodeId, ByProduct)> {
-        let offered = fusion.members.iter().filter_map(|member| self.by_products.get(&member.node)).flatten();
-        offered.copied().filter(|(sum, _)| !self.slices.of.contains_key(sum)).collect()
+    /// The sums that the matmul of `fusion` may make on its way. It is not offered any if one lies in a concat.
+    pub fn by_products(&self, fusion: &Fusion) -> impl Iterator<Item = (NodeId, ByProduct)> {
+        let offered = fusion.members.iter().filter_map(|member| self.by_products.get(&member.node));
+        offered.filter(|sums| sums.iter().all(|(sum, _)| !self.slices.of.contains_key(sum))).flatten().copied()
     }
 
     /// What `fusion` asks of the GPU.

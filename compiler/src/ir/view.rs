@@ -1,5 +1,6 @@
 //! Views: reshapes, transposes, broadcasts, slices and padding as one kind of index map.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use crate::size::{Shape, Size, Var};
@@ -90,10 +91,39 @@ impl View {
 
     /// This view of `inner`'s result as one view of `inner`'s argument, unless its arithmetic would be too heavy.
     pub fn after(&self, inner: &View) -> Option<View> {
-        let index = inner.index.iter().map(|at| at.at(&self.index)).collect();
+        let index = inner.index.iter().map(|at| self.composed(at)).collect();
         let mask = inner.mask.iter().map(|condition| condition.at(&self.index)).chain(self.mask.iter().cloned());
         let merged = View::masked(self.shape.clone(), index, mask.collect());
         (merged.weight() <= MAX_WEIGHT).then_some(merged)
+    }
+
+    /// `outer` at this view's index, wherever the mask holds.
+    ///
+    /// A padded window reads `7 * (y + i - 3) + (x + j - 3)` of a flat image. Only the mask tells that the second part is
+    /// in `0..7`, and so is the remainder by 7.
+    fn composed(&self, outer: &Size) -> Size {
+        let composed = outer.at(&self.index);
+        if self.mask.len() < 2
+            || !composed.terms().iter().flat_map(|term| &term.factors).any(|atom| atom.operands().is_some())
+        {
+            return composed;
+        }
+        // Each bounded sum takes the place of one of its variables, and is put back afterwards.
+        let (mut there, mut back) = (self.shape.indices(), self.shape.indices());
+        let mut taken = BTreeSet::new();
+        for sum in &self.mask {
+            let last = self.mask.iter().map(|other| sum + other).find(|last| last.vars().is_empty());
+            let leading = |var: Var| sum.split_off(var).filter(|(_, stride)| *stride == 1).map(|(rest, _)| (var, rest));
+            if let Some((last, (var, rest))) = last.zip(sum.vars().into_iter().find_map(leading))
+                && taken.is_disjoint(&sum.vars())
+            {
+                taken.extend(sum.vars());
+                there[var.index()] = Size::index(var, &(last + 1)) - rest;
+                back[var.index()] = sum.clone();
+            }
+        }
+        let bounded = outer.at(&Vec::from_iter(self.index.iter().map(|at| at.at(&there)))).at(&back);
+        std::cmp::min_by_key(composed, bounded, Size::weight)
     }
 
     /// A measure of the index arithmetic.

@@ -282,7 +282,25 @@ impl<'a> Lowering<'a> {
 
     fn rounded(&mut self, node: NodeId, value: ValueId) -> ValueId {
         let dtype = self.core[node].ty.dtype;
-        if self.precision.is_rounded(node) { self.apply(Func::Cast(dtype), vec![value], dtype) } else { value }
+        if self.precision.is_rounded(node) && !self.only_chooses(value, dtype) {
+            self.apply(Func::Cast(dtype), vec![value], dtype)
+        } else {
+            value
+        }
+    }
+
+    /// Whether `value` is a choice among loads and constants of `dtype`, as a max pool's is, and so has nothing to round.
+    fn only_chooses(&self, value: ValueId, dtype: DType) -> bool {
+        let mut pending = BTreeSet::from([value]);
+        while let Some(value) = pending.pop_last() {
+            match &self.body[value].expr {
+                Expr::Load(_) | Expr::Const(_) if self.body[value].dtype == dtype => {}
+                Expr::Apply(Func::Select, operands) => pending.extend(&operands[1..]),
+                Expr::Apply(Func::Min | Func::Max, operands) => pending.extend(operands),
+                _ => return false,
+            }
+        }
+        true
     }
 
     fn both(&mut self, first: Guard, second: Guard) -> Guard {

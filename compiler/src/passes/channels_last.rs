@@ -65,6 +65,7 @@ pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
                 args.iter().filter(|arg| is_movable(arg)).find_map(|&arg| Layout::of(new, arg, graph.costs))
             }
             Kind::Gather(_) if is_movable(&args[0]) => Layout::of(new, args[0], graph.costs),
+            Kind::Scatter(..) if is_movable(&args[1]) => Layout::of(new, args[1], graph.costs),
             _ => None,
         };
         let mut builder = new.builder(node.origin);
@@ -201,10 +202,10 @@ impl Layout {
             Kind::Map(_) => node.kind.clone(),
             Kind::Concat(axis) if is_permutation => Kind::Concat(position[*axis]),
             Kind::Gather(picks) if is_permutation && moves_pixels(picks, &node.ty.shape) => {
-                let pick = |(at, &axis): (usize, &usize)| {
-                    if picks[axis] == Pick::Index { Pick::Index } else { Pick::Axis(at) }
-                };
-                Kind::Gather(axes.iter().enumerate().map(pick).collect())
+                Kind::Gather(arranged_picks(picks, &axes))
+            }
+            Kind::Scatter(reducer, picks) if is_permutation && moves_pixels(picks, &builder[args[1]].ty.shape) => {
+                Kind::Scatter(*reducer, arranged_picks(picks, &axes))
             }
             _ => return Ok(None),
         };
@@ -255,7 +256,13 @@ impl Layout {
     }
 }
 
-/// Whether a gather with `picks` and a result of `shape` takes whole pixels of an image, as a resize does.
+/// `picks` that [move pixels](moves_pixels), for tensors whose `axes` are in this order.
+fn arranged_picks(picks: &[Pick], axes: &[usize]) -> Vec<Pick> {
+    let pick = |(at, &axis): (usize, &usize)| if picks[axis] == Pick::Index { Pick::Index } else { Pick::Axis(at) };
+    axes.iter().enumerate().map(pick).collect()
+}
+
+/// Whether `picks` for elements of `shape` take whole pixels of an image, as those of a resize and of its gradient do.
 fn moves_pixels(picks: &[Pick], shape: &Shape) -> bool {
     let stays = |(axis, pick): (usize, &Pick)| *pick == Pick::Axis(axis) || (*pick == Pick::Index && axis != 1);
     picks.len() == shape.len()

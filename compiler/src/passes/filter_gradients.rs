@@ -10,8 +10,8 @@ use crate::cost::Costs;
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::ir::{Builder, Casts, Core, Element, Kind, NodeId, View};
-use crate::patterns::{Convolution, DirectConvolution, FEW_WINDOWS_VECTOR};
-use crate::scalar::{Func, Reducer};
+use crate::patterns::{Convolution, DirectConvolution, FEW_WINDOWS_VECTOR, GuardedProduct};
+use crate::scalar::Reducer;
 use crate::size::{Shape, Size, Var};
 
 /// The threads that a multiprocessor should get. More bands would only be more sums to write.
@@ -22,6 +22,8 @@ struct FilterGradient {
     frame: Shape,
     /// The padded image and the cotangent.
     factors: [Element; 2],
+    /// The position of the factor that guards their product, if either does.
+    guard: Option<usize>,
     /// The index into the frame's last five axes of an element of the node that it replaces.
     index: Vec<Size>,
 }
@@ -48,11 +50,10 @@ impl FilterGradient {
         let kept = Vec::from_iter((0..shape.len()).filter(|axis| !reduced.contains(axis)));
         let (&[images, height, width], 3) = (reduced, kept.len()) else { return None };
         let terms = core.peel(core.element(core[sum].args[0]), Casts::None);
-        let (Kind::Map(Func::Mul), &[first, second]) = (&core[terms.node].kind, &core[terms.node].args[..]) else {
-            return None;
-        };
-        [[first, second], [second, first]].into_iter().find_map(|factors| {
-            let factors = factors.map(|factor| terms.of(factor));
+        let product = GuardedProduct::of(core, terms.node)?;
+        [[0, 1], [1, 0]].into_iter().find_map(|order| {
+            let factors = order.map(|at| terms.of(product.factors[at]));
+            let guard = product.guard.map(|at| order[at]);
             let (channels, taps): (Vec<_>, Vec<_>) = kept.iter().partition(|&&axis| core.varies(&factors[1], axis));
             let (&[channels], &[down, along]) = (&channels[..], &taps[..]) else { return None };
             let axes = [Some(images), Some(height), Some(width), None, Some(down), Some(along), Some(channels), None];
@@ -62,7 +63,7 @@ impl FilterGradient {
             let own = core[sum].ty.shape.indices();
             let of_result = |axis: &Option<usize>| kept.iter().position(|it| Some(*it) == *axis);
             let index = axes[3..].iter().map(|axis| of_result(axis).map_or(Size::ZERO, |at| own[at].clone())).collect();
-            Some(FilterGradient { factors: factors.map(|factor| factor.at(&point)), frame, index })
+            Some(FilterGradient { factors: factors.map(|factor| factor.at(&point)), guard, frame, index })
         })
     }
 
@@ -93,7 +94,7 @@ impl FilterGradient {
         let own = core[matmul].ty.shape.indices();
         let term = terms.unflatten(&own[1]);
         let index = [&term[2], &term[0], &term[1], &own[0], &own[2]].map(Size::clone).into();
-        Some(FilterGradient { frame, factors, index })
+        Some(FilterGradient { frame, factors, guard: None, index })
     }
 
     fn is_grouped(&self) -> bool {
@@ -107,13 +108,16 @@ impl FilterGradient {
         offset.split_off(Var::new(6 + usize::from(self.is_grouped()))).is_some_and(|(_, stride)| stride == 1)
     }
 
-    /// The rows of a band: the most that divide the height and leave enough threads.
+    /// The rows of a band: of those that divide the height, what comes nearest to leaving enough threads.
     fn band_rows(&self, costs: Costs<'_>) -> u32 {
         let [images, height, _, inputs, down, _, groups, outputs] =
             std::array::from_fn(|axis| costs.count(&self.frame[axis]));
         let threads = images * height * inputs * down * groups * outputs / f64::from(FEW_WINDOWS_VECTOR);
-        let most = (threads / (THREADS * f64::from(costs.target.multiprocessors))).min(height) as u32;
-        (1..=most).rev().find(|&rows| self.frame[1].exact_div(&rows.into()).is_some()).unwrap_or(1)
+        let ideal = threads / (THREADS * f64::from(costs.target.multiprocessors));
+        let miss = |rows: &u32| (f64::from(*rows) / ideal).ln().abs();
+        let divisors =
+            (1..=height.min(2.0 * ideal) as u32).filter(|&rows| self.frame[1].exact_div(&rows.into()).is_some());
+        divisors.min_by(|a, b| miss(a).total_cmp(&miss(b))).unwrap_or(1)
     }
 
     /// The two sums, if the direct kernel takes the first.
@@ -133,14 +137,14 @@ impl FilterGradient {
         let output = if self.is_grouped() { &at[6] } else { &Size::ZERO };
         let point = [&at[0], &row, column, &at[2], &at[3], &at[4], &at[5], output].map(Size::clone);
 
-        let mut factors = Vec::new();
-        for factor in &self.factors {
+        let mut add_factor = |factor: &Element| {
             let moved = Element { node: site.moved[factor.node.index()], index: factor.at(&point).index };
             let beneath = b.core.peel(moved, Casts::Widening);
             let viewed = b.view(beneath.node, View::new(shape.clone(), |_| beneath.index.clone()))?;
-            factors.push(b.cast(viewed, DType::F32)?);
-        }
-        let products = b.map(Func::Mul, &factors)?;
+            b.cast(viewed, DType::F32)
+        };
+        let factors = [add_factor(&self.factors[0])?, add_factor(&self.factors[1])?];
+        let products = GuardedProduct::add(b, factors, self.guard)?;
         let partial = b.reduce(Reducer::Sum, products, kept.len()..shape.len())?;
         let direct = DirectConvolution::of(b.core, &b.core.users_for(&[partial]), partial);
         if !direct.is_some_and(|direct| direct.has_few_windows()) {

@@ -32,30 +32,25 @@ struct Axes {
 pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
     let core = &graph.core;
     let narrow: HashMap<_, _> = core.ids().filter_map(|id| Some((id, Axes::of(graph, id)?))).collect();
-    if narrow.is_empty() {
-        return Ok(None);
-    }
-    let mut sums = HashMap::new();
-    let direct = core.transform_by_id(|new, id, args| {
-        let node = &core[id];
-        let mut builder = new.builder(node.origin);
-        if let Some(axes) = narrow.get(&id) {
-            let sum = axes.add_sum(&mut builder, args[0], args[1])?;
-            sums.insert(id, sum);
-            return axes.add_matrices(&mut builder, sum, node.ty.dtype);
-        }
-        // The bias is added to the sums as they lie, before they are rounded.
-        if node.kind == Kind::Map(Func::Add)
-            && let Some(axes) = narrow.get(&node.args[0]).filter(|_| core[node.args[0]].origin == node.origin)
-        {
-            let bias = builder.view(args[1], View::new(axes.result(), |index| axes.in_result(&index)))?;
-            let bias = builder.cast(bias, DType::F32)?;
-            let biased = builder.map(Func::Add, &[sums[&node.args[0]], bias])?;
-            return axes.add_matrices(&mut builder, biased, node.ty.dtype);
-        }
-        builder.add(node.kind.clone(), args)
-    });
-    direct.map(Some)
+    // The bias is added to the sums as they lie, before they are rounded.
+    let matmul_of = |id: NodeId| match (&core[id].kind, &core[id].args[..]) {
+        (Kind::Map(Func::Add), &[matmul, _]) if core[matmul].origin == core[id].origin => matmul,
+        _ => id,
+    };
+    graph.replace(
+        |id| narrow.get_key_value(&matmul_of(id)),
+        |builder, site, (&matmul, axes)| {
+            let Some(mut sums) = axes.add_sum(builder, core, matmul, site.moved)? else {
+                return builder.add(site.node.kind.clone(), &site.args);
+            };
+            if !site.node.kind.is_matmul() {
+                let bias = builder.view(site.args[1], View::new(axes.result(), |index| axes.in_result(&index)))?;
+                let bias = builder.cast(bias, DType::F32)?;
+                sums = builder.map(Func::Add, &[sums, bias])?;
+            }
+            axes.add_matrices(builder, sums, site.node.ty.dtype)
+        },
+    )
 }
 
 /// Whether so many `groups`, each with these channels, are better not multiplied as matrices.
@@ -67,7 +62,7 @@ pub fn is_narrow(groups: &Size, inputs: &Size, outputs: &Size) -> bool {
 }
 
 impl Axes {
-    /// Those of `id`, if it is a convolution with narrow groups that the direct kernel takes.
+    /// Those of `id`, if it is a convolution with narrow groups.
     fn of(graph: &Graph<'_>, id: NodeId) -> Option<Axes> {
         let core = &graph.core;
         let (Kind::Matmul(dtype), [groups, _, outputs]) = (&core[id].kind, &core[id].ty.shape[..]) else { return None };
@@ -75,7 +70,7 @@ impl Axes {
         let convolution = Convolution::of(core, core[id].args[0], |_| true, graph.costs)?;
         let inputs = &convolution.channels.extent;
         is_narrow(groups, inputs, outputs).then_some(())?;
-        let axes = Axes {
+        Some(Axes {
             rows: [&convolution.batch.extent]
                 .into_iter()
                 .chain(convolution.axes.iter().map(|axis| &axis.windows))
@@ -83,25 +78,7 @@ impl Axes {
             groups: groups.clone(),
             outputs: outputs.clone(),
             terms: convolution.axes.iter().map(|axis| &axis.taps).chain([inputs]).collect(),
-        };
-        axes.suits_the_kernel(core, id).is_ok_and(|suits| suits).then_some(axes)
-    }
-
-    /// Tries the sum out on stand-ins for the tensors that the operands of `matmul` view.
-    fn suits_the_kernel(&self, core: &Core, matmul: NodeId) -> Result<bool> {
-        let mut trial = Core::default();
-        let mut builder = trial.builder(core[matmul].origin);
-        let mut stand_in = |position: usize| {
-            let operand = &core[core[matmul].args[position]];
-            let Kind::View(view) = &operand.kind else {
-                return builder.add(Kind::Parameter(position, operand.ty.clone()), &[]);
-            };
-            let viewed = builder.add(Kind::Parameter(position, core[operand.args[0]].ty.clone()), &[])?;
-            builder.view(viewed, view.clone())
-        };
-        let [windows, filters] = [stand_in(0)?, stand_in(1)?];
-        let sum = self.add_sum(&mut builder, windows, filters)?;
-        Ok(DirectConvolution::of(&trial, &trial.users_for(&[sum]), sum).is_some())
+        })
     }
 
     /// `[batch, positions.., groups, outputs]`.
@@ -115,19 +92,27 @@ impl Axes {
         vec![channel[0].clone(), self.rows.flatten(row), channel[1].clone()]
     }
 
-    fn add_sum(&self, builder: &mut Builder<'_>, windows: NodeId, filters: NodeId) -> Result<NodeId> {
+    /// The sums of the `matmul` of the `old` graph, whose nodes have `moved`, if the direct kernel takes them.
+    fn add_sum(&self, b: &mut Builder<'_>, old: &Core, matmul: NodeId, moved: &[NodeId]) -> Result<Option<NodeId>> {
         let rank = self.result().len();
         let shape: Shape = self.result().iter().chain(self.terms.iter()).collect();
         let index = shape.indices();
         let element = [self.in_result(&index), vec![self.terms.flatten(&index[rank..])]].concat();
         let mut factor = |operand: NodeId, axes: [usize; 3]| {
-            let viewed =
-                builder.view(operand, View::new(shape.clone(), |_| axes.map(|axis| element[axis].clone()).into()))?;
-            builder.cast(viewed, DType::F32)
+            let apart = View::new(shape.clone(), |_| axes.map(|axis| element[axis].clone()).into());
+            // The windows get their axes back before they merge with the view that another narrow convolution has become.
+            let viewed = match &old[operand].kind {
+                Kind::View(view) if let Some(view) = apart.after(view) => {
+                    b.view(moved[old[operand].args[0].index()], view)?
+                }
+                _ => b.view(moved[operand.index()], apart)?,
+            };
+            b.cast(viewed, DType::F32)
         };
-        let factors = [factor(windows, [0, 1, 3])?, factor(filters, [0, 3, 2])?];
-        let products = builder.map(Func::Mul, &factors)?;
-        builder.reduce(Reducer::Sum, products, rank..shape.len())
+        let factors = [factor(old[matmul].args[0], [0, 1, 3])?, factor(old[matmul].args[1], [0, 3, 2])?];
+        let products = b.map(Func::Mul, &factors)?;
+        let sum = b.reduce(Reducer::Sum, products, rank..shape.len())?;
+        Ok(DirectConvolution::of(b.core, &b.core.users_for(&[sum]), sum).map(|_| sum))
     }
 
     /// `sums` in `dtype`, and in the shape of the matmuls' result.

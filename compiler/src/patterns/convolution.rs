@@ -229,6 +229,8 @@ impl Digits {
             seen.extend_from_slice(&index);
             image = core[image].args[0];
         }
+        // In an image that lies as a matrix of pixels, only the padding shows where its rows end.
+        seen.extend_from_slice(&mask);
         let rows = digits_of(rows, Var::new(groups.len()), &seen)?;
         let terms = digits_of(terms, Var::new(groups.len() + 1), &seen)?;
         if rows.len() + terms.len() <= 2 && seen.iter().all(|at| at.vars().len() <= 1) {

@@ -6,9 +6,10 @@
 //! The windows are a view in which position `p` and tap `t` occur only as `p * stride + t * dilation`. So an element of the
 //! padded image is an element of that view, with one of the two standing for the sum and the other held still.
 
+use super::GuardedProduct;
 use crate::dtype::DType;
 use crate::ir::{Casts, Core, Kind, NodeId, Users, View};
-use crate::scalar::{Func, Reducer};
+use crate::scalar::Reducer;
 use crate::size::{Size, Var};
 
 const MAX_STRIDE: i64 = 4;
@@ -33,6 +34,8 @@ pub struct DirectConvolution {
     pub windows: NodeId,
     /// The other one.
     pub filters: NodeId,
+    /// Which of the two is a cotangent whose zeros [guard](GuardedProduct) their terms, if either is.
+    pub guard: Option<NodeId>,
     /// The product, and the casts and views between it and the two tensors. None of them is ever stored.
     pub interior: Vec<NodeId>,
     /// The axes of the terms that count the images.
@@ -79,10 +82,11 @@ impl DirectConvolution {
     /// The convolution that `id` is the sum of, if it is one.
     pub fn of(core: &Core, users: &Users, id: NodeId) -> Option<DirectConvolution> {
         let (Kind::Reduce(Reducer::Sum, reduced), &[terms]) = (&core[id].kind, &core[id].args[..]) else { return None };
-        let (Kind::Map(Func::Mul), &[first, second]) = (&core[terms].kind, &core[terms].args[..]) else { return None };
+        let product = &GuardedProduct::of(core, terms)?;
+        let [first, second] = product.factors;
         (core[id].ty.dtype == DType::F32 && users.only(terms).is_some()).then_some(())?;
         let mut readings = [[first, second], [second, first]].into_iter().flat_map(|factors| {
-            [false, true].into_iter().map(move |is_grouped| Reading { core, id, reduced, factors, is_grouped })
+            [false, true].into_iter().map(move |is_grouped| Reading { core, id, reduced, product, factors, is_grouped })
         });
         let found = readings.find_map(|reading| reading.convolution())?;
         ((found.has_few_windows() || found.fits_a_tile()) && !found.interior.iter().any(|&node| users.is_result(node)))
@@ -190,6 +194,7 @@ struct Reading<'a> {
     core: &'a Core,
     id: NodeId,
     reduced: &'a [usize],
+    product: &'a GuardedProduct,
     /// The windows and the filters.
     factors: [NodeId; 2],
     is_grouped: bool,
@@ -200,7 +205,7 @@ impl Reading<'_> {
         let core = self.core;
         let terms = core[self.id].args[0];
         let shape = &core[terms].ty.shape;
-        let mut interior = vec![terms];
+        let mut interior = self.product.nodes.clone();
         let [windows, filters] = self.factors.map(|mut factor| {
             while let Kind::Map(_) = core[factor].kind {
                 interior.push(factor);
@@ -239,6 +244,7 @@ impl Reading<'_> {
             node: self.id,
             windows,
             filters,
+            guard: self.product.guard.map(|at| self.product.factors[at]),
             interior,
             batch_axes: kept,
             slides,

@@ -6,6 +6,7 @@ mod decoder;
 mod digits;
 mod direct_convolution;
 mod flash_attention;
+mod guarded_product;
 mod layout;
 mod scaled_operands;
 mod score_blocks;
@@ -22,6 +23,7 @@ pub use flash_attention::{
     FlashAttention, FlashAttentions, Score, is_large_enough_to_split, logits_with_saved_statistic,
     recomputed_probabilities,
 };
+pub use guarded_product::GuardedProduct;
 pub use layout::{MatrixLayout, SECTOR_BYTES, VECTOR_BYTES, distance, stride, vector_start, vector_width};
 pub use scaled_operands::{SCALE_BLOCK, ScaledOperand, ScaledOperands};
 pub use score_blocks::{FRAGMENT_SIDE, HIDING_BIAS, MASK_BLOCK, is_constant_in_blocks};

@@ -58,6 +58,8 @@ fn overlaps(
     is_place: impl Fn(usize, usize) -> bool,
 ) -> bool {
     let Some((_, strides)) = undivided(index).as_strided(shape.len()) else { return false };
+    // The windows of a gradient run backwards.
+    let strides = Vec::from_iter(strides.into_iter().map(|it| if it.is_nonnegative() { it } else { -it }));
     let steps_over = |a: usize, b: usize| (&strides[b] * &shape[b]).at_most(&strides[a]);
     taps.any(|tap| {
         (0..shape.len()).any(|place| is_place(tap, place) && !steps_over(tap, place) && !steps_over(place, tap))

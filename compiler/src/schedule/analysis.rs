@@ -120,7 +120,7 @@ impl FusionAnalysis {
             let exprs = lowering.body.iter().map(|(_, value)| &value.expr);
             exprs.filter(|expr| matches!(expr, Expr::Index(_)) == of_iotas).flat_map(Expr::sizes).cloned().collect()
         };
-        let by_products = Vec::from_iter(fused.by_products(fusion).into_iter().map(|(_, kind)| kind));
+        let by_products = Vec::from_iter(fused.by_products(fusion).map(|(_, kind)| kind));
         FusionAnalysis {
             signature: stable_hash(&(&lowering.body, &domain.rows, &domain.columns, &extents, by_products)),
             direction: if is_columnar { Direction::Column } else { Direction::Row },

@@ -72,7 +72,7 @@ impl Scheduler {
             let own = built[position].entry(variant).or_insert_with_key(|variant| job.build(variant));
             let is_written =
                 |sum: &NodeId| own.iter().flat_map(|task| &task.writes).any(|it| it.0 == Place::Node(*sum));
-            by_products.extend(self.fused.by_products(job.fusion).into_iter().map(|(sum, _)| sum).filter(is_written));
+            by_products.extend(self.fused.by_products(job.fusion).map(|(sum, _)| sum).filter(is_written));
             tasks.extend_from_slice(own);
         }
         tasks.extend_from_slice(&self.horizontal.trailing);

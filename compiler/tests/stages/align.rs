@@ -12,7 +12,7 @@ fn generated<const N: usize>(build: impl for<'g> FnOnce(&'g Graph) -> [Tensor<'g
 }
 
 fn computes_operands(report: &Explanation) -> bool {
-    report.sources.iter().any(|source| source.text.contains("elements[lane]"))
+    report.sources.iter().any(|source| source.text.contains("< length ? elements[element] : 0"))
 }
 
 fn stores(report: &Explanation, tensor: &str) -> usize {
@@ -103,6 +103,22 @@ fn windows_are_copied_as_far_as_a_run_reaches() {
         assert!(!computes_operands(&report), "{report}");
         assert_eq!((report.launches, stores(&report, copy)), (2, 1), "{report}");
     }
+}
+
+#[test]
+fn the_gradient_of_a_filter_copies_its_windows_alike() {
+    let report = generated(|g| {
+        let w = g.input("w", BF16, [64, 3, 7, 7]);
+        let y = g.input("x", BF16, [32, 3, 224, 224]).conv(w, None, Conv::new().stride(2).padding(3));
+        [y.permute([0, 2, 3, 1]).vjp([w], g.input("dy", BF16, [32, 112, 112, 64]))[0]]
+    });
+    assert!(!computes_operands(&report) && stores(&report, "bf16[32, 224, 112, 24]") == 1, "{report}");
+}
+
+#[test]
+fn without_fusion_unaligned_operands_are_loaded_element_by_element() {
+    let g = graph(|g| [g.input("a", BF16, [4096, 4099]).matmul(g.input("b", BF16, [4096, 4099]).t())]);
+    assert!(computes_operands(&explain_with(&g, |options| (options.libraries, options.fuse) = (false, false))));
 }
 
 #[test]

@@ -1,6 +1,6 @@
-use symfuse_compiler::StepReport;
 use symfuse_compiler::dtype::DType::*;
-use symfuse_compiler::graph::{Conv, Tensor};
+use symfuse_compiler::graph::{Conv, Pool, Tensor};
+use symfuse_compiler::{Explanation, StepReport};
 
 use crate::{explain, explain_with, graph};
 
@@ -80,6 +80,45 @@ fn a_sequence_keeps_its_features_last_after_a_grouped_convolution() {
         [h + h.linear(g.weight("v", F16, [768, 768]), None)]
     });
     assert!(!report.to_string().contains("[8, 768, 250]"), "{report}");
+}
+
+fn direct_convolutions(report: &Explanation) -> usize {
+    report.sources.iter().filter(|source| source.text.contains("// A direct convolution")).count()
+}
+
+#[test]
+fn narrow_groups_are_direct_straight_after_other_convolutions() {
+    let report = explain(|g| {
+        let x = g.input("x", F16, [16, 28, 28, 64]).permute([0, 3, 1, 2]);
+        let y = [64, 8, 8, 1].into_iter().enumerate().fold(x, |x, (layer, inputs)| {
+            let w = g.weight(format!("w{layer}"), F16, [64, inputs, 3, 3]);
+            x.conv(w, None, Conv::new().groups(64 / inputs).padding(1))
+        });
+        [y.permute([0, 2, 3, 1])]
+    });
+    assert_eq!((report.launches, report.sources.len(), direct_convolutions(&report)), (4, 3, 2), "{report}");
+}
+
+#[test]
+fn the_gradients_of_a_depthwise_convolution_stay_direct_after_a_relu() {
+    let report = explain(|g| {
+        let (x, w) = (g.input("x", BF16, [16, 28, 28, 64]), g.input("w", BF16, [64, 1, 5, 5]));
+        let y = x.permute([0, 3, 1, 2]).conv(w, None, Conv::new().groups(64).padding(2));
+        let gradients = y.relu().sin().sum(..).grads([x, w]);
+        [gradients[0], gradients[1]]
+    });
+    assert_eq!(direct_convolutions(&report), 3, "{report}");
+}
+
+#[test]
+fn the_gradient_of_a_pool_never_stores_its_windows() {
+    let report = explain(|g| {
+        let x = g.input("x", F32, [16, 14, 14, 64]);
+        let options = Conv::new().stride(2).padding(1);
+        let y = x.permute([0, 3, 1, 2]).conv_transpose(g.weight("w", F32, [64, 64, 4, 4]), None, options);
+        [y.max_pool(Pool::new(5).stride(1).padding(2)).sin().sum(..).grad(x)]
+    });
+    assert!(report.arena_bytes < 8 * 4 * 16 * 28 * 28 * 64, "{report}");
 }
 
 #[test]

@@ -175,9 +175,8 @@ impl Launcher {
 
     fn cut_into_phases(&mut self, transient: &[usize]) {
         let Code::Planned(planned) = &mut self.code else {
-            return self
-                .phases
-                .push(LaunchPhase { allocated: self.buffer_of_output.clone(), ..LaunchPhase::default() });
+            self.phases.push(LaunchPhase { allocated: self.buffer_of_output.clone(), ..LaunchPhase::default() });
+            return;
         };
         let cut = planned.prepared.executable().plan.phases(&transient.iter().copied().map(SourceId::new).collect());
         let mut add_scratch = |bytes: u64| {

@@ -60,6 +60,13 @@ pub fn cases(s: &mut Suite) {
         t.is_right(image(16, 31).conv(t.random_weight("wide_", [16, 16, 3, 3]), None, Conv::new().padding([1, 0])));
         t.is_right(image(14, 29).conv(t.random_weight("groups", [32, 7, 3, 3]), None, Conv::new().groups(2).dilation(2).padding(2)));
     });
+    at_both_scales(s, "gradients_of_filters_copy_their_windows_too", |t, scale| {
+        for (channels, taps, options) in [(3, 7, Conv::new().stride(2).padding(3)), (16, 3, Conv::new().padding([1, 0]))] {
+            let w = t.random(BF16, [24, channels, taps, taps]);
+            let y = t.random(BF16, [2 * scale * scale, channels, 41, 42]).conv(w, None, options).permute([0, 2, 3, 1]);
+            t.is_right(y.vjp([w], t.random(BF16, y.shape()))[0]);
+        }
+    });
     s.twins("a_turned_slice_is_fetched_in_vectors", |t| {
         let [a, b] = [[70, 48], [70, 80]].map(|shape| t.random(F16, shape));
         t.is_right(a.slice(1, ..43).t().matmul(b.slice(1, 8..77)));

@@ -21,6 +21,10 @@ pub fn cases(s: &mut Suite) {
             on_the_left.into_iter().chain([x.t().matmul(other), other.sum(0)]).for_each(|y| t.is_right(y));
         });
     }
+    s.large_twins("two_sums_of_one_operand", |t| {
+        let (x, dy) = (t.random(BF16, [4100, 72]), t.random(BF16, [4100, 520]));
+        [x.t().matmul(dy), dy.sum(0), dy.cast(F32).t().sum(1)].into_iter().for_each(|y| t.is_right(y));
+    });
     for dtype in [BF16, F16] {
         s.case(format!("a_variance_of_{dtype}_does_not_cancel"), move |t| {
             // The columns are 100 and its neighbour in turn, and 100 throughout.

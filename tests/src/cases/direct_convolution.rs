@@ -90,6 +90,29 @@ pub fn cases(s: &mut Suite) {
         t.at([("batch", 2)]);
         t.at([("batch", 0)]);
     });
+    s.case("gradients_skip_what_is_not_used", |t| {
+        // The first row of the image and the filter of the last channel reach only results that are cut off.
+        let x = t.data(F32, &[2, 9, 10, 16], (0..2880).map(|at| if at < 160 { NAN } else { f64::from(at % 7) }));
+        let w = t.data(F32, &[16, 1, 3, 3], (0..144).map(|at| if at == 140 { INF } else { f64::from(at % 5) }));
+        let y = channels_last(x.permute([0, 3, 1, 2]).conv(w, None, Conv::new().groups(16).padding(1)));
+        for gradient in y.slice(1, 2..).slice(3, ..15).sum(..).grads(vec![x, w]) {
+            t.as_on_cpu(gradient, Exact);
+            t.equals(gradient.isnan().cast(F32).sum(..), [0.0]);
+        }
+    });
+    s.case("narrow_groups_next_to_other_convolutions", |t| {
+        let x = images(t, F16, [2, 32, 7, 9]);
+        let y = [32, 4, 4, 1, 8].into_iter().fold(x, |x, inputs| {
+            x.conv(t.random(F16, [32, inputs, 3, 3]), None, Conv::new().groups(32 / inputs).padding(1))
+        });
+        t.is_right(channels_last(y));
+    });
+    s.case("gradients_of_pools_and_gathers_after_a_convolution", |t| {
+        let (x, w) = (t.random(F32, [2, 5, 6, 8]), t.random(F32, [8, 8, 4, 4]));
+        let y = x.permute([0, 3, 1, 2]).conv_transpose(w, None, Conv::new().stride(2).padding(1));
+        let picked = y.avg_pool(Pool::new(5).stride(1).padding(2)).take(t.constant(vec![3i64, 9, 3, -1]), 2);
+        picked.sin().sum(..).grads(vec![x, w]).into_iter().for_each(|gradient| t.is_right(gradient));
+    });
     s.case("norms_and_resizes_after_a_convolution", |t| {
         let x = t.random(F16, (t.size("batch").hint(2), 8, 12, 10)).conv(t.random(F16, [32, 8, 3, 3]), None, Conv::new().padding(1));
         let normalised = x.group_norm(8, t.random(F16, [32]), None, 1e-5).silu();

@@ -127,6 +127,8 @@ impl<'g> Tensor<'g> {
 
 /// The view of `x` as `[batch, channels, windows.., taps..]`.
 fn windows(x: Tensor<'_>, slides: &[Slide], counts: &Shape) -> View {
+    // Windows alone have a gradient that gathers. Merged with a view before them, they might need a scatter.
+    x.distinguish();
     let from = x.extents();
     let shape: Shape = from[..2].iter().chain(counts.iter()).chain(taps(slides).iter()).collect();
     let index = shape.indices();

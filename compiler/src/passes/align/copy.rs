@@ -3,6 +3,8 @@
 //! The inner axis may be made of *runs*, as that of a convolution is of each tap's channels, or of each row of taps. It is
 //! enough for each run to be padded and contiguous, so windows are copied only as far as a run reaches. A 7 by 7
 //! convolution of 3 channels has runs of 21, and each is copied once, as a row of 24, for all the windows that share it.
+//!
+//! In the gradient of a filter those runs lie along the operand's other axis, so the result has the padding, and a view skips it.
 
 use std::collections::BTreeSet;
 
@@ -15,6 +17,7 @@ use crate::cost::Alignment;
 use crate::error::Result;
 use crate::ir::{Core, NodeId, Type, View};
 use crate::passes::Graph;
+use crate::patterns::Convolution;
 use crate::size::{Atom, Shape, Size, Var};
 
 /// One way to supply an operand.
@@ -23,6 +26,8 @@ struct Supply {
     /// The view of the base that is copied, if any is. The operand is then a view of that copy.
     copied: Option<View>,
     operand: ViewedOperand,
+    /// The length of the runs of its outer axis, if those are padded.
+    outer_run: Option<i64>,
     /// What the copy adds to a run.
     seconds: f64,
 }
@@ -40,7 +45,12 @@ pub fn copy_operands(graph: &Graph<'_>) -> Result<Option<Core>> {
     let supplies = |id: NodeId| if in_attention.contains(&id) { None } else { best_supplies(graph, id) };
     graph.replace(supplies, |builder, site, supplies| {
         let mut args = Vec::new();
-        for Supply { copied, operand, .. } in supplies {
+        let mut index = site.node.ty.shape.indices();
+        for Supply { copied, operand, outer_run, .. } in supplies {
+            if let Some(run) = outer_run {
+                let (runs, within) = index[operand.outer()].div_mod(&run.into());
+                index[operand.outer()] = runs * padded(run, operand.vector_width()) + within;
+            }
             let mut base = site.moved[operand.base.index()];
             if let Some(copied) = copied {
                 let viewed = builder.view(base, copied)?;
@@ -48,7 +58,8 @@ pub fn copy_operands(graph: &Graph<'_>) -> Result<Option<Core>> {
             }
             args.push(builder.view(base, operand.view)?);
         }
-        builder.add(site.node.kind.clone(), &args)
+        let result = builder.add(site.node.kind.clone(), &args)?;
+        builder.view(result, View::new(site.node.ty.shape.clone(), |_| index))
     })
 }
 
@@ -68,9 +79,20 @@ fn best_supplies(graph: &Graph<'_>, id: NodeId) -> Option<[Supply; 2]> {
     }
     let mut least = matmul.seconds(alignments, costs);
     let mut best = None;
-    for run in run_lengths(&matmul).into_iter().map(Some).chain([None]) {
-        let [lefts, rights] =
-            matmul.operands.each_ref().map(|operand| supplies(graph, &graph.core[id].ty, operand, run));
+    let bytes = |ty: &Type| costs.bytes(ty.dtype, &ty.shape.elements());
+    let (core, node) = (&graph.core, &graph.core[id]);
+    let runs = matmul.operands.iter().flat_map(|operand| run_lengths(operand, operand.inner()));
+    for run in BTreeSet::from_iter(runs).into_iter().map(Some).chain([None]) {
+        let [lefts, rights] = [0, 1].map(|side| {
+            let operand = &matmul.operands[side];
+            let sums_windows =
+                run.is_none() && Convolution::of_lines(core, node.args[side], side == 0, |_| true, costs).is_some();
+            // No copy may take much more memory than the matmul does anyway.
+            let pixels = if sums_windows { &matmul.operands[1 - side].stored } else { &node.ty };
+            let mut supplies = supplies(graph, operand, run, sums_windows);
+            supplies.retain(|supply| bytes(&supply.operand.stored) <= 2.0 * bytes(&operand.stored) + bytes(pixels));
+            supplies
+        });
         for (left, right) in lefts.iter().flat_map(|left| rights.iter().map(move |right| (left, right))) {
             let supplied = AlignableMatmul { operands: [left.operand.clone(), right.operand.clone()] };
             let seconds = supplied.seconds(supplied.alignments(costs), costs) + left.seconds + right.seconds;
@@ -83,8 +105,8 @@ fn best_supplies(graph: &Graph<'_>, id: NodeId) -> Option<[Supply; 2]> {
     best
 }
 
-/// The ways to supply `operand` to a matmul with this `result`, if each `run` of the inner axis is padded.
-fn supplies(graph: &Graph<'_>, result: &Type, operand: &ViewedOperand, run: Option<i64>) -> Vec<Supply> {
+/// The ways to supply `operand`, if each `run` of the inner axis is padded. The gradient of a filter `sums_windows`.
+fn supplies(graph: &Graph<'_>, operand: &ViewedOperand, run: Option<i64>, sums_windows: bool) -> Vec<Supply> {
     let costs = graph.costs;
     let mut lengthened = operand.clone();
     if let Some(run) = run {
@@ -93,26 +115,28 @@ fn supplies(graph: &Graph<'_>, result: &Type, operand: &ViewedOperand, run: Opti
     let is_prepacked = graph.prepacks
         && graph.core.is_weight(operand.base)
         && lengthened.view.index.iter().chain(&lengthened.view.mask).all(|size| size.symbols().is_empty());
-    let supply = |AlignedCopy { copied, read }| {
+    let supply = |AlignedCopy { copied, read }, outer_run| {
         let stored = Type { dtype: operand.stored.dtype, shape: copied.shape.clone() };
-        let bytes = |ty: &Type| costs.bytes(ty.dtype, &ty.shape.elements());
-        // No copy may take much more memory than the matmul does anyway.
-        if bytes(&stored) > 2.0 * bytes(&operand.stored) + bytes(result) {
-            return None;
-        }
         let is_fixed = stored.shape.iter().chain(operand.stored.shape.iter()).all(|size| size.as_constant().is_some());
         let seconds = copy_seconds(&stored, is_prepacked && is_fixed, costs);
-        Some(Supply { copied: Some(copied), operand: ViewedOperand { stored, view: read, ..operand.clone() }, seconds })
+        let operand = ViewedOperand { stored, view: read, ..operand.clone() };
+        Supply { copied: Some(copied), operand, outer_run, seconds }
     };
+
     // Matmuls read fastest along their inner axis, but only a copy that is made once is worth transposing for that.
     let along = operand.contiguous_axis().filter(|_| !is_prepacked).unwrap_or(operand.inner());
-    let of_runs = run.filter(|_| operand.layout().is_none()).and_then(|run| copy_of_runs(operand, run));
-    let copies = copy_of_rows(&lengthened, along).into_iter().chain(of_runs).filter_map(supply);
-    [Supply { copied: None, operand: lengthened, seconds: 0.0 }].into_iter().chain(copies).collect()
+    let of_runs =
+        run.filter(|_| operand.layout().is_none()).and_then(|run| copy_of_runs(operand, operand.inner(), run));
+    let copies = copy_of_rows(&lengthened, along).into_iter().chain(of_runs).map(|copy| supply(copy, None));
+    let outer_runs = run_lengths(operand, operand.outer()).into_iter().filter(|_| sums_windows);
+    let of_outer_runs =
+        outer_runs.filter_map(|run| Some(supply(copy_of_runs(operand, operand.outer(), run)?, Some(run))));
+    let as_it_is = Supply { copied: None, operand: lengthened, outer_run: None, seconds: 0.0 };
+    [as_it_is].into_iter().chain(copies).chain(of_outer_runs).collect()
 }
 
-/// The lengths of the runs that the inner axis can be cut into, its own included.
-fn run_lengths(matmul: &AlignableMatmul) -> BTreeSet<i64> {
+/// The lengths of the runs that `axis` of `operand` can be cut into, its own included.
+fn run_lengths(operand: &ViewedOperand, axis: usize) -> BTreeSet<i64> {
     fn divisors(size: &Size, var: Var, found: &mut BTreeSet<i64>) {
         for atom in size.terms().iter().flat_map(|term| &term.factors) {
             if let Atom::Div(dividend, divisor) | Atom::Mod(dividend, divisor) = atom
@@ -123,12 +147,10 @@ fn run_lengths(matmul: &AlignableMatmul) -> BTreeSet<i64> {
             }
         }
     }
-    let Some(k) = matmul.k() else { return BTreeSet::new() };
-    let mut found = BTreeSet::from([k]);
-    for operand in &matmul.operands {
-        operand.view.index.iter().for_each(|at| divisors(at, Var::new(operand.inner()), &mut found));
-    }
-    found.retain(|&run| run > 1 && k % run == 0);
+    let Some(length) = operand.view.shape[axis].as_constant() else { return BTreeSet::new() };
+    let mut found = BTreeSet::from([length]);
+    operand.view.index.iter().for_each(|at| divisors(at, Var::new(axis), &mut found));
+    found.retain(|&run| run > 1 && length % run == 0);
     found
 }
 
@@ -146,20 +168,19 @@ fn copy_of_rows(operand: &ViewedOperand, along: usize) -> Option<AlignedCopy> {
     })
 }
 
-/// A copy of the base of `operand` in which each `run` of the inner axis is a padded row.
+/// A copy of the base of `operand` in which each `run` of the axis `along` is a padded row.
 ///
 /// The copy keeps the axes of the base that a run does not move along. In place of the others it has an axis for each
 /// coordinate that says where a run starts, and a last one for the position within the run.
-fn copy_of_runs(operand: &ViewedOperand, run: i64) -> Option<AlignedCopy> {
+fn copy_of_runs(operand: &ViewedOperand, along: usize, run: i64) -> Option<AlignedCopy> {
     let view = &operand.view;
-    let inner = operand.inner();
     let length = padded(run, operand.vector_width());
 
-    // Split the inner axis into a run and the position within it, and see what moves with the latter.
-    let runs = view.shape[inner].floor_div(&run.into());
+    // Split that axis into a run and the position within it, and see what moves with the latter.
+    let runs = view.shape[along].floor_div(&run.into());
     let within = Var::new(view.shape.len());
     let mut point = view.shape.indices();
-    point[inner] = Size::index(Var::new(inner), &runs) * run + Size::index(within, &run.into());
+    point[along] = Size::index(Var::new(along), &runs) * run + Size::index(within, &run.into());
     let moves = |size: &Size| size.uses(within);
     let index: Vec<_> = view.index.iter().map(|at| at.at(&point)).collect();
     let (moving_mask, fixed_mask): (Vec<_>, Vec<_>) = view.mask.iter().map(|size| size.at(&point)).partition(moves);
@@ -195,10 +216,10 @@ fn copy_of_runs(operand: &ViewedOperand, run: i64) -> Option<AlignedCopy> {
     mask.extend(source.iter().zip(operand.stored.shape.iter()).flat_map(|(at, size)| [at.clone(), size - 1 - at]));
 
     // The operand, with padded runs.
-    let lengthened = view.shape.with(inner, runs * length);
+    let lengthened = view.shape.with(along, runs * length);
     let mut point = lengthened.indices();
-    let (which_run, position) = point[inner].div_mod(&length.into());
-    point[inner] = which_run;
+    let (which_run, position) = point[along].div_mod(&length.into());
+    point[along] = which_run;
     let found = kept.iter().map(|&axis| &index[axis]).chain(&starts).map(|size| size.at(&point)).chain([position]);
     Some(AlignedCopy {
         copied: View::masked(shape, source, mask),

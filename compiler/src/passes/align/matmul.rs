@@ -36,11 +36,6 @@ impl AlignableMatmul {
         (operands.iter().all(is_alignable) && !is_thin).then_some(AlignableMatmul { operands })
     }
 
-    /// The length of the inner axis, unless it is symbolic.
-    pub fn k(&self) -> Option<i64> {
-        self.operands[0].view.shape.last()?.as_constant()
-    }
-
     fn extents(&self, costs: Costs<'_>) -> MatmulExtents<f64> {
         let [left, right] = &self.operands;
         let shape = &left.view.shape;

@@ -1,8 +1,9 @@
 //! Schedules a direct convolution with a few large windows, as the gradient of a filter is. Nothing is staged: a thread streams
 //! along the rows of its taps, and keeps the sums of a whole row of windows.
 
-use super::{TiledAxis, channel, element_of, epilogue, of_image, seek_channel};
+use super::{TiledAxis, channel, element_of, epilogue, guard, of_image, seek_channel};
 use crate::patterns::{DirectConvolution, FEW_WINDOWS_VECTOR};
+use crate::scalar::Variable;
 use crate::schedule::{Builder, COLUMN, Instance, ROW, Slot, Task, Template, parameters};
 use crate::size::Size;
 
@@ -27,6 +28,7 @@ parameters! {
         /// Each sets `elements`, for the pixel or the tap at `row` and `column`.
         image: Slot,
         filters: Slot,
+        guard: Option<Variable>,
         /// Does the rest of the fusion with `results`, for vector `inner` of the window at `row` and `column`.
         epilogue: Slot,
     }
@@ -72,6 +74,7 @@ pub fn build(mut builder: Builder<'_>, convolution: &DirectConvolution) -> Vec<T
         input_width,
         image,
         filters,
+        guard: guard(convolution),
         epilogue,
     };
     vec![builder.finish(Instance { pointwise: true, ..Instance::of(parameters) }, blocks, THREADS, &results)]

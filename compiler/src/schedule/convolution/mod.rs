@@ -29,6 +29,7 @@ parameters! {
         input_width: u32,
         image: StagedImage,
         filters: StagedFilters,
+        guard: Option<Variable>,
         /// Does the rest of the fusion with `results`, for vector `inner` of the pixel at `row` and `column`.
         epilogue: Slot,
     }
@@ -108,6 +109,11 @@ fn of_image(builder: &Builder<'_>, convolution: &DirectConvolution) -> (Size, Ve
     (images.elements(), origin)
 }
 
+/// The template's name for the factor whose zeros guard their terms, if either does.
+fn guard(convolution: &DirectConvolution) -> Option<Variable> {
+    convolution.guard.map(|factor| Variable::new(if factor == convolution.windows { "pixel" } else { "weight" }))
+}
+
 /// The rest of the fusion, for `results`. Also returns their number in all the `images`.
 fn epilogue(
     builder: &mut Builder<'_>,
@@ -149,6 +155,7 @@ pub fn build(mut builder: Builder<'_>, convolution: &DirectConvolution, strategy
         input_width: tiled.input_width(),
         image: image_parameters,
         filters,
+        guard: guard(convolution),
         epilogue,
     };
     let instance = Instance { shared_bytes: tiled.shared_bytes(), pointwise: true, ..Instance::of(parameters) };

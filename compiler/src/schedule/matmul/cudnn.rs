@@ -30,16 +30,14 @@ pub fn is_default(job: Job<'_>, problem: &MatmulProblem) -> bool {
 
 /// The layouts in which the library can do the matmul, likeliest first.
 pub fn candidates(job: Job<'_>, problem: &MatmulProblem) -> Vec<MatmulStrategy> {
-    let Some((convolution, _)) = &problem.convolution else { return Vec::new() };
+    let Some((convolution, role)) = &problem.convolution else { return Vec::new() };
     let core = &job.fused.core;
     let costs = job.costs;
     let MatmulExtents { batch: groups, m, n, k } = &problem.extents;
     let result = &core[problem.nodes[0]].ty;
     let stored = core[convolution.image].ty.shape.elements();
     let padded = Layout { channels_last: true }.image(convolution, &convolution.padded()).elements();
-    let other = groups
-        * k
-        * if matches!(problem.convolution, Some((_, WindowsRole::FilterGradient { side: 1 }))) { m } else { n };
+    let other = groups * k * [n, m][role.windows_side()];
     let tensors = [&stored, &padded, &other, &result.shape.elements()];
     let fits = tensors.iter().all(|elements| (1.0..NARROW_LIMIT).contains(&costs.count(elements)));
     let layouts: &[bool] = match result.dtype {
@@ -63,7 +61,7 @@ pub fn build(builder: Builder<'_>, problem: &MatmulProblem, channels_last: bool)
     let (convolution, role) = problem.convolution.as_ref().expect("only a convolution has this candidate");
     let layout = Layout { channels_last };
     let MatmulExtents { batch: groups, m, n, .. } = &problem.extents;
-    let windows_side = if let WindowsRole::FilterGradient { side } = role { *side } else { 0 };
+    let windows_side = role.windows_side();
     let outputs = [n, m][windows_side];
 
     let filters = Tensor { layout, groups, outputs, role: TensorRole::Filters, convolution };

@@ -13,7 +13,7 @@ use clap::Parser;
 use rayon::prelude::*;
 use serde::Serialize;
 use symfuse::prelude::*;
-use symfuse::{Feed, Program, Target};
+use symfuse::{Feed, Program, Target, Timing};
 use symfuse_compiler::cost::KernelWork;
 
 use crate::layers::Chain;
@@ -56,8 +56,8 @@ struct Row {
     /// The lesser of the two plans' sums of the rooflines of their steps.
     us_roofline: f64,
     bytes: u64,
-    /// The step that is furthest behind its own roofline.
-    slowest: String,
+    /// Each step's kernel and time, beginning with the one that is furthest behind its own roofline.
+    steps: Vec<String>,
     /// What fusion priced the kernels of each plan by, if it prices all their work.
     work: Vec<Option<Vec<KernelWork>>>,
 }
@@ -96,9 +96,15 @@ impl Ready {
         let profile = |program: &mut Program| program.profile(inputs.iter().map(|(name, buffer)| (name, buffer)));
         let profiles = self.programs.iter_mut().map(profile).collect::<symfuse::Result<Vec<_>>>()?;
         let rooflines = profiles.iter().map(|it| it.timings.iter().map(|step| step.roofline_microseconds).sum::<f64>());
-        let steps = &profiles[0].timings;
-        let lag = |at: &usize| steps[*at].microseconds - steps[*at].roofline_microseconds;
-        let slowest = (0..steps.len()).max_by(|a, b| lag(a).total_cmp(&lag(b))).map(|at| &steps[at]);
+        let mut steps = Vec::from_iter(&profiles[0].timings);
+        let lag = |step: &Timing| step.microseconds - step.roofline_microseconds;
+        steps.sort_by(|a, b| lag(b).total_cmp(&lag(a)));
+        let describe = |step: &&Timing| {
+            format!(
+                "{} ({}), {:.0} µs for {:.0}",
+                step.name, step.extent, step.microseconds, step.roofline_microseconds
+            )
+        };
         Ok(Row {
             seed: self.seed,
             work: self.work,
@@ -107,12 +113,7 @@ impl Ready {
             us_unfused: profiles[1].microseconds,
             us_roofline: rooflines.fold(f64::INFINITY, f64::min),
             bytes: steps.iter().map(|step| step.bytes).sum(),
-            slowest: slowest.map_or_else(String::new, |step| {
-                format!(
-                    "{} ({}), {:.0} µs for {:.0}",
-                    step.name, step.extent, step.microseconds, step.roofline_microseconds
-                )
-            }),
+            steps: steps.iter().map(describe).collect(),
         })
     }
 }
@@ -162,6 +163,6 @@ fn summarise(yardstick: &str, mut rows: Vec<&Row>, ratio: fn(&Row) -> f64, slack
     let within = rows.iter().filter(|row| ratio(row) <= slack).count();
     eprintln!("{within} of {} take at most {slack} times as long as {yardstick}", rows.len());
     for row in rows.into_iter().take(worst) {
-        eprintln!("  {:6.2}  seed {}: {}; {}", ratio(row), row.seed, row.chain, row.slowest);
+        eprintln!("  {:6.2}  seed {}: {}; {}", ratio(row), row.seed, row.chain, row.steps[0]);
     }
 }

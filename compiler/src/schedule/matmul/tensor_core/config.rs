@@ -382,27 +382,15 @@ impl TileSearch<'_> {
         let tall = (self.decodes_right() && self.family == InstructionFamily::Wgmma).then_some(&DECODING_TILE);
         for tile in tiles.iter().chain(tall).map(|&tile| self.adapted(tile)).filter(fits) {
             let most_splits = self.extents.k / f64::from(4 * tile.k(self.loads[0].operand.dtype));
-            let splits = [1, 2, 4, 8, 16, 32, 64]
+            let splits = [2, 4, 8, 16, 32, 64]
                 .into_iter()
                 .chain(self.filling_split(tile))
-                .filter(|&it| it == 1 || f64::from(it) <= most_splits);
-            legal.extend(splits.map(|split_k| GemmConfig {
-                tile,
-                cluster: 1,
-                split_k,
-                kept_steps: self.kept_steps(tile).filter(|_| split_k == 1),
-                expands_right: false,
-                is_long,
-            }));
+                .filter(|&it| f64::from(it) <= most_splits);
+            let plain = GemmConfig { tile, cluster: 1, split_k: 1, kept_steps: None, expands_right: false, is_long };
+            legal.push(GemmConfig { kept_steps: self.kept_steps(tile), ..plain });
+            legal.extend(splits.map(|split_k| GemmConfig { split_k, ..plain }));
             if is_all_tma && tile.warpgroups > 1 && self.extents.m > f64::from(tile.m) {
-                legal.push(GemmConfig {
-                    tile,
-                    cluster: 2,
-                    split_k: 1,
-                    kept_steps: None,
-                    expands_right: false,
-                    is_long,
-                });
+                legal.push(GemmConfig { cluster: 2, ..plain });
             }
         }
         legal

@@ -21,7 +21,7 @@ pub fn has_partial_vectors(problem: &MatmulProblem) -> bool {
 
 /// The by-products that an epilogue of whole sums adds up over each warp's rows.
 pub fn warp_sums(builder: &Builder<'_>, problem: &MatmulProblem) -> Vec<NodeId> {
-    let offered = builder.job.fused.by_products(builder.job.fusion).into_iter();
+    let offered = builder.job.fused.by_products(builder.job.fusion);
     offered.filter(|&(_, kind)| kind == ByProduct::WarpSum && !has_partial_vectors(problem)).map(|it| it.0).collect()
 }
 

@@ -36,7 +36,10 @@ pub struct OperandSum {
 impl OperandSum {
     /// That of a matmul whose operands the tensor cores read as they lie, if the summed one runs across the inner axis.
     pub fn of(job: Job<'_>, problem: &MatmulProblem, loads: &[OperandLoad<'_>]) -> Option<OperandSum> {
-        let (node, ByProduct::OperandSum { side }) = *job.fused.by_products(job.fusion).first()? else { return None };
+        let (node, side) = job.fused.by_products(job.fusion).find_map(|(node, kind)| match kind {
+            ByProduct::OperandSum { side } => Some((node, side)),
+            ByProduct::WarpSum => None,
+        })?;
         let is_plain = problem.nodes.len() == 1 && problem.decoded.is_none() && problem.scaled.is_none();
         let operand = &loads[side].operand;
         (is_plain && operand.is_transposed && operand.dtype.is_half()).then_some(OperandSum { node, side })
