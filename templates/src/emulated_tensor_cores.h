@@ -66,7 +66,7 @@ HELPER void cp_async_16(u32 to, const void* from, bool wanted) {
   own.newest = to;
 }
 
-HELPER void cp_async_evict_first(u32 to, const void* from, bool wanted) { cp_async_16(to, from, wanted); }
+template <bool = false> HELPER void cp_async_evict_first(u32 to, const void* from, bool wanted) { cp_async_16(to, from, wanted); }
 HELPER void cp_async_commit_group() { ++emulator::current->copies[emulator::current->thread].groups; }
 template <int PENDING> HELPER void cp_async_wait_group() { emulator::finish_copies(PENDING + 1); }
 HELPER void cp_async_mbarrier_arrive(u32 barrier) {

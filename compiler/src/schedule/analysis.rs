@@ -94,7 +94,7 @@ impl FusionAnalysis {
             bytes: bytes_of(&lowering.reads[load.slot], costs),
         });
         let loads: Vec<_> = loads.collect();
-        let instructions = lowering.body.iter().map(|(_, value)| instructions_of(&value.expr)).sum();
+        let instructions = instructions(&lowering.body);
 
         let of_element = |load: &&Access| domain.is_walked_by(&load.offset);
         let element_bytes = loads.iter().filter(of_element).map(|load| load.dtype.bytes()).sum();
@@ -150,6 +150,11 @@ impl FusionAnalysis {
 
 fn bytes_of(ty: &Type, costs: Costs<'_>) -> f64 {
     costs.bytes(ty.dtype, &ty.shape.elements())
+}
+
+/// Roughly the instructions of `body`.
+pub fn instructions(body: &Body) -> f64 {
+    body.iter().map(|(_, value)| instructions_of(&value.expr)).sum()
 }
 
 fn instructions_of(expr: &Expr) -> f64 {

@@ -58,6 +58,8 @@ pub fn decoded<'g>(g: &'g Graph, name: &str, stored: &Tensors, dtype: DType) -> 
     let codes = codes.map(|codes| if codes.dtype() == U32 { codes.cast(U8) } else { codes })?.cast(dtype);
 
     let centred = match part("zeros") {
+        // The mask changes none, and shows the compiler that they are small.
+        Some(zeros) if (1..8).contains(&bits) => codes - spread((zeros & 127).cast(dtype), codes),
         Some(zeros) => codes - spread(zeros.cast(dtype), codes),
         None if offsets.is_none() && bits > 0 => codes - (1 << (bits - 1)),
         None => codes,

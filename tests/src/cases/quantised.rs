@@ -39,6 +39,14 @@ fn transposed_int4<'g>(g: &'g Graph, name: &str, dtype: DType, [n, k]: [usize; 2
     ((nibbles - zeros).cast(F32) * scales(g, name, F16, [k / 32, 1, n]).cast(F32)).cast(dtype).reshape([k, n]).t()
 }
 
+/// With zero points of the bits in `MASK`. From 128 on, those are too large to be added to the bias of a `BF16`.
+fn with_zero_points<'g, const MASK: i64>(g: &'g Graph, name: &str, dtype: DType, [n, k]: [usize; 2]) -> Tensor<'g> {
+    let bytes = codes(g, name, U8, [n, k / 32, 16]);
+    let nibbles = g.stack([bytes & 15, bytes >> 4], -1).reshape([n, k / 32, 32]);
+    let zeros = codes(g, &format!("{name}.zeros"), U8, [n, k / 32, 1]) & MASK;
+    ((nibbles.cast(dtype) - zeros.cast(dtype)) * scales(g, name, dtype, [n, k / 32, 1])).reshape([n, k])
+}
+
 /// Codes of 3 bits, eight to three bytes, that index a table. No other part of the project has this format.
 fn three_bits<'g>(g: &'g Graph, name: &str, dtype: DType, [n, k]: [usize; 2]) -> Tensor<'g> {
     let [low, middle, high] = codes(g, name, U8, [n, k / 8 * 3]).reshape([n, k / 8, 3]).cast(I32).chunk(-1);
@@ -68,9 +76,12 @@ fn int4_inputs<'g>(g: &'g Graph, name: &str, dtype: DType, [n, k]: [usize; 2]) -
     ((g.concat([bytes & 15, bytes >> 4], -1).cast(dtype) - 8) * scales).reshape([n, k])
 }
 
-const FORMATS: [(&str, Format, DType); 7] = [
+const FORMATS: [(&str, Format, DType); 10] = [
     ("int8", int8, BF16),
     ("int4", int4, BF16),
+    ("small_zero_points", with_zero_points::<127>, BF16),
+    ("large_zero_points", with_zero_points::<255>, BF16),
+    ("large_zero_points_in_f16", with_zero_points::<255>, F16),
     ("transposed_int4", transposed_int4, F16),
     ("three_bits", three_bits, BF16),
     ("six_bits", six_bits, F16),

@@ -1,17 +1,21 @@
 //! Schedules maps and copies: one vector of adjacent elements to a thread.
 //!
 //! The threads form up to two *spans*. For 1030 elements in vectors of 4, threads 0 to 256 each take a vector, and
-//! threads 257 and 258 each take one of the two elements that are left over.
+//! threads 257 and 258 each take one of the two elements that are left over. A small map with a long body, such as a
+//! rotary embedding of one token or the sum of a split-K's parts, has a thread for each element instead.
 
 use super::traversal::Traversal;
 use crate::ir::{Kind, NodeId, Type};
 use crate::lower::Place;
 use crate::patterns::vector_start;
 use crate::scalar::{Expr, Load, Store};
+use crate::schedule::analysis::instructions;
 use crate::schedule::{Builder, ELEMENT, Instance, ROW, Slot, Task, Template, WARP, parameters, vector_element};
 use crate::size::{Shape, Size};
 
 pub const THREADS: u32 = 256;
+/// From this many instructions for each element, a small map is quicker with a thread for each.
+const LONG_BODY: f64 = 32.0;
 
 parameters! {
     struct Map for Template::new("elementwise/map").with_independent_threads().straight_line() => {
@@ -129,6 +133,11 @@ pub fn spans<'a>(
     let mut spans = Vec::new();
     if vectors != 0 {
         let mut written = stores(&mut builder, &vector_element(ROW, &vectors, vector_width));
+        if vector_width > 1 && is_latency_bound(&builder, &vectors) {
+            builder.discard_body();
+            let written = stores(&mut builder, &Size::index(ROW, count));
+            return launch(builder, vec![Span::new(count.clone(), 1, written)], points);
+        }
         let warps = vectors.floor_div(&WARP.into());
         // If no store is a whole vector, a thread's elements are a warp apart instead, so that the stores coalesce.
         if vector_width > 1
@@ -149,6 +158,12 @@ pub fn spans<'a>(
         spans.push(Span::new(rest, 1, written));
     }
     launch(builder, spans, points)
+}
+
+/// Whether so many `vectors` leave multiprocessors idle, while the body is so long that one thread's time is the kernel's.
+fn is_latency_bound(builder: &Builder<'_>, vectors: &Size) -> bool {
+    vectors.as_constant().is_some_and(|vectors| vectors < builder.job.per_multiprocessor(THREADS).into())
+        && instructions(&builder.lowering.body) >= LONG_BODY
 }
 
 /// As [`spans`], with one position to a thread.

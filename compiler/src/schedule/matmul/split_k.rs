@@ -11,9 +11,6 @@ use crate::scalar::{Expr, Func, Store, ValueId};
 use crate::schedule::{Builder, INNER, Task, map};
 use crate::size::Size;
 
-/// More parts than this are many more vectors than a thread has in flight.
-const FEW_PARTS: u32 = 16;
-
 /// The sums over each part of the inner axis, for every result of each matmul.
 pub struct Partials<'a> {
     problem: &'a MatmulProblem,
@@ -38,30 +35,12 @@ impl<'a> Partials<'a> {
     /// The kernel that adds up the parts, and does the epilogue.
     pub fn reduction(&self, builder: Builder<'_>) -> Task {
         let count = &self.ty.shape[1];
-        adding_kernel(builder, self.splits, count, |builder, position| {
+        map::spans(builder, count, count, |builder, position| {
             let total =
                 |&matmul: &NodeId| sum_of_parts(builder, Place::Scratch(matmul, 0), &self.ty, self.splits, position);
             builder.accumulators = self.problem.nodes.iter().map(total).collect();
             builder.stores_at(position)
         })
-    }
-}
-
-/// The kernel that makes the `stores` of `count` sums of so many `parts`.
-///
-/// Where vectors would leave multiprocessors idle, each thread would wait for its loads a few at a time. So it takes one element.
-pub fn adding_kernel<'a>(
-    builder: Builder<'a>,
-    parts: u32,
-    count: &Size,
-    stores: impl FnMut(&mut Builder<'a>, &Size) -> Vec<Store>,
-) -> Task {
-    let costs = builder.job.costs;
-    let blocks = costs.count(count) / f64::from(builder.job.analysis.vector_width * map::THREADS);
-    if parts > FEW_PARTS && blocks < f64::from(costs.target.multiprocessors) {
-        map::element_by_element(builder, count, stores)
-    } else {
-        map::spans(builder, count, count, stores)
     }
 }
 

@@ -39,6 +39,8 @@ parameters! {
         /// Where it starts in the record of a run, and what it takes there.
         offset: u32,
         bytes: u32,
+        /// Whether it is a part of a word, and the tensor may end within that word.
+        may_end_early: bool,
         /// Whether its bytes are read in pairs, as the array `spreadN`.
         is_spread: bool,
         /// Whether it fills a sector with the next, and whether with the one before.
@@ -104,7 +106,9 @@ impl MatrixRequest {
             decoder.work.known.extend(chunk.served.into_iter().map(fetched));
             decoder.locate.indices.push((Variable::new("offsets").index(number), chunk.first.offset));
             decoder.locate.values.extend(chunk.first.guard.map(|guard| (Variable::new("wanted").index(number), guard)));
-            let dtype = builder.lowering.reads[chunk.first.slot].dtype;
+            let ty = &builder.lowering.reads[chunk.first.slot];
+            let (dtype, has_whole_words) =
+                (ty.dtype, (ty.shape.elements() * ty.dtype.bytes()).exact_div(&4.into()).is_some());
             decoder.fetches.push(Fetch {
                 tensor: Tensor::Read(chunk.first.slot),
                 dtype,
@@ -112,6 +116,7 @@ impl MatrixRequest {
                 elements: chunk.elements,
                 offset: record.allocate(chunk.bytes),
                 bytes: chunk.bytes,
+                may_end_early: chunk.elements as usize * dtype.bytes() < 4 && !has_whole_words,
                 is_spread,
                 begins_sector: !ends_sector && continues.get(number) == Some(&true),
                 ends_sector,

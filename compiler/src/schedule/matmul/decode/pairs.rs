@@ -1,7 +1,7 @@
 //! Turns the arithmetic of two adjacent elements into that of one word, with as few instructions as their formula allows.
 //!
 //! A code in the last bits of the half 128 *is* 128 plus the code. So one mask turns a pair of codes into halves, and one
-//! multiply-add of pairs takes the 128 and any constant zero point away again. Every step is rounded as the graph has it.
+//! multiply-add of pairs takes the 128 and any small zero point away again. Every step is rounded as the graph has it.
 
 use std::collections::HashMap;
 
@@ -65,11 +65,34 @@ impl<'a> Pairer<'a> {
             }
             (Func::Cast(_), &[inner]) => return self.arithmetic(inner),
             (Func::Add, &[a, b]) => [self.pair(a), self.constant(1.0), self.pair(b)],
+            (Func::Sub, &[codes, zeros]) if let Some(terms) = self.less_zero_point(codes, zeros) => terms,
             (Func::Sub, &[a, b]) => [self.pair(b), self.constant(-1.0), self.pair(a)],
             (Func::Mul, &[a, b]) => [self.pair(a), self.pair(b), self.constant(-0.0)],
             _ => return None,
         };
         Some(self.packed(Packed::Fma(self.half), &terms))
+    }
+
+    /// The terms of a multiply-add that gives `codes` less a zero point that they share, if that plus their bias is still exact.
+    fn less_zero_point(&mut self, codes: [ValueId; 2], zeros: [ValueId; 2]) -> Option<[ValueId; 3]> {
+        (zeros[0] == zeros[1] && self.greatest(zeros[0])? as f64 <= self.unit_bias()).then_some(())?;
+        let Biased { pair, bias } = self.whole_numbers(codes).filter(|it| it.bias == self.unit_bias())?;
+        let terms = [self.pair(zeros), self.constant(1.0), self.constant(bias)];
+        Some([self.packed(Packed::Fma(self.half), &terms), self.constant(-1.0), pair])
+    }
+
+    /// The most that `value` can be, if it is a whole number that is never negative.
+    fn greatest(&self, value: ValueId) -> Option<u64> {
+        let of_dtype = (self.body[value].dtype == DType::U8).then_some(u8::MAX.into());
+        let of_formula = match &self.body[value].expr {
+            Expr::Apply(Func::Cast(to), args) if to.bytes() > 1 => self.greatest(args[0]),
+            Expr::Apply(Func::And, args) => match self.number(args[1]) {
+                Some(Number::Int(mask @ 0..256)) => Some(mask as u64),
+                _ => None,
+            },
+            _ => None,
+        };
+        of_formula.or(of_dtype)
     }
 
     /// The terms of a multiply-add that gives the integers `values` as halves. Their last seven bits go into one pair, and the

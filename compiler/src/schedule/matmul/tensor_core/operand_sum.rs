@@ -8,7 +8,8 @@ use crate::dtype::DType;
 use crate::fuse::{ByProduct, MatmulProblem};
 use crate::ir::{NodeId, Type};
 use crate::lower::Place;
-use crate::schedule::matmul::split_k::{adding_kernel, sum_of_parts};
+use crate::schedule::map;
+use crate::schedule::matmul::split_k::sum_of_parts;
 use crate::schedule::{Builder, Job, Task, Tensor, parameters};
 use crate::size::Size;
 
@@ -60,7 +61,7 @@ impl OperandSum {
         let parts = split_k * sharers;
         let (place, ty) =
             (Place::Scratch(self.node, 0), Type { dtype: DType::F32, shape: [parts.into(), count.clone()].into() });
-        let total = adding_kernel(builder.restarted(), parts, &count, |builder, position: &Size| {
+        let total = map::spans(builder.restarted(), &count, &count, |builder, position: &Size| {
             let sum = sum_of_parts(builder, place, &ty, parts, position);
             Vec::from_iter(builder.define(self.node, sum, position.clone()))
         });
