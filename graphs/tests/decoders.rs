@@ -173,7 +173,7 @@ fn a_matrix_is_rounded_to_within_half_a_step() -> Result<()> {
 }
 
 #[test]
-fn a_quantised_model_has_no_second_copy_of_its_weights() -> Result<()> {
+fn a_quantised_model_copies_only_the_codes_that_a_step_joins() -> Result<()> {
     let mut config = decoder("llama")["configs"][0].clone();
     config.as_object_mut().unwrap().extend([
         ("hidden_size".into(), json!(256)),
@@ -188,11 +188,16 @@ fn a_quantised_model_has_no_second_copy_of_its_weights() -> Result<()> {
         (weight.name().unwrap(), Array::new(shape.clone(), vec![0f32; shape.iter().product()]).unwrap())
     };
     let stored: Tensors = floats.weights().into_iter().map(zeros).collect();
-    for quantisation in [Quantisation::Int4, Quantisation::Int8] {
-        let (g, weights) = (Graph::new(), Weights::new(&config, &stored, Some(quantisation))?);
-        g.output("y", language::logits(&config, &weights, g.input("ids", I64, [1, 2]), BF16, Tuning::Frozen));
-        let plan = symfuse::explain(&g, &Options::default(), &symfuse::Target::typical(90)?, &Sizes::new())?;
-        assert!(plan.folded_bytes < 1024 && plan.arena_bytes < 16 << 10, "{plan}");
+    for (quantisation, row_bytes) in [(Quantisation::Int4, 128 + 2 * 3), (Quantisation::Int8, 256 + 2)] {
+        let weights = Weights::new(&config, &stored, Some(quantisation))?;
+        // The queries, the keys and the values of two layers have 1,024 rows.
+        for (tokens, joined_rows) in [(2, 1024), (40, 0)] {
+            let g = Graph::new();
+            g.output("y", language::logits(&config, &weights, g.input("ids", I64, [1, tokens]), BF16, Tuning::Frozen));
+            let plan = symfuse::explain(&g, &Options::default(), &symfuse::Target::typical(90)?, &Sizes::new())?;
+            assert!(plan.folded_bytes < joined_rows * row_bytes + 1024, "{plan}");
+            assert!(plan.arena_bytes < (tokens as u64 * 8) << 10, "{plan}");
+        }
     }
     Ok(())
 }

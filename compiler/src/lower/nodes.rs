@@ -142,7 +142,8 @@ impl Lowering<'_> {
         }
         let node = &self.core[id];
         let dtype = node.ty.dtype;
-        let operands: Vec<_> = node.args.iter().map(|&arg| self.read_if(arg, index, guard)).collect();
+        let operand = |&arg: &NodeId| self.read_if(arg, index, guard.filter(|_| !self.is_always_inside(arg, index)));
+        let operands: Vec<_> = node.args.iter().map(operand).collect();
         match (func, &self.body[operands[0]].expr) {
             _ if let Some(approximation) = self.precision.approximation(id) => {
                 self.body.add(Expr::Approximate(approximation, operands), dtype)
@@ -162,6 +163,19 @@ impl Lowering<'_> {
             (Func::Copy, _) => self.apply(Func::Cast(dtype), operands, dtype),
             _ => self.apply(func, operands, dtype),
         }
+    }
+
+    /// Whether `id` is a view that at `index` reads an element of its argument even where a guard fails. In the gradient of a
+    /// pool, all the windows that hold a pixel then share one load of it.
+    fn is_always_inside(&self, id: NodeId, index: &[Size]) -> bool {
+        let (Kind::View(view), true) = (&self.core[id].kind, self.inlined[id.index()]) else { return false };
+        let viewed = &self.core[self.core[id].args[0]].ty.shape;
+        let is_inside = |at: Size, extent: &Size| {
+            at.vars().into_iter().all(|var| ValueId::from_var(var).is_none())
+                && at.symbols().is_empty()
+                && at.within(extent)
+        };
+        view.index.iter().zip(viewed.iter()).all(|(at, extent)| is_inside(self.at(at, index), extent))
     }
 
     /// The sum or difference `id` as fused multiply-adds, if its precision says so.

@@ -42,6 +42,7 @@ struct Layout {
 pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
     let core = &graph.core;
     let results: BTreeSet<_> = core.results().collect();
+    let spread = spread_over_taps(core);
     // The nodes of the new graph that lie as a matmul, the caller's images or this pass has laid them out.
     let mut laid_out = BTreeSet::new();
     let sunk = core.transform_by_id(|new, id, args| {
@@ -53,13 +54,15 @@ pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
             new.bottom(arg, Casts::None).ty.shape.elements() == node.ty.shape.elements()
                 && !matches!(new[arg].kind, Kind::Fill(..))
         };
+        // What is wanted in its own order, and is also computed from a tensor in that, had better transpose the others.
+        let keeps_order = (results.contains(&id) || spread.contains(&id))
+            && args.iter().any(|&arg| last_stride(new, arg) == Some(Size::ONE) && is_whole(arg));
+        // Windows would read those others across their channels, once for each tap.
+        let is_stored = keeps_order
+            && spread.contains(&id)
+            && args.iter().any(|arg| is_movable(arg) && Layout::of(new, *arg, graph.costs).is_some());
         let layout = match node.kind {
-            // A result that is also computed from a tensor in its own order had better transpose the others.
-            _ if results.contains(&id)
-                && args.iter().any(|&arg| last_stride(new, arg) == Some(Size::ONE) && is_whole(arg)) =>
-            {
-                None
-            }
+            _ if keeps_order => None,
             Kind::Map(_) if node.ty.shape.len() == 3 && args.iter().any(is_sequence) => None,
             Kind::Map(_) | Kind::Reduce(..) | Kind::Concat(_) => {
                 args.iter().filter(|arg| is_movable(arg)).find_map(|&arg| Layout::of(new, arg, graph.costs))
@@ -72,6 +75,9 @@ pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
         let moved =
             layout.map(|layout| layout.add(&mut builder, node, args, results.contains(&id))).transpose()?.flatten();
         let mut added = moved.map_or_else(|| builder.add(node.kind.clone(), args), Ok)?;
+        if is_stored {
+            added = builder.copy(added)?;
+        }
         if let Some(spatial) = scattered_windows(builder.core, added, graph.costs) {
             added = add_transposed_windows(&mut builder, added, spatial)?;
         }
@@ -86,6 +92,22 @@ pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
         Ok(added)
     });
     sunk.map(Some)
+}
+
+/// The maps that end up only repeated over the taps of windows, as the cotangent of a pool is.
+fn spread_over_taps(core: &Core) -> BTreeSet<NodeId> {
+    let users = core.users();
+    let mut spread = BTreeSet::new();
+    for id in core.ids().rev().filter(|&id| matches!(core[id].kind, Kind::Map(_)) && core[id].ty.shape.len() >= 4) {
+        let adds_taps =
+            |view: &View| view.shape.len() > view.index.len() && view.shape.indices().starts_with(&view.index);
+        let spreads =
+            |user: &NodeId| spread.contains(user) || matches!(&core[*user].kind, Kind::View(it) if adds_taps(it));
+        if !users.is_result(id) && users.of(id).iter().all(spreads) {
+            spread.insert(id);
+        }
+    }
+    spread
 }
 
 /// The two axes of an image along which `id` slides windows, if they have taps enough to repay a copy with the channels last.

@@ -1,7 +1,7 @@
 //! Filter gradients: that of a depthwise convolution, or of one with narrow groups, becomes a direct convolution and a sum.
 //!
 //! It is itself a convolution of the image, whose few windows are the filter's taps and whose filter is the cotangent. As one
-//! sum it would read both tensors again for each tap. So each band of an image's rows gets a
+//! sum it would read both tensors again for each tap. So each band of an image's rows, or of a part of one row, gets a
 //! [direct convolution](crate::patterns::DirectConvolution) of its own, and the bands are added up afterwards.
 
 use super::narrow_groups::is_narrow;
@@ -16,6 +16,9 @@ use crate::size::{Shape, Size, Var};
 
 /// The threads that a multiprocessor should get. More bands would only be more sums to write.
 const THREADS: f64 = 512.0;
+/// A narrower band would write about as many sums as it reads pixels.
+const MIN_COLUMNS: f64 = 32.0;
+const MAX_SIDE: f64 = 4096.0;
 
 /// A sum of products of the frame `[images, height, width, inputs, taps down, taps along, groups, outputs]`, over its first three.
 struct FilterGradient {
@@ -108,34 +111,45 @@ impl FilterGradient {
         offset.split_off(Var::new(6 + usize::from(self.is_grouped()))).is_some_and(|(_, stride)| stride == 1)
     }
 
-    /// The rows of a band: of those that divide the height, what comes nearest to leaving enough threads.
-    fn band_rows(&self, costs: Costs<'_>) -> u32 {
-        let [images, height, _, inputs, down, _, groups, outputs] =
+    /// The rows and the columns of a band: of those that divide the image, what comes nearest to leaving enough threads.
+    fn band(&self, costs: Costs<'_>) -> [Size; 2] {
+        let [images, height, width, inputs, down, _, groups, outputs] =
             std::array::from_fn(|axis| costs.count(&self.frame[axis]));
         let threads = images * height * inputs * down * groups * outputs / f64::from(FEW_WINDOWS_VECTOR);
-        let ideal = threads / (THREADS * f64::from(costs.target.multiprocessors));
-        let miss = |rows: &u32| (f64::from(*rows) / ideal).ln().abs();
-        let divisors =
-            (1..=height.min(2.0 * ideal) as u32).filter(|&rows| self.frame[1].exact_div(&rows.into()).is_some());
-        divisors.min_by(|a, b| miss(a).total_cmp(&miss(b))).unwrap_or(1)
+        let rows = threads / (THREADS * f64::from(costs.target.multiprocessors));
+        let nearest_divisor = |extent: &Size, ideal: f64| {
+            let miss = |length: &u32| (f64::from(*length) / ideal).ln().abs();
+            let lengths = 1..=(2.0 * ideal).min(MAX_SIDE) as u32;
+            let divisors = lengths.filter(|&length| extent.exact_div(&length.into()).is_some());
+            divisors.min_by(|a, b| miss(a).total_cmp(&miss(b))).map(Size::from)
+        };
+        let columns = nearest_divisor(&self.frame[2], (rows * width).max(MIN_COLUMNS));
+        let columns = columns.filter(|columns| rows < 1.0 && costs.count(columns) >= MIN_COLUMNS / 2.0);
+        [
+            nearest_divisor(&self.frame[1], rows.min(height)).unwrap_or(Size::ONE),
+            columns.unwrap_or(self.frame[2].clone()),
+        ]
     }
 
     /// The two sums, if the direct kernel takes the first.
     fn add(&self, b: &mut Builder<'_>, site: &Site<'_>, costs: Costs<'_>) -> Result<Option<NodeId>> {
         let [images, height, width, inputs, down, along, groups, outputs] =
             std::array::from_fn(|axis| &self.frame[axis]);
-        let rows = Size::from(self.band_rows(costs));
-        let bands = height.floor_div(&rows);
+        let [rows, columns] = self.band(costs);
+        let bands = Shape::from([height.floor_div(&rows), width.floor_div(&columns)]);
         // Only a grouped convolution has the axes of its outputs and, last, of the one input that each sum is over.
         let grouped = |axis: &'_ Size| self.is_grouped().then(|| axis.clone());
-        let kept = [images, &bands, inputs, down, along, groups].map(Size::clone).into_iter().chain(grouped(outputs));
+        let kept = [images, &bands[0], &bands[1], inputs, down, along, groups]
+            .map(Size::clone)
+            .into_iter()
+            .chain(grouped(outputs));
         let kept: Shape = kept.collect();
         let shape: Shape =
-            kept.iter().cloned().chain([rows.clone(), width.clone()]).chain(grouped(&Size::ONE)).collect();
+            kept.iter().cloned().chain([rows.clone(), columns.clone()]).chain(grouped(&Size::ONE)).collect();
         let at = shape.indices();
-        let (row, column) = (&at[1] * &rows + &at[kept.len()], &at[kept.len() + 1]);
-        let output = if self.is_grouped() { &at[6] } else { &Size::ZERO };
-        let point = [&at[0], &row, column, &at[2], &at[3], &at[4], &at[5], output].map(Size::clone);
+        let (row, column) = (&at[1] * &rows + &at[kept.len()], &at[2] * &columns + &at[kept.len() + 1]);
+        let output = if self.is_grouped() { &at[7] } else { &Size::ZERO };
+        let point = [&at[0], &row, &column, &at[3], &at[4], &at[5], &at[6], output].map(Size::clone);
 
         let mut add_factor = |factor: &Element| {
             let moved = Element { node: site.moved[factor.node.index()], index: factor.at(&point).index };
@@ -150,8 +164,8 @@ impl FilterGradient {
         if !direct.is_some_and(|direct| direct.has_few_windows()) {
             return Ok(None);
         }
-        let total = b.reduce(Reducer::Sum, partial, 0..2)?;
+        let total = b.reduce(Reducer::Sum, partial, 0..3)?;
         let rounded = b.cast(total, site.node.ty.dtype)?;
-        b.view(rounded, View::new(site.node.ty.shape.clone(), |_| self.index[..kept.len() - 2].to_vec())).map(Some)
+        b.view(rounded, View::new(site.node.ty.shape.clone(), |_| self.index[..kept.len() - 3].to_vec())).map(Some)
     }
 }

@@ -18,6 +18,8 @@ use crate::size::{Atom, Size, Sizes, Var};
 
 /// Wider vectors than this cost more registers than they save instructions.
 const MAX_VECTOR_WIDTH: usize = 8;
+/// The most that a thread of a map should load at once. More would leave few warps on a multiprocessor.
+const MAX_LOADED_BYTES: usize = 512;
 /// A tensor of up to this many bytes stays in a multiprocessor's L1 cache, in whatever order it is read.
 pub const L1_RESIDENT_BYTES: f64 = 64.0 * 1024.0;
 /// With this many gathers in flight for each element, those of a vector would push each other's lines out of the cache.
@@ -113,7 +115,12 @@ impl FusionAnalysis {
         vector_extents.extend(contiguous_along(vector_var).flat_map(|access| symbolic_strides(&access.offset)));
         let narrowest = contiguous_along(vector_var).map(|access| access.dtype.bytes()).min().unwrap_or(4);
         let gathers = loads.iter().filter(|load| load.bytes > L1_RESIDENT_BYTES && is_random_access(&load.offset));
-        let widest = if is_map && gathers.count() >= MANY_GATHERS { 1 } else { MAX_VECTOR_WIDTH };
+        let large_loads = loads.iter().filter(|load| load.bytes > L1_RESIDENT_BYTES);
+        let widest = match large_loads.map(|load| load.dtype.bytes()).sum::<usize>() {
+            _ if !is_map => MAX_VECTOR_WIDTH,
+            _ if gathers.count() >= MANY_GATHERS => 1,
+            bytes => MAX_VECTOR_WIDTH.min(1 << (MAX_LOADED_BYTES / bytes.max(1)).max(2).ilog2()),
+        };
 
         let extents = index_extents(&mut lowering, fused, fusion, reduces_broadcast, costs.sizes);
         let polynomials = |of_iotas: bool| {

@@ -122,6 +122,22 @@ fn the_gradient_of_a_pool_never_stores_its_windows() {
 }
 
 #[test]
+fn quantised_projections_of_one_token_share_a_launch_and_those_of_many_make_no_copy() {
+    for (tokens, matmuls, copied_rows) in [(1, 1, 1536), (100, 3, 0)] {
+        let report = explain(|g| {
+            let x = g.input("x", BF16, [tokens, 2048]);
+            let projections = [("q", 1024), ("k", 256), ("v", 256)].map(|(name, rows)| {
+                let scales = g.weight(format!("{name}.scales"), BF16, [rows, 1]);
+                x.linear(g.weight(name, I8, [rows, 2048]).cast(BF16) * scales, None)
+            });
+            [g.concat(projections, 1).cumsum(1)]
+        });
+        let found = report.steps.iter().filter(|step| step.flops >= 2 * 256 * 2048).count();
+        assert_eq!((found, report.folded_bytes), (matmuls, copied_rows * (2048 + 2)), "{report}");
+    }
+}
+
+#[test]
 fn a_sequence_keeps_its_features_last_when_its_tokens_are_mixed() {
     let report = explain(|g| {
         let x = g.input("x", F16, [32, 192, 512]).linear(g.weight("u", F16, [512, 512]), None);

@@ -7,6 +7,7 @@ With dropout it becomes an operator of our own, whose two passes get the same se
 """
 
 import math
+from functools import cache
 from types import FunctionType
 from typing import Any
 
@@ -87,11 +88,15 @@ def keep_attention_whole(module: GraphModule) -> None:
 
 
 def whole_multi_head_attention(*args: Any, **kwargs: Any) -> Any:
+    return _with_whole_attention(multi_head_attention_forward)(*args, **kwargs)
+
+
+@cache
+def _with_whole_attention(original: FunctionType) -> FunctionType:
     """PyTorch's own code, in which the name of its attention stands for ours."""
-    original = multi_head_attention_forward
     names = original.__globals__ | {"scaled_dot_product_attention": whole_attention}
     names[original.__name__] = FunctionType(original.__code__, names, original.__name__, original.__defaults__)
-    return names[original.__name__](*args, **kwargs)
+    return names[original.__name__]
 
 
 def whole_attention(

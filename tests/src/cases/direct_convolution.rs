@@ -90,6 +90,14 @@ pub fn cases(s: &mut Suite) {
         t.at([("batch", 2)]);
         t.at([("batch", 0)]);
     });
+    s.case("the_gradient_of_a_filter_cuts_long_rows_into_bands", |t| {
+        for (inputs, stride) in [(1, 1), (1, 2), (4, 1)] {
+            let w = t.random(F16, [16, inputs, 3, 5]);
+            let options = Conv::new().groups(16 / inputs).stride(stride).padding(2);
+            let y = channels_last(images(t, F16, [1, 16, 4, 192]).conv(w, None, options));
+            t.is_right(y.vjp([w], t.random(F16, y.shape()))[0]);
+        }
+    });
     s.case("gradients_skip_what_is_not_used", |t| {
         // The first row of the image and the filter of the last channel reach only results that are cut off.
         let x = t.data(F32, &[2, 9, 10, 16], (0..2880).map(|at| if at < 160 { NAN } else { f64::from(at % 7) }));

@@ -111,6 +111,12 @@ pub fn cases(s: &mut Suite) {
                 t.is_right(t.random(dtype, [rows, 672]).linear(w, t.random(dtype, [72])));
             }
         });
+        s.twins(format!("projections_of_{name}"), move |t| {
+            let x = t.random(dtype, [2, 256]);
+            for (part, outputs) in [("q", 96), ("k", 32), ("v", 40)] {
+                t.is_right(x.linear(format(t, part, dtype, [outputs, 256]), None).sum(0));
+            }
+        });
         let is_never_expanded = move |_: &_| {
             let [n, k] = [1024, 2048];
             for (rows, dtype) in [(1, dtype), (16, dtype), (200, dtype), (4096, dtype), (3, F32)] {

@@ -1,7 +1,7 @@
 //! Codes that are quick to decode where they are, and so need no second copy.
 
 use crate::dtype::DType;
-use crate::ir::{Casts, Core, Element, Kind};
+use crate::ir::{Casts, Core, Element, Kind, NodeId};
 use crate::patterns::{RUN, distance, in_runs, spare_var, vector_start};
 use crate::scalar::{Func, Scalar};
 use crate::size::{Size, Sizes, Var};
@@ -12,8 +12,14 @@ const MAX_DEPTH: u32 = 8;
 /// Whether `code` lies along `axis` as bytes do, or in planes.
 pub fn is_in_place(core: &Core, code: &Element, axis: usize) -> bool {
     let ty = &core[code.node].ty;
-    let is_byte = core.is_weight(code.node) && ty.dtype.bytes() == 1;
+    let is_byte = is_stored(core, code.node) && ty.dtype.bytes() == 1;
     (is_byte && has_runs(&ty.shape.flatten(&code.index), Var::new(axis))) || is_in_planes(core, code.clone(), axis)
+}
+
+/// Whether `id` is a weight, or a concat of weights that will be prepacked as it stands.
+fn is_stored(core: &Core, id: NodeId) -> bool {
+    core.is_weight(id)
+        || (matches!(core[id].kind, Kind::Concat(_)) && core[id].args.iter().all(|&arg| core.is_weight(arg)))
 }
 
 /// Whether `position` goes through aligned runs as `var` does.
@@ -37,7 +43,7 @@ fn is_in_planes(core: &Core, at: Element, axis: usize) -> bool {
                 let point = Vec::from_iter((0..rank).map(|own| Size::from(if own == axis { position } else { 0 })));
                 constant(core, at.of(shift).at(&point), MAX_DEPTH).map(Scalar::bits)
             };
-            core.is_weight(word.node)
+            is_stored(core, word.node)
                 && core[word.node].ty.dtype == DType::U32
                 && apart(1) == Some(0)
                 && apart(RUN as i32).is_some_and(|words| (1..=4).contains(&words))

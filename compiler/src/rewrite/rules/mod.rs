@@ -5,6 +5,7 @@
 
 mod attention;
 mod constants;
+mod joined_codes;
 mod linalg;
 mod narrow;
 mod products;

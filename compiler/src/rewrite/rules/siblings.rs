@@ -4,8 +4,9 @@
 
 use std::collections::BTreeSet;
 
+use super::joined_codes;
 use super::weights::is_early;
-use crate::cost::Work;
+use crate::cost::{GEMV_ROWS, Work};
 use crate::dtype::DType;
 use crate::ir::{Casts, Element, Kind, NodeId, View};
 use crate::rewrite::cost_analysis::Known;
@@ -72,6 +73,9 @@ fn merge(rw: &mut Rewriter<'_>, shared: NodeId, side: usize) -> Option<()> {
 
 /// The concat of `operands`. If they all widen one dtype, it is those narrower tensors that are joined and stored.
 fn joined(rw: &mut Rewriter<'_>, operands: &[NodeId], axis: usize) -> Option<NodeId> {
+    if rw.cost_info(operands[0]).known == Known::Coded {
+        return joined_codes::joined(rw, operands, axis);
+    }
     let dtype = rw[operands[0]].ty.dtype;
     let narrow = rw.bottom(operands[0], Casts::Widening).ty.dtype;
     if narrow == dtype || operands.iter().any(|&operand| rw.bottom(operand, Casts::Widening).ty.dtype != narrow) {
@@ -99,7 +103,11 @@ fn siblings(rw: &Rewriter<'_>, shared: NodeId, side: usize) -> Option<Vec<NodeId
         Some((0..epilogues.len()).filter(is_apart).map(|at| found[at]).collect::<Vec<_>>()).filter(|it| it.len() > 1)
     };
     matmuls.clone().nth(1)?;
+    // Quantised weights are there to be small, so only the launches of a GEMV repay a joined copy.
+    let rows = &rw[shared].ty.shape[rw[shared].ty.shape.len().checked_sub(2)?];
+    let is_gemv = side == 0 && rows.as_constant().is_some_and(|rows| rows as f64 <= GEMV_ROWS);
     with(&|other| rw.cost_info(other).known == Known::Ahead)
+        .or_else(|| with(&|other| is_gemv && rw.cost_info(other).known == Known::Coded))
         .or_else(|| with(&|other| matches!(rw.bottom(other, Casts::Widening).kind, Kind::Source(..))))
 }
 
