@@ -68,7 +68,10 @@ pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
                 args.iter().filter(|arg| is_movable(arg)).find_map(|&arg| Layout::of(new, arg, graph.costs))
             }
             Kind::Gather(_) if is_movable(&args[0]) => Layout::of(new, args[0], graph.costs),
-            Kind::Scatter(..) if is_movable(&args[1]) => Layout::of(new, args[1], graph.costs),
+            // Any other base would have to be transposed, where it might have been updated in place.
+            Kind::Scatter(..) if matches!(new[args[0]].kind, Kind::Fill(..)) && is_movable(&args[1]) => {
+                Layout::of(new, args[1], graph.costs)
+            }
             _ => None,
         };
         let mut builder = new.builder(node.origin);

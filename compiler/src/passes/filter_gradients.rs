@@ -16,9 +16,9 @@ use crate::size::{Shape, Size, Var};
 
 /// The threads that a multiprocessor should get. More bands would only be more sums to write.
 const THREADS: f64 = 512.0;
-/// A narrower band would write about as many sums as it reads pixels.
-const MIN_COLUMNS: f64 = 32.0;
-const MAX_SIDE: f64 = 4096.0;
+/// A smaller band would write about as many sums as it reads pixels.
+const MIN_PIXELS: f64 = 24.0;
+const MAX_SIDE: u32 = 512;
 
 /// A sum of products of the frame `[images, height, width, inputs, taps down, taps along, groups, outputs]`, over its first three.
 struct FilterGradient {
@@ -111,24 +111,22 @@ impl FilterGradient {
         offset.split_off(Var::new(6 + usize::from(self.is_grouped()))).is_some_and(|(_, stride)| stride == 1)
     }
 
-    /// The rows and the columns of a band: of those that divide the image, what comes nearest to leaving enough threads.
+    /// The rows and the columns of a band: the most that divide the image and leave enough threads.
     fn band(&self, costs: Costs<'_>) -> [Size; 2] {
         let [images, height, width, inputs, down, _, groups, outputs] =
             std::array::from_fn(|axis| costs.count(&self.frame[axis]));
-        let threads = images * height * inputs * down * groups * outputs / f64::from(FEW_WINDOWS_VECTOR);
-        let rows = threads / (THREADS * f64::from(costs.target.multiprocessors));
-        let nearest_divisor = |extent: &Size, ideal: f64| {
-            let miss = |length: &u32| (f64::from(*length) / ideal).ln().abs();
-            let lengths = 1..=(2.0 * ideal).min(MAX_SIDE) as u32;
-            let divisors = lengths.filter(|&length| extent.exact_div(&length.into()).is_some());
-            divisors.min_by(|a, b| miss(a).total_cmp(&miss(b))).map(Size::from)
+        let threads_per_band = inputs * down * groups * outputs / f64::from(FEW_WINDOWS_VECTOR);
+        let pixels = images * height * width * threads_per_band / (THREADS * f64::from(costs.target.multiprocessors));
+        // The length of a band along an axis, if each step along that has so many `pixels_per_step`.
+        let length = |extent: &Size, pixels_per_step: f64| {
+            let divides = |&length: &u32| extent.exact_div(&length.into()).is_some();
+            let least = (MIN_PIXELS / pixels_per_step).ceil() as u32;
+            let lengths = Vec::from_iter((least.max(1)..=MAX_SIDE).filter(divides));
+            let fitting = lengths.iter().rfind(|&&length| f64::from(length) * pixels_per_step <= pixels);
+            fitting.or(lengths.first()).map(|&length| Size::from(length))
         };
-        let columns = nearest_divisor(&self.frame[2], (rows * width).max(MIN_COLUMNS));
-        let columns = columns.filter(|columns| rows < 1.0 && costs.count(columns) >= MIN_COLUMNS / 2.0);
-        [
-            nearest_divisor(&self.frame[1], rows.min(height)).unwrap_or(Size::ONE),
-            columns.unwrap_or(self.frame[2].clone()),
-        ]
+        let columns = length(&self.frame[2], 1.0).filter(|_| pixels < width);
+        [length(&self.frame[1], width).unwrap_or(Size::ONE), columns.unwrap_or(self.frame[2].clone())]
     }
 
     /// The two sums, if the direct kernel takes the first.

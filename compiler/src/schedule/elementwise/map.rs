@@ -160,9 +160,9 @@ pub fn spans<'a>(
     launch(builder, spans, points)
 }
 
-/// Whether so many `vectors` leave multiprocessors idle, while the body is so long that one thread's time is the kernel's.
+/// Whether so many `vectors` leave half the multiprocessors idle, while the body is so long that one thread's time is the kernel's.
 fn is_latency_bound(builder: &Builder<'_>, vectors: &Size) -> bool {
-    vectors.as_constant().is_some_and(|vectors| vectors < builder.job.per_multiprocessor(THREADS).into())
+    vectors.as_constant().is_some_and(|vectors| vectors < builder.job.per_multiprocessor(THREADS / 2).into())
         && instructions(&builder.lowering.body) >= LONG_BODY
 }
 

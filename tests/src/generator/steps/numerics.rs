@@ -19,6 +19,11 @@ fn real<'g>(m: &Maker<'g>, z: Tensor<'g>) -> Tensor<'g> {
     m.pick([z.real() - z.imag(), z.abs(), (z * z.conj()).real(), z.graph().stack([z.real(), z.imag()], 0).sum(0)])
 }
 
+/// `x` with NaNs for its infinities. Which results of a transform an infinity leaves infinite depends on the butterflies.
+fn without_infinities(x: Tensor<'_>) -> Tensor<'_> {
+    x + x * 0.0
+}
+
 /// Small matrices whose singular values lie well apart, as do their eigenvalues if they are square.
 fn spaced<'g>(m: &Maker<'g>, x: Tensor<'g>, is_square: bool) -> Tensor<'g> {
     let x = m.ranked(wide(m, x), 2, 4);
@@ -36,9 +41,13 @@ pub const SPECTRA: Family = &[
     },
     |m, x| with(complex(m, tame(m, x)), |z| m.pick([real(m, (z * 0.25).exp()), (z.square() + 99.0).angle()])),
     |m, x| with(complex(m, m.ranked(x, 2, 3)), |z| real(m, z.matmul(z.conj().t().narrow(-1, 0, z.dim(-2).min(3))))),
-    |m, x| with(complex(m, along(m, x).0), |z| real(m, if m.flag() { z.fft(m.axes(z)) } else { z.ifft(m.axes(z)) })),
-    |m, x| with(along(m, wide(m, x)).0, |x| real(m, x.rfft(m.axes(x)))),
-    |m, x| with(along(m, complex(m, x)), |(z, axis)| z.irfft_with(axis, m.extent_for(z, axis))),
+    |m, x| {
+        with(without_infinities(complex(m, along(m, x).0)), |z| {
+            real(m, if m.flag() { z.fft(m.axes(z)) } else { z.ifft(m.axes(z)) })
+        })
+    },
+    |m, x| with(along(m, without_infinities(wide(m, x))).0, |x| real(m, x.rfft(m.axes(x)))),
+    |m, x| with(along(m, without_infinities(complex(m, x))), |(z, axis)| z.irfft_with(axis, m.extent_for(z, axis))),
     |m, x| with(along(m, wide(m, x)).0, |x| x * x.graph().fftfreq(x.dtype(), x.dim(-1))),
     |m, x| with(spaced(m, x, true), |a| m.pick([a.eigvalsh(), m.pick(a.eigh()), (a * 0.25).matrix_exp()])),
     |m, x| with(spaced(m, x, false), |a| m.pick([a.svdvals(), m.pick(a.svd()), m.pick(a.qr())])),
