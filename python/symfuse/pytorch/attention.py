@@ -92,7 +92,7 @@ def whole_multi_head_attention(*args: Any, **kwargs: Any) -> Any:
 
 
 @cache
-def _with_whole_attention(original: FunctionType) -> FunctionType:
+def _with_whole_attention(original: Any) -> Any:
     """PyTorch's own code, in which the name of its attention stands for ours."""
     names = original.__globals__ | {"scaled_dot_product_attention": whole_attention}
     names[original.__name__] = FunctionType(original.__code__, names, original.__name__, original.__defaults__)
