@@ -43,7 +43,7 @@ fn transposed_int4<'g>(g: &'g Graph, name: &str, dtype: DType, [n, k]: [usize; 2
 fn with_zero_points<'g, const MASK: i64>(g: &'g Graph, name: &str, dtype: DType, [n, k]: [usize; 2]) -> Tensor<'g> {
     let bytes = codes(g, name, U8, [n, k / 32, 16]);
     let nibbles = g.stack([bytes & 15, bytes >> 4], -1).reshape([n, k / 32, 32]);
-    let zeros = codes(g, &format!("{name}.zeros"), U8, [n, k / 32, 1]) & MASK;
+    let zeros = (codes(g, &format!("{name}.zeros"), U8, [n, k / 32]) & MASK).unsqueeze(-1);
     ((nibbles.cast(dtype) - zeros.cast(dtype)) * scales(g, name, dtype, [n, k / 32, 1])).reshape([n, k])
 }
 
