@@ -132,8 +132,8 @@ HELPER u32 spread_half(u32 word, int half) { return (word >> 16 * half & 0xff) |
 
 HELPER void prefetch_to_l1(const void*) {}
 
-template <int BYTES, bool = false> HELPER void cp_async_bytes(u32 to, const void* from, u32 wanted) {
+template <int BYTES, bool = false> HELPER void cp_async_bytes(u32 to, const void* from, bool wanted) {
   if (BYTES == 16) return cp_async_16(to, from, wanted);
   __builtin_memset(shared_at<u8>(to), 0, BYTES);
-  if (wanted) __builtin_memcpy(shared_at<u8>(to), checked_aligned((const Word<BYTES>*)from), wanted);
+  if (wanted) __builtin_memcpy(shared_at<u8>(to), checked_aligned((const Word<BYTES>*)from), BYTES);
 }

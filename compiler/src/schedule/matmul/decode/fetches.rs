@@ -90,8 +90,13 @@ pub fn chunks(lowering: &Lowering<'_>, values: &[ValueId]) -> Vec<Chunk> {
     chunks
 }
 
-/// Drops the last of `chunks`, if they are too many to be fetched.
-pub fn keep_to_budget(chunks: &mut Vec<Chunk>) {
+/// Drops the chunks whose word could reach past the end of their tensor, and the last ones if they are too many.
+pub fn keep_fetchable(lowering: &Lowering<'_>, chunks: &mut Vec<Chunk>) {
+    chunks.retain(|chunk| {
+        let tensor = &lowering.reads[chunk.first.slot];
+        let fills_its_words = chunk.elements as usize * tensor.dtype.bytes() >= 4;
+        fills_its_words || (tensor.shape.elements() * tensor.dtype.bytes()).exact_div(&4.into()).is_some()
+    });
     let mut total = 0;
     chunks.retain(|chunk| {
         total += chunk.bytes;

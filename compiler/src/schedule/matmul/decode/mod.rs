@@ -39,8 +39,6 @@ parameters! {
         /// Where it starts in the record of a run, and what it takes there.
         offset: u32,
         bytes: u32,
-        /// Whether it is a part of a word, and the tensor may end within that word.
-        may_end_early: bool,
         /// Whether its bytes are read in pairs, as the array `spreadN`.
         is_spread: bool,
         /// Whether it fills a sector with the next, and whether with the one before.
@@ -67,7 +65,7 @@ impl MatrixRequest {
         let words = self.words(&mut lowering);
         let mut chunks = fetches::chunks(&lowering, &words);
         let is_scattered = chunks.len() >= RUN as usize / 2;
-        fetches::keep_to_budget(&mut chunks);
+        fetches::keep_fetchable(&lowering, &mut chunks);
         let is_fetched = |id: ValueId| chunks.iter().any(|chunk| chunk.served.iter().any(|(served, _)| *served == id));
         let instructions = |id: ValueId| match &lowering.body[id].expr {
             Expr::Const(_) | Expr::Index(_) => 0.0,
@@ -94,7 +92,7 @@ impl MatrixRequest {
         let Some(record) = record else { return decoder };
 
         let mut chunks = fetches::chunks(&builder.lowering, &words);
-        fetches::keep_to_budget(&mut chunks);
+        fetches::keep_fetchable(&builder.lowering, &mut chunks);
         let continues = Vec::from_iter(chunks.windows(2).map(|pair| pair[0].is_continued_by(&pair[1])));
         for (number, chunk) in chunks.into_iter().enumerate() {
             let ends_sector = decoder.fetches.last().is_some_and(|last| last.begins_sector);
@@ -106,9 +104,7 @@ impl MatrixRequest {
             decoder.work.known.extend(chunk.served.into_iter().map(fetched));
             decoder.locate.indices.push((Variable::new("offsets").index(number), chunk.first.offset));
             decoder.locate.values.extend(chunk.first.guard.map(|guard| (Variable::new("wanted").index(number), guard)));
-            let ty = &builder.lowering.reads[chunk.first.slot];
-            let (dtype, has_whole_words) =
-                (ty.dtype, (ty.shape.elements() * ty.dtype.bytes()).exact_div(&4.into()).is_some());
+            let dtype = builder.lowering.reads[chunk.first.slot].dtype;
             decoder.fetches.push(Fetch {
                 tensor: Tensor::Read(chunk.first.slot),
                 dtype,
@@ -116,7 +112,6 @@ impl MatrixRequest {
                 elements: chunk.elements,
                 offset: record.allocate(chunk.bytes),
                 bytes: chunk.bytes,
-                may_end_early: chunk.elements as usize * dtype.bytes() < 4 && !has_whole_words,
                 is_spread,
                 begins_sector: !ends_sector && continues.get(number) == Some(&true),
                 ends_sector,
