@@ -1,6 +1,6 @@
 """Turns one run of the benchmark into the table and the chart of docs/performance.md.
 
-    python3 report.py RESULTS.jsonl CHART.svg
+    python3 report.py RESULTS.jsonl CHART.svg --card H100
 
 RESULTS holds the lines that `bench` and `measure.py` printed. The table goes to standard output.
 """
@@ -16,12 +16,18 @@ from matplotlib import pyplot
 Row = dict[str, Any]
 PEERS = {"eager": "PyTorch", "compile": "torch.compile", "autotune": "max-autotune", "jax": "JAX"}
 
-# On an H100, the larger of the bytes over 3.03 TB/s and the arithmetic over 798 TFLOP/s in bf16 or 67 in f32, in µs.
-FLOORS = {
-    "bias_gelu_residual": 266, "softmax_long": 354, "add_rmsnorm": 354, "layernorm_grad": 266,
-    "cross_entropy_grad": 543, "adamw": 1150, "rope_transpose": 177, "embedding_grad": 317, "nbody": 417,
-    "heat2d": 177, "kmeans_step": 128, "gp_predict": 1370, "trilinear": 111, "swiglu_mlp": 1808, "attention": 689,
-    "attention_softcap": 151, "bert_batch64": 1790, "resnet50": 330, "llama_decode": 827, "gpt2_train": 8300,
+# What a copy moves on each card, in MB a µs.
+BANDWIDTHS = {"H100": 3.03, "H200": 4.3}
+# The unavoidable traffic of the workloads that it bounds, in MB.
+TRAFFIC = {
+    "bias_gelu_residual": 805, "softmax_long": 1074, "add_rmsnorm": 1074, "layernorm_grad": 805,
+    "cross_entropy_grad": 1647, "adamw": 3484, "rope_transpose": 537, "embedding_grad": 961, "heat2d": 537,
+    "trilinear": 336, "llama_decode": 2506,
+}  # fmt: skip
+# The arithmetic of those that it bounds, in µs at 798 TFLOP/s in bf16 or 67 in f32, which both cards do.
+ARITHMETIC = {
+    "nbody": 417, "kmeans_step": 128, "gp_predict": 1370, "swiglu_mlp": 1808, "attention": 689,
+    "attention_softcap": 151, "bert_batch64": 1790, "resnet50": 330, "gpt2_train": 8300,
 }  # fmt: skip
 
 
@@ -34,14 +40,15 @@ def pairs(rows: list[Row]) -> list[tuple[Row, Row]]:
     return found
 
 
-def table(results: list[tuple[Row, Row]]) -> str:
+def table(results: list[tuple[Row, Row]], card: str) -> str:
+    floors = {name: megabytes / BANDWIDTHS[card] for name, megabytes in TRAFFIC.items()} | ARITHMETIC
     lines = [
         "| Workload | Best peer | Its µs | Our µs | Ratio | Share of floor | Its MiB | Our MiB | Its first call, s | Ours |",
         "| --- | --- |" + " --: |" * 8,
     ]
     for ours, peer in results:
         name = ours["workload"]
-        share = f"{FLOORS[name] / ours['us']:.0%}" if name in FLOORS else ""
+        share = f"{floors[name] / ours['us']:.0%}" if name in floors else ""
         cells = [f"`{name}`", PEERS[peer["peer"]], f"{peer['us']:.0f}", f"{ours['us']:.0f}"]
         cells += [f"{peer['us'] / ours['us']:.2f}", share, str(peer["extra_mib"]), str(ours["extra_mib"])]
         lines.append(f"| {' | '.join(cells)} | {peer['first_call_s']:.1f} | {ours['first_call_s']:.2f} |")
@@ -49,7 +56,7 @@ def table(results: list[tuple[Row, Row]]) -> str:
     return "\n".join(lines) + f"\n\nThe geometric mean of the {len(results)} ratios is {mean:.2f}."
 
 
-def chart(results: list[tuple[Row, Row]], path: Path) -> None:
+def chart(results: list[tuple[Row, Row]], card: str, path: Path) -> None:
     ratios = sorted((peer["us"] / ours["us"], ours["workload"]) for ours, peer in results)
     pyplot.rcParams["svg.fonttype"] = "none"
     figure, axes = pyplot.subplots(figsize=(7, 0.25 * len(ratios) + 0.8), layout="constrained")
@@ -58,7 +65,7 @@ def chart(results: list[tuple[Row, Row]], path: Path) -> None:
     axes.bar_label(bars, fmt="%.2f", padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.margins(x=0.08, y=0.01)
-    axes.set_xlabel("the best peer's time over symfuse's, on an H100 (more is better)")
+    axes.set_xlabel(f"the best peer's time over symfuse's, on an {card} (more is better)")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, metadata={"Date": None})
 
@@ -67,10 +74,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("results", type=Path)
     parser.add_argument("chart", type=Path)
+    parser.add_argument("--card", choices=BANDWIDTHS, required=True)
     args = parser.parse_args()
     results = pairs([json.loads(line) for line in args.results.read_text().splitlines()])
-    print(table(results))
-    chart(results, args.chart)
+    print(table(results, args.card))
+    chart(results, args.card, args.chart)
 
 
 if __name__ == "__main__":
