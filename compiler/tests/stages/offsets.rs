@@ -48,8 +48,11 @@ fn the_steps_of_every_skeleton_share_kernels() {
 
 #[test]
 fn a_few_slices_keep_their_constants() {
-    let g = Graph::new();
-    let x = g.input("x", F32, (3, g.size("b"), 32));
-    (0..3).for_each(|at| g.output(at.to_string(), x.at(0, at).cumsum(1)));
-    assert!(explain_with(&g, |_| ()).sources.iter().all(|source| !source.text.contains("_offset")));
+    let passes_offsets = |slices: i32| {
+        let g = Graph::new();
+        let x = g.input("x", F32, (100, g.size("b"), 32));
+        (0..slices).for_each(|at| g.output(at.to_string(), x.at(0, at).cumsum(1)));
+        explain_with(&g, |_| ()).sources.iter().any(|source| source.text.contains("_offset"))
+    };
+    assert_eq!([3, 100].map(passes_offsets), [false, true]);
 }
