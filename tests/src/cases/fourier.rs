@@ -10,6 +10,17 @@ pub fn cases(s: &mut Suite) {
         t.equals(spectrum.real(), [10, -2, -2, -2]);
         t.equals(spectrum.imag() + 0.0, [0, 2, 0, -2]);
     });
+    // The first frequency and the Nyquist frequency are their own conjugates, so NumPy ignores their imaginary parts.
+    s.trap("irfft_ignores_what_no_real_signal_has", |t| {
+        for ignored in [f64::NAN, f64::INFINITY, 1e30] {
+            let spectrum = t.complex(t.list(F32, [10, -2, -2]), t.list(F32, [ignored, 2.0, ignored]));
+            t.equals(spectrum.irfft(0), [1, 2, 3, 4]);
+            for length in [7, 16, 97] {
+                let constant = t.complex(t.list(F32, [length, 0]), t.list(F32, [ignored, 0.0]));
+                t.equals((constant.irfft_with(0, length) - 1.0).abs().lt(1e-5).all(..), [true]);
+            }
+        }
+    });
     // Powers of two, mixed radices and primes, with a batch that does not fill its last block.
     for length in [1, 2, 12, 64, 97, 210] {
         s.case(format!("of_length_{length}"), move |t| {

@@ -49,8 +49,11 @@ operations! {
             index[last] = frequency.minimum(&(&length - &frequency));
             let mirrored = View::masked(full.clone(), index.clone(), vec![&shape[last] - 1 - &index[last]]);
             let [real, imaginary] = inverse(parts, others).map(|part| part.view(mirrored.clone()));
-            let is_mirrored = x.graph.iota(&full, |_| frequency * 2 - &length).gt(0);
-            Ok(inverse([real, is_mirrored.select(-imaginary, imaginary)], &[last])[0])
+            let past_nyquist = x.graph.iota(&full, |_| &frequency * 2 - &length);
+            // The first frequency and the Nyquist frequency are their own conjugates, and so are real.
+            let is_real = x.graph.iota(&full, |_| frequency).eq(0) | past_nyquist.eq(0);
+            let imaginary = is_real.select(0.0, past_nyquist.gt(0).select(-imaginary, imaginary));
+            Ok(inverse([real, imaginary], &[last])[0])
         }
     }
 
