@@ -122,7 +122,8 @@ fn run_as(role: Role, core: Core, costs: Costs<'_>) -> Result<Prepacked> {
         graph.apply("column moments", column_moments::run)?;
     }
     if costs.options.rewrite && costs.options.reuse_memory && role == Role::Main {
-        while graph.apply("row pieces", row_pieces::run)? {}
+        let uncut = row_pieces::matmul_shapes(&graph.core);
+        while graph.apply("row pieces", |graph| row_pieces::run(graph, &uncut))? {}
     }
     if costs.options.fuse {
         graph.apply("stacked fields", stacked_fields::run)?;

@@ -54,4 +54,16 @@ pub fn cases(s: &mut Suite) {
         Ok(())
     })
     .too_large_for(&["cpu", "emulated", "cuda"]);
+    s.add("no_piece_is_cut_again", |_| {
+        let launches = |points: usize| {
+            let g = Graph::new();
+            let x = g.input("x", BF16, [points, 256]);
+            g.output("y", x.matmul(g.input("centres", BF16, [256, points])).tanh().sum(1));
+            symfuse::explain(&g, &Options::default(), &Target::typical(90)?, &Sizes::new()).map(|plan| plan.launches)
+        };
+        let counts = [launches(1 << 17)?, launches(1 << 21)?];
+        ensure!(counts[0] >= 64 && counts[1] <= counts[0], "{counts:?} launches");
+        Ok(())
+    })
+    .too_large_for(&["cpu", "emulated", "cuda"]);
 }

@@ -6,7 +6,7 @@
 
 mod piece;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use self::piece::{Piece, RowAxes};
 use super::Graph;
@@ -14,11 +14,14 @@ use crate::error::Result;
 use crate::ir::{Core, Kind, NodeId, Users};
 use crate::patterns::unrolled_length;
 use crate::scalar::{Func, Reducer};
-use crate::size::Size;
+use crate::size::{Shape, Size};
 
 /// A piece of the largest matmul is to be at most this many times the size of the L2 cache. Its kernels are then still long.
 const CACHES_IN_A_PIECE: f64 = 5.0;
-const MAX_PIECES: f64 = 16.0;
+/// Beyond this many, the pieces grow instead.
+const MAX_PIECES: f64 = 64.0;
+/// A node is large, and so exists only in pieces, if it has more than this share of that matmul's elements.
+const LARGE_SHARE: f64 = 1.0 / 16.0;
 /// That matmul's result is at least this many times as large as each of its operands.
 const MIN_GROWTH: f64 = 2.0;
 /// Each node of a chain is copied for each piece.
@@ -36,13 +39,19 @@ struct Chain {
     pieces: u32,
 }
 
-/// Cuts the first chain that can be cut.
-pub fn run(graph: &Graph<'_>) -> Result<Option<Core>> {
+/// The shapes of the matmuls of `core`.
+pub fn matmul_shapes(core: &Core) -> HashSet<Shape> {
+    core.nodes().iter().filter(|node| node.kind.is_matmul()).map(|node| node.ty.shape.clone()).collect()
+}
+
+/// Cuts the first chain that can be cut. Its matmul has one of the shapes of the `uncut` graph, so no piece is cut again.
+pub fn run(graph: &Graph<'_>, uncut: &HashSet<Shape>) -> Result<Option<Core>> {
     let core = &graph.core;
     let piece_bytes = CACHES_IN_A_PIECE * graph.costs.target.cache_bytes as f64;
     let is_start = |&id: &NodeId| {
         core[id].kind.is_matmul()
             && core[id].ty.shape.len() == 2
+            && uncut.contains(&core[id].ty.shape)
             && graph.bytes(id) > 2.0 * piece_bytes
             && core[id].args.iter().all(|&operand| MIN_GROWTH * graph.bytes(operand) <= graph.bytes(id))
     };
@@ -65,7 +74,7 @@ impl Chain {
     fn of(graph: &Graph<'_>, users: &Users, start: NodeId, piece_bytes: f64) -> Option<Chain> {
         let core = &graph.core;
         let elements = |id: NodeId| graph.costs.count(&core[id].ty.shape.elements());
-        let most_of_small = elements(core[start].args[0]).max(elements(start) / MAX_PIECES);
+        let most_of_small = elements(core[start].args[0]).max(elements(start) * LARGE_SHARE);
         let is_large = |id: NodeId| elements(id) > most_of_small;
         let rows = core[start].ty.shape[0].clone();
         let mut axes = row_wise_from(core, start);
